@@ -1,0 +1,102 @@
+"""The signed `kv_transfer_params` that a prefill engine returns and a decode engine redeems.
+
+They travel through proxies and clients, so nothing in them is believed until its signature is checked.
+"""
+
+import base64
+import hashlib
+import heapq
+import hmac
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvferry.errors import KVFerryError
+
+FIELD = "kvferry_ticket"
+CLOCK_SLACK_S = 120.0
+"""How far a decode host's clock may run ahead of a prefill host's. The offer's own timeout needs no clock."""
+
+_FORMAT = "v1"
+_MAX_LENGTH = 4096
+
+
+class TicketError(KVFerryError):
+    """A ticket is missing, forged, stale, already used, or was issued for another prompt."""
+
+
+class Ticket(msgspec.Struct, frozen=True, array_like=True):
+    """The right to receive transfer `id` from `source`: the cache of a prompt's first `tokens` tokens."""
+
+    id: str
+    source: str
+    tokens: int
+    digest: str
+    expires: float
+    dp_rank: int | None = None
+
+    def check_prompt(self, prompt: Sequence[int], context: bytes = b"") -> None:
+        """Refuse another prompt's cache, which would also poison the decode side's prefix cache."""
+        if len(prompt) < self.tokens or _digest(prompt[: self.tokens], context) != self.digest:
+            raise TicketError("the ticket was issued for another prompt")
+
+
+class TicketOffice:
+    """Issues tickets and redeems each one once. `ttl_s` is the sending Transceiver's `timeout_s`. Not thread-safe."""
+
+    def __init__(self, key: str, ttl_s: float, clock: Callable[[], float] = time.time) -> None:
+        self._key = hmac.digest(key.encode(), b"kvferry ticket", "sha256")
+        self._ttl_s = ttl_s
+        self._clock = clock
+        self._used: set[tuple[str, str]] = set()
+        self._expiries: list[tuple[float, tuple[str, str]]] = []
+
+    def issue(
+        self, id: str, source: str, prompt: Sequence[int], *, context: bytes = b"", dp_rank: int | None = None
+    ) -> dict[str, Any]:
+        """The `kv_transfer_params` for the cache of exactly the tokens in `prompt`.
+
+        `context` is whatever else decides the cache's contents, such as an adapter's name or an image's hash.
+        """
+        ticket = Ticket(id, source, len(prompt), _digest(prompt, context), self._clock() + self._ttl_s, dp_rank)
+        body = f"{_FORMAT}.{base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()}"
+        return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{self._sign(body)}"}
+
+    def verify(self, params: Mapping[str, Any]) -> Ticket:
+        """The ticket in `params`, if it is genuine and fresh. It may have been redeemed before."""
+        text = params.get(FIELD)
+        if not isinstance(text, str):
+            raise TicketError(f"kv_transfer_params has no {FIELD}: pass on those of a kvferry prefill, unchanged")
+        body, _, signature = text.rpartition(".")
+        if len(text) > _MAX_LENGTH or not text.isascii() or not hmac.compare_digest(signature, self._sign(body)):
+            raise TicketError("the ticket's signature is wrong: it was altered, or prefill holds another key")
+        version, _, payload = body.partition(".")
+        if version != _FORMAT:
+            raise TicketError(f"the ticket has format {version}, and this kvferry reads {_FORMAT}")
+        ticket = msgspec.json.decode(base64.urlsafe_b64decode(payload), type=Ticket)
+        late_s = self._clock() - ticket.expires
+        if late_s > CLOCK_SLACK_S:
+            raise TicketError(f"the ticket expired {late_s:.0f} s ago, or the two hosts' clocks differ")
+        return ticket
+
+    def redeem(self, params: Mapping[str, Any]) -> Ticket:
+        """Verify the ticket and use it up. The caller then receives it, or declines it if `check_prompt` fails."""
+        while self._expiries and self._clock() - self._expiries[0][0] > CLOCK_SLACK_S:
+            self._used.remove(heapq.heappop(self._expiries)[1])
+        ticket = self.verify(params)
+        name = (ticket.source, ticket.id)
+        if name in self._used:
+            raise TicketError("the ticket was already used")
+        self._used.add(name)
+        heapq.heappush(self._expiries, (ticket.expires, name))
+        return ticket
+
+    def _sign(self, body: str) -> str:
+        return hmac.digest(self._key, body.encode(), "sha256").hex()
+
+
+def _digest(prompt: Sequence[int], context: bytes) -> str:
+    return hashlib.sha256(np.asarray(prompt, dtype="<i8").tobytes() + context).hexdigest()
