@@ -1,0 +1,1 @@
+"""What a model keeps in its cache, worked out from its config.json alone."""
