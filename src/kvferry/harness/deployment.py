@@ -3,14 +3,11 @@
 import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from kvferry.config import TransceiverConfig
 from kvferry.harness.schema import Reader, join, nearest, same
 from kvferry.harness.serving_keys import Servers, Service
 from kvferry.harness.yaml_file import load_yaml
-
-if TYPE_CHECKING:
-    from kvferry.config import TransceiverConfig
 
 SECTIONS = ("context_servers", "generation_servers")
 _VARIABLES = {f"TRTLLM_USE_{name.upper()}_KVCACHE": name for name in ("nixl", "ucx", "mooncake", "mpi")}
@@ -32,9 +29,7 @@ class Deployment:
     inert: dict[str, object]
     """The same for the keys that have no field here."""
 
-    def transceiver_config(self, servers: Servers) -> "TransceiverConfig":
-        from kvferry.config import TransceiverConfig
-
+    def transceiver_config(self, servers: Servers) -> TransceiverConfig:
         block = servers.cache_transceiver_config
         config = TransceiverConfig(
             backend=self.backend,

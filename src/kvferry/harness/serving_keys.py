@@ -120,8 +120,8 @@ class Servers:
         gpus_per_node guided_decoding_backend load_format lora_config max_beam_width max_input_len
         moe_cluster_parallel_size moe_config moe_tensor_parallel_size num_postprocess_workers nvfp4_gemm_config
         peft_cache_config perf_metrics_max_requests print_iter_log reasoning_parser return_perf_metrics revision
-        sampler_type scheduler_config skip_tokenizer_init sparse_attention_config stream_interval tokenizer
-        tokenizer_mode torch_compile_config""")
+        sampler_type scheduler_config served_model_name skip_tokenizer_init sparse_attention_config stream_interval
+        tokenizer tokenizer_mode torch_compile_config""")
 
     @property
     def ranks(self) -> int:

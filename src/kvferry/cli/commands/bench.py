@@ -1,0 +1,62 @@
+"""`kvferry bench`"""
+
+import json
+import sys
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from kvferry.errors import KVFerryError, UsageError
+
+
+def command(
+    rows: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--row",
+            help="planning, idle, bandwidth, latency, calls, matmul, rate, streaming or faults. Repeatable. "
+            "Default: all that can run.",
+        ),
+    ] = None,
+    cases: Annotated[
+        list[str] | None,
+        typer.Option("--case", help="same, tp2-tp1-hnd, tp8-tp1-nhd, hnd-nhd, block16-64 or mla. Repeatable."),
+    ] = None,
+    backends: Annotated[
+        list[str] | None,
+        typer.Option("--backend", help="Repeatable. Default: shm and tcp; cuda_ipc on a GPU; tcp with --connect."),
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where both pools lie: cpu, cuda or cuda:N.")] = "cpu",
+    size_mb: Annotated[
+        int | None, typer.Option(min=1, max=2**17, help="MiB a transfer. Default: 256, or 4096 for cuda_ipc.")
+    ] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Timed rounds. Default: each row's own.")] = None,
+    threads: Annotated[int | None, typer.Option(help="Host copy threads, for kvferry and the ceiling.")] = None,
+    max_sms: Annotated[int | None, typer.Option(help="The cap on SMs for GPU copies; 0 for none.")] = None,
+    chunk_mb: Annotated[int | None, typer.Option(help="MiB a staged chunk.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Race NIXL and Mooncake on the same pools.")] = False,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Be the sender for another machine.")] = None,
+    connect: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Receive from a listening machine.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and the progress on stderr.")] = False,
+) -> None:
+    """Measure transfers between two processes, against what the machine can do."""
+    from kvferry.config import TransceiverConfig
+    from kvferry.harness.bench import hosts, suite
+    from kvferry.harness.bench.rig import Settings
+    from kvferry.harness.memory import check_device
+
+    say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
+    config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb)
+    settings = Settings(check_device(device), config, tuple(cases or Settings.cases), size_mb, repeats, connect)
+    if listen:
+        if settings != Settings() or rows or backends or compare or as_json:
+            raise UsageError("--listen takes no other option: the machine that connects chooses what to measure")
+        hosts.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
+    chosen = suite.choose_rows(settings, [row.lower() for row in rows or ()] + ["compare"] * compare)
+    usual = ["tcp"] if connect else ["cuda_ipc"] if settings.on_gpu else ["shm", "tcp"]
+    report = suite.run(settings, [name.lower() for name in backends or usual], chosen, say)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    if not report["ok"]:
+        raise KVFerryError(f"these rows failed: {', '.join(dict.fromkeys(e['row'] for e in report['errors']))}")

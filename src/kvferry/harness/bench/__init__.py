@@ -1,0 +1,1 @@
+"""`kvferry bench`. Each row is a function from a Rig to Figures; `suite` lists them."""

@@ -1,0 +1,107 @@
+"""The two processes that a benchmark runs between."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kvferry import KVFerryError, TransceiverConfig
+from kvferry.harness.bench import hosts
+from kvferry.harness.bench.cases import CASES, Case
+from kvferry.harness.pool import Request
+from kvferry.harness.station import Instance, Outcome, Station, require_done
+from kvferry.harness.worker import Worker
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    config: TransceiverConfig = field(default_factory=TransceiverConfig)
+    cases: tuple[str, ...] = tuple(CASES)
+    size_mb: int | None = None
+    repeats: int | None = None
+    connect: str | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def target_mb(self) -> int:
+        """The size that bandwidth targets are set for."""
+        return 4096 if self.config.backend == "cuda_ipc" else 256
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size_mb or self.target_mb) * MIB
+
+
+class Rig:
+    """All sending ranks live in one process, and all receiving ranks in the other. They start on first use."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.source = ""
+        """The sender's address, or nothing while its process has held no rank."""
+        self._workers: list[Worker] = []
+        self._ids = itertools.count()
+
+    @property
+    def sender(self) -> Worker:
+        return self._started()[0]
+
+    @property
+    def receiver(self) -> Worker:
+        return self._started()[1]
+
+    def new_id(self) -> str:
+        return f"bench-{next(self._ids)}"
+
+    def open(self, case: Case, request: Request, **config: Any) -> None:
+        """Builds both sides and fills the sender. `config` overrides fields of the TransceiverConfig."""
+        self.receiver.call(Station.close)
+        sending = Instance(
+            case.geometry, case.sender, request.tokens, self.settings.device, replace(self.settings.config, **config)
+        )
+        receiving = replace(sending, side=case.receiver, salt=1)
+        opened = self.receiver.start(Station.open, receiving, list(case.receiver.ranks))
+        self.source = self.sender.call(Station.open, sending, list(case.sender.ranks))
+        self.sender.call(Station.fill, request)
+        opened()
+
+    def warm_up(self, request: Request) -> None:
+        """Connects, maps and compiles. It leaves the receiver clear, so that `verify` judges the timed transfers."""
+        for _ in range(2):
+            self.transfer(request)
+        self.receiver.call(Station.clear)
+
+    def transfer(self, request: Request, busy: bool = False) -> tuple[float, list[Outcome]]:
+        """The seconds from `receive` to DONE, with the send already posted."""
+        id = self.new_id()
+        self.sender.call(Station.send, id, request)
+        sent = self.sender.start(Station.finish, id, busy)
+        seconds, outcomes = self.receiver.call(Station.timed_receive, id, self.source, request, busy)
+        require_done(outcomes)
+        require_done(sent()[1])
+        return seconds, outcomes
+
+    def verify(self, request: Request) -> None:
+        if faults := self.receiver.call(Station.faults, request):
+            raise KVFerryError(f"wrong bytes arrived: {faults[0]}")
+
+    def close(self) -> None:
+        """Ends both processes. The next use starts new ones."""
+        while self._workers:
+            self._workers.pop().close()
+
+    def kill(self) -> None:
+        while self._workers:
+            self._workers.pop().kill()
+
+    def _started(self) -> list[Worker]:
+        if not self._workers:
+            self.source = ""
+            remote = hosts.connect(self.settings.connect) if self.settings.connect else None
+            self._workers = [Worker("sender", connection=remote), Worker("receiver")]
+        return self._workers

@@ -1,0 +1,115 @@
+"""Bandwidth, latency, and the time that a caller spends inside calls."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+
+from kvferry import Status
+from kvferry.harness.bench.cases import CASES
+from kvferry.harness.bench.ceilings import ceiling
+from kvferry.harness.bench.figure import Figure
+from kvferry.harness.bench.rig import MIB, Rig
+from kvferry.harness.pool import Request
+from kvferry.harness.remote import remote
+from kvferry.harness.station import POLL_S, Station, outcome_of, require_done
+
+# (on a GPU, backend) -> the percentage of the ceiling to reach, and the same at 256-byte fragments
+_SHARES = {(True, "cuda_ipc"): (80, 80), (False, "shm"): (80, 45), (False, "tcp"): (70, 40)}
+_LATENCY_MB = 16
+_CALL_TOKENS = 8192
+
+
+def bandwidth(rig: Rig, name: str) -> Iterator[Figure]:
+    settings, case = rig.settings, CASES[name]
+    request = case.request(settings.nbytes)
+    rig.open(case, request)
+    (outcome,) = rig.transfer(request)[1]
+    kind, run_ceiling = ceiling(rig, outcome.backend or "", outcome.nbytes)
+    run_ceiling()
+    rig.warm_up(request)
+    rounds = [(run_ceiling(), rig.transfer(request)[0]) for _ in range(settings.repeats or 15)]
+    rig.verify(request)
+    plain, ours = (median(column) for column in zip(*rounds, strict=True))
+    shares = _SHARES.get((settings.on_gpu, settings.config.backend))
+    comparable = settings.nbytes == settings.target_mb * MIB and not settings.connect
+    detail: dict[str, float | str] = {
+        "gb_s": outcome.nbytes / ours / 1e9,
+        "ceiling_gb_s": outcome.nbytes / plain / 1e9,
+        "ceiling": kind,
+        "ms": ours * 1e3,
+        "mib": outcome.nbytes / MIB,
+        "fragment_bytes": outcome.nbytes / max(1, outcome.fragments),
+        "via": "/".join(dict.fromkeys(filter(None, (outcome.backend, outcome.transport)))),
+    }
+    target = shares[case.tiny_fragments] if shares and comparable else None
+    yield Figure(f"{name}, share of the ceiling", 100 * plain / ours, "%", at_least=target, detail=detail)
+
+
+def latency(rig: Rig) -> Iterator[Figure]:
+    case = CASES["same"]
+    request = case.request(_LATENCY_MB * MIB)
+    rig.open(case, request)
+    for name, busy, limit_ms in (("idle", False, 0.5), ("busy", True, 3.0)):
+        rig.warm_up(request)
+        times = [rig.transfer(request, busy)[0] * 1e3 for _ in range(rig.settings.repeats or 100)]
+        rig.verify(request)
+        target = limit_ms if rig.settings.config.backend == "cuda_ipc" else None
+        yield Figure(f"16 MiB, {name} main threads", median(times), "ms", at_most=target, detail=_spread(times))
+
+
+def calls(rig: Rig) -> Iterator[Figure]:
+    case, size_mb = CASES["same"], rig.settings.size_mb
+    request = case.request(size_mb * MIB) if size_mb else Request(_CALL_TOKENS)
+    rig.open(case, request)
+    rig.warm_up(request)
+    times = defaultdict(list)
+    for _ in range(rig.settings.repeats or 15):
+        id = rig.new_id()
+        times["send"].append(rig.sender.call(_timed_post, id, request, None))
+        polled = rig.sender.start(_timed_polls, id)
+        posted, polls = rig.receiver.call(_timed_receive, id, request, rig.source)
+        times["receive"].append(posted)
+        times["the receiver's poll"] += polls
+        times["the sender's poll"] += polled()
+    rig.verify(request)
+    for name, samples in times.items():
+        target = 0.1 if request.tokens == _CALL_TOKENS else None
+        detail = _spread(samples) | {"tokens": request.tokens}
+        yield Figure(f"inside {name}", median(samples), "ms", at_most=target, detail=detail)
+
+
+def _spread(times_ms: list[float]) -> dict[str, float | str]:
+    return {"p90_ms": float(np.percentile(times_ms, 90)), "max_ms": max(times_ms), "samples": len(times_ms)}
+
+
+@remote
+def _timed_post(station: Station, id: str, request: Request, source: str | None) -> float:
+    ferry, blocks = station.only.ferry, station.only.pool.blocks(request)
+    began = time.perf_counter()
+    if source is None:
+        transfer = ferry.send(id, blocks=blocks, tokens=request.tokens)
+    else:
+        transfer = ferry.receive(id, source=source, blocks=blocks, tokens=request.tokens)
+    elapsed = time.perf_counter() - began
+    station.transfers[id] = {0: transfer}
+    return elapsed * 1e3
+
+
+@remote
+def _timed_polls(station: Station, id: str) -> list[float]:
+    ferry, transfer, times = station.only.ferry, station.transfers.pop(id)[0], list[float]()
+    while not times or transfer.status is Status.PENDING:
+        time.sleep(POLL_S)
+        began = time.perf_counter()
+        ferry.poll()
+        times.append((time.perf_counter() - began) * 1e3)
+    require_done([outcome_of(0, transfer)])
+    return times
+
+
+@remote
+def _timed_receive(station: Station, id: str, request: Request, source: str) -> tuple[float, list[float]]:
+    return _timed_post(station, id, request, source), _timed_polls(station, id)

@@ -1,0 +1,1 @@
+"""`kvferry check`: whether a deployment's caches line up."""

@@ -1,0 +1,143 @@
+"""The request, and the two instances, that stand for a deployment."""
+
+import re
+from dataclasses import dataclass, replace
+
+from kvferry.errors import UsageError
+from kvferry.harness.deployment import SECTIONS, Deployment
+from kvferry.harness.pool import Request
+from kvferry.harness.serving_keys import Servers
+from kvferry.harness.side import Side
+from kvferry.harness.station import Instance
+from kvferry.models.geometry import CacheGroup
+from kvferry.models.model_config import ModelConfig
+from kvferry.models.resolve import CacheOptions, geometry_of, load_config
+
+_LEAST_CHUNKS = 3
+_AFFECTING = re.compile(
+    r"""model | dtype | schedule_style | bounded_replay_on_generation | num_instances | enable_chunked_prefill
+    | (tensor|pipeline|context)_parallel_size | pp_partition | enable_attention_dp
+    | (cp|speculative|cache_transceiver)_config\..* | kv_cache_config\.(?!max_tokens|free_gpu).*""",
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    sending: Instance
+    receiving: Instance
+    request: Request
+    chunk: int | None
+    """The tokens in a prefill chunk, if the transfer streams."""
+    generation_first: bool
+    notices: tuple[str, ...]
+
+    @property
+    def routes(self) -> list[tuple[list[int], list[int]]]:
+        """The sending and the receiving ranks of each trip. The request travels until every DP group has had it."""
+        sender, receiver = self.sending.side, self.receiving.side
+        sources, sinks = (side.tp if side.attention_dp else 1 for side in (sender, receiver))
+        return [(sender.holders(n % sources), receiver.holders(n % sinks)) for n in range(max(sources, sinks))]
+
+    @property
+    def sent(self) -> Request:
+        """All that a sender holds."""
+        return Request(self.request.tokens, self.request.seed)
+
+
+def build_scenario(deployment: Deployment, model: str | None, tokens: int, device: str) -> Scenario:
+    if not (model := model or deployment.service.model):
+        raise UsageError("the file names no model: pass --model with a preset, a folder or a hub id")
+    config, notices = load_config(model), list(deployment.notices)
+    context, generation = deployment.context, deployment.generation
+    if not context.num_instances:
+        notices.append("there are no context servers, so a one-rank sender stands in")
+        context = replace(
+            generation,
+            tensor_parallel_size=1,
+            pipeline_parallel_size=1,
+            context_parallel_size=1,
+            pp_partition=(),
+            enable_attention_dp=False,
+        )
+    sending, receiving = (
+        _instance(deployment, name, servers, config, tokens, device)
+        for name, servers in zip(SECTIONS, (context, generation), strict=True)
+    )
+    if sending.geometry.stand_in:
+        notices.append(f"the preset {config.name} has stand-in dimensions: its family is right, its sizes may not be")
+    if max(context.num_instances, generation.num_instances) > 1:
+        notices.append("the instances of a section are alike, so one of each is checked")
+    for name, servers in zip(SECTIONS, (context, generation), strict=True):
+        if servers.speculative_config and (kind := servers.speculative_config.decoding_type).upper() != "MTP":
+            notices.append(f"{name} speculates with {kind}; a draft cache is checked only for MTP")
+
+    layers = sending.geometry.layers
+    request = Request(
+        tokens,
+        start=_prefix_hit(deployment, tokens),
+        absent_layers=tuple(range(layers + context.mtp_layers, layers + generation.mtp_layers)),
+    )
+    if context.mtp_layers != generation.mtp_layers:
+        counts = f"{context.mtp_layers} on context, {generation.mtp_layers} on generation"
+        notices.append(f"MTP layers differ ({counts}), so those that one side lacks do not move")
+    if deployment.service.bounded_replay_on_generation:
+        request = _replayed(request, receiving.geometry.groups)
+    streams = context.enable_chunked_prefill or context.cache_transceiver_config.enable_pipelined_transfer
+    chunk = min(context.max_num_tokens or tokens, -(-tokens // _LEAST_CHUNKS)) if streams else None
+    if unused := _keys_without_effect(deployment, streams):
+        notices.append(f"these keys do not affect the transfer: {', '.join(unused)}")
+    generation_first = deployment.service.schedule_style == "generation_first"
+    return Scenario(sending, replace(receiving, salt=1), request, chunk, generation_first, tuple(notices))
+
+
+def _instance(
+    deployment: Deployment, name: str, servers: Servers, config: ModelConfig, tokens: int, device: str
+) -> Instance:
+    cache = servers.kv_cache_config
+    options = CacheOptions(
+        servers.dtype, cache.dtype, cache.mamba_ssm_cache_dtype, servers.mtp_layers, cache.max_attention_window
+    )
+    tp, cp = servers.tensor_parallel_size, servers.context_parallel_size
+    if servers.cp_config.cp_type == "ULYSSES":  # Its ranks split heads, as tensor parallelism does.
+        tp, cp = tp * cp, 1
+    side = Side(
+        tp,
+        servers.pipeline_parallel_size,
+        cp,
+        servers.enable_attention_dp,
+        stages=servers.pp_partition,
+        block=servers.tokens_per_block,
+        block_major=True,
+    )
+    geometry = geometry_of(config, options)
+    try:
+        side.check(geometry)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    return Instance(geometry, side, tokens, device, deployment.transceiver_config(servers))
+
+
+def _prefix_hit(deployment: Deployment, tokens: int) -> int:
+    """A third of the prompt, where the file turns block reuse on. Partial reuse ends it inside a block."""
+    key, generation = "kv_cache_config.enable_block_reuse", deployment.generation
+    if not (deployment.given.get(key) or deployment.given.get(f"generation_servers.{key}")):
+        return 0
+    hit, block = tokens // 3, generation.tokens_per_block
+    return min(hit | 1, tokens - 1) if generation.kv_cache_config.enable_partial_reuse else hit // block * block
+
+
+def _replayed(request: Request, groups: tuple[CacheGroup, ...]) -> Request:
+    """Generation recomputes a tail as long as the widest window, or a quarter, and so rebuilds the windowed caches."""
+    tail = max((group.window + 1 for group in groups if group.window), default=request.tokens)
+    stop = request.tokens - min(tail, request.tokens // 4)
+    exclude = tuple((group.name, cache.role) for group in groups if group.window for cache in group.caches)
+    return replace(request, stop=stop, exclude=exclude)
+
+
+def _keys_without_effect(deployment: Deployment, streams: bool) -> list[str]:
+    def bare(path: str) -> str:
+        return re.sub(rf"^({'|'.join(SECTIONS)})\.|\[\d+\]", "", path)
+
+    typed = {key for key in map(bare, deployment.given) if not _AFFECTING.fullmatch(key)}
+    return sorted({*map(bare, deployment.inert), *typed} - ({"max_num_tokens"} if streams else set()))
