@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import kvferry as kf
+from kvferry.backends.registry import names
+from kvferry.errors import UsageError
 from kvferry.harness.pool import Pool, Request
 from kvferry.harness.remote import remote
 from kvferry.harness.side import Side
@@ -169,6 +171,13 @@ class Station:
     def _poll(self) -> None:
         for rank in self.active.values():
             rank.ferry.poll()
+
+
+def check_backend(name: str) -> str:
+    """The backend's name in lower case. Whether it works here shows when a rank opens it."""
+    if name.lower() not in (known := ["auto", *names()]):
+        raise UsageError(f"there is no backend {name!r}; choose from {', '.join(known)}")
+    return name.lower()
 
 
 def outcome_of(rank: int, transfer: kf.Transfer) -> Outcome:

@@ -15,6 +15,7 @@ from kvferry.errors import UsageError
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+MAX_KEYS = 1000
 _NULLS = {"", "~", "null"}
 
 
@@ -87,6 +88,8 @@ class _Builder:
                 raise _problem(event, "a key must be a name")
             if key in own:
                 raise _problem(event, f"the key {key!r} is given twice")
+            if len(own) + len(merged) >= MAX_KEYS:
+                raise _problem(event, f"a mapping has more than {MAX_KEYS} keys")
             if key != "<<":
                 own[key] = value
                 continue

@@ -29,12 +29,12 @@ _NOT_UNDERSTOOD = (
     "block_configs", "block_types", "mamba_dt_rank", "hybrid_layer_ids", "swa_head_dim", "full_attn_idxs",
     "attn_type_list", "attention_layers", "num_kv_heads", "attn_config",
 )  # fmt: skip
+_UNUSUAL_TYPES = ("cpmant", "hrm_text", "longcat_flash", "mimo_v2_flash", "reformer")
 
 
 def layer_kinds(config: ModelConfig) -> list[Kind]:
-    for key in _NOT_UNDERSTOOD:
-        if config.get(key):
-            raise config.error(f"describes a cache that kvferry cannot work out ({config.model_type}, {key})")
+    if config.model_type in _UNUSUAL_TYPES or any(config.get(key) for key in _NOT_UNDERSTOOD):
+        raise config.error(f"describes a cache that kvferry cannot work out (model_type {config.model_type})")
     names = config.sequence("layer_types", "layers_block_type", "hybrid_override_pattern")
     count = config.size("num_hidden_layers", "n_layer", "num_layers", default=len(names) if names else None)
     if count > MAX_LAYERS:

@@ -45,6 +45,7 @@ def command(
     from kvferry.harness.bench import hosts, suite
     from kvferry.harness.bench.rig import Settings
     from kvferry.harness.memory import check_device
+    from kvferry.harness.station import check_backend
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
     config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb)
@@ -55,7 +56,7 @@ def command(
         hosts.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
     chosen = suite.choose_rows(settings, [row.lower() for row in rows or ()] + ["compare"] * compare)
     usual = ["tcp"] if connect else ["cuda_ipc"] if settings.on_gpu else ["shm", "tcp"]
-    report = suite.run(settings, [name.lower() for name in backends or usual], chosen, say)
+    report = suite.run(settings, [check_backend(name) for name in backends or usual], chosen, say)
     if as_json:
         print(json.dumps(report, indent=2))
     if not report["ok"]:

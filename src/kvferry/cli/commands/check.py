@@ -28,9 +28,11 @@ def command(
     from kvferry.harness.check.scenario import build_scenario
     from kvferry.harness.deployment import load_deployment
     from kvferry.harness.memory import check_device
+    from kvferry.harness.station import check_backend
 
     try:
-        scenario = build_scenario(load_deployment(config, backend), model, tokens, check_device(device))
+        deployment = load_deployment(config, backend and check_backend(backend))
+        scenario = build_scenario(deployment, model, tokens, check_device(device))
         for notice in scenario.notices:
             print(notice if notice.startswith("warning:") else f"notice: {notice}", file=sys.stderr)
         findings = plan(scenario) if plan_only else rehearse(scenario)

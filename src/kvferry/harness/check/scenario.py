@@ -140,4 +140,7 @@ def _keys_without_effect(deployment: Deployment, streams: bool) -> list[str]:
         return re.sub(rf"^({'|'.join(SECTIONS)})\.|\[\d+\]", "", path)
 
     typed = {key for key in map(bare, deployment.given) if not _AFFECTING.fullmatch(key)}
+    if any(servers.use_cuda_graph is not None for servers in (deployment.context, deployment.generation)):
+        typed.add("use_cuda_graph" if "use_cuda_graph" in typed else "cuda_graph_config")
+    typed = {key for key in typed if not key.startswith("cuda_graph_config.")}
     return sorted({*map(bare, deployment.inert), *typed} - ({"max_num_tokens"} if streams else set()))

@@ -1,0 +1,97 @@
+"""That bench measures, verifies and survives. Whether it meets a target is not a test."""
+
+import json
+import signal
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from kvferry.harness.bench import suite
+from kvferry.harness.bench.cases import CASES
+from kvferry.harness.bench.figure import Figure
+from kvferry.harness.bench.rig import Settings
+from kvferry.harness.station import Station
+from tests.harness.cli import KVFERRY, kvferry
+
+QUICK = ("--size-mb", 4, "--repeats", 2, "--json")
+
+
+def measured(*flags):
+    result = kvferry("bench", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["results"]
+
+
+def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
+    results = measured("--row", "bandwidth", *QUICK)
+    assert [(r["backend"], r["name"].split(",")[0]) for r in results] == [(b, c) for b in ("shm", "tcp") for c in CASES]
+    assert [r["detail"]["fragment_bytes"] for r in results[:6]] == [32768, 16384, 256, 256, 4096, 18432]
+    for result in results:
+        detail = result["detail"]
+        assert result["value"] == pytest.approx(100 * detail["gb_s"] / detail["ceiling_gb_s"])
+        assert detail["ceiling"].startswith({"shm": "memcpy", "tcp": "socket"}[result["backend"]])
+        assert result["met"] is None, "no target was set for this size"
+
+
+@pytest.mark.slow
+def test_every_row_that_a_host_can_run_gives_figures():
+    results = measured("--backend", "tcp", "--case", "same", *QUICK)
+    assert {result["row"] for result in results} == set(suite.ROWS) - {"matmul", "compare"}
+
+
+@pytest.mark.gpu
+def test_the_gpu_rows_give_figures():
+    rows = ["--row", "bandwidth", "--row", "matmul", "--case", "tp8-tp1-nhd"]
+    results = measured("--device", "cuda", *rows, "--size-mb", 256, "--repeats", 2, "--json")
+    assert [result["row"] for result in results] == ["bandwidth"] + ["matmul"] * 4
+
+
+def test_wrong_bytes_or_a_dead_process_fail_one_row_and_the_next_still_runs(monkeypatch):
+    def stale(rig):
+        request = CASES["same"].request(1)
+        rig.open(CASES["same"], request)
+        rig.sender.call(Station.fill, replace(request, seed=1))
+        rig.transfer(request)
+        rig.verify(request)
+        yield Figure("never", 0, "")
+
+    def dying(rig):
+        yield Figure("kept", 1, "")
+        rig.sender.process.kill()
+        rig.sender.call(Station.close)
+
+    for row in stale, dying:
+        monkeypatch.setitem(suite.ROWS, row.__name__, suite.Row(row))
+    settings = Settings(cases=("mla",), size_mb=1, repeats=1)
+    report = suite.run(settings, ["shm"], ["stale", "dying", "bandwidth"], print)
+    assert not report["ok"] and [result["row"] for result in report["results"]] == ["dying", "bandwidth"]
+    wrong, dead = (error["error"] for error in report["errors"])
+    assert "wrong bytes" in wrong and "sender process ended" in dead
+
+
+def test_listen_serves_only_a_caller_with_the_key():
+    with subprocess.Popen([*KVFERRY, "bench", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().split()[2].rstrip(";")
+            refused = kvferry("bench", "--connect", address, KVFERRY_KEY="another")
+            assert refused.returncode == 1 and "another key" in refused.stderr
+            (result,) = measured("--connect", address, "--row", "bandwidth", "--case", "tp2-tp1-hnd", *QUICK)
+            assert (result["backend"], result["detail"]["ceiling"]) == ("tcp", "socket")
+        finally:
+            server.send_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--row", "speed"], "no row 'speed'"),
+        (["--row", "matmul"], "needs --device cuda"),
+        (["--backend", "pigeon"], "pigeon"),
+        (["--connect", "nowhere"], "HOST:PORT"),
+        (["--listen", "127.0.0.1:0", "--size-mb", "1"], "no other option"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(flags, words):
+    result = kvferry("bench", *flags)
+    assert (result.returncode, result.stdout) == (2, "") and words in result.stderr

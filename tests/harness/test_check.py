@@ -1,0 +1,136 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from kvferry.errors import UsageError
+from kvferry.harness.check.arithmetic import plan
+from kvferry.harness.check.rehearsal import rehearse
+from kvferry.harness.check.scenario import Scenario, build_scenario
+from kvferry.harness.deployment import load_deployment
+from kvferry.models.resolve import PRESETS
+from tests.harness.cli import kvferry
+
+LITE = 30 * 576 * 2
+TINY = 22 * 2 * 4 * 64 * 2
+UNEVEN = "tensor_parallel_size: 2, pipeline_parallel_size: 2, enable_chunked_prefill: true"
+HELIX = "context_parallel_size: 2, kv_cache_config: {tokens_per_block: 48, enable_block_reuse: true}"
+MTP = "speculative_config: {decoding_type: MTP}"
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(context="", generation="", top=""):
+        path = tmp_path / "config.yaml"
+        path.write_text(f"{top}\ncontext_servers: {{{context}}}\ngeneration_servers: {{{generation}}}\n")
+        return path
+
+    return write
+
+
+def scenario(path, model, tokens=200, backend="shm", device="cpu"):
+    return build_scenario(load_deployment(path, backend), model, tokens, device)
+
+
+def test_it_prints_who_reads_what_and_lists_idle_keys_once(config):
+    path = config(
+        "tensor_parallel_size: 2, print_iter_log: 1", "print_iter_log: 1, max_batch_size: 4", "model: tinyllama"
+    )
+    result = kvferry("check", path, "--tokens", 64)
+    assert result.returncode == 0, result.stderr
+    assert f"0 ({32 * TINY:,}), 1 ({32 * TINY:,})" in result.stdout
+    assert f"OK: {64 * TINY:,} bytes" in result.stdout and "backend shm" in result.stdout
+    assert "do not affect the transfer: max_batch_size, print_iter_log\n" in result.stderr
+
+
+def test_dep4_to_dep8_reaches_every_dp_group_with_the_mla_planner(config):
+    path = config("tensor_parallel_size: 4", "tensor_parallel_size: 8", f"enable_attention_dp: true\n{MTP}")
+    result = kvferry("check", path, "--model", "deepseek-v3-lite", "--tokens", 64, "--backend", "tcp", "--json")
+    report = json.loads(result.stdout)
+    assert (report["ok"], report["backend"], report["planner"]) == (True, "tcp", "kvferry.deepseek_mla_latent")
+    assert report["bytes_moved"] == 64 * 31 * 576 * 2
+    assert [(read["receiver"], *read["senders"]) for read in report["reads"]] == [(n, str(n % 4)) for n in range(8)]
+    assert "stand-in" in result.stderr
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_plans_between_unlike_sides(config, preset):
+    findings = plan(scenario(config(UNEVEN, f"tensor_parallel_size: 3, {HELIX}", MTP), preset))
+    assert not findings.errors and len(findings.reads) == 6
+
+
+@pytest.mark.parametrize(
+    "preset", [name if name == "gpt-oss" else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]
+)
+def test_every_preset_moves_what_was_planned(config, preset):
+    case = scenario(config(UNEVEN, f"{HELIX}, {MTP}", "schedule_style: generation_first"), preset)
+    moved = rehearse(case).summary()
+    assert moved["ok"] and moved["streamed"] and moved["reused_tokens"] == 67, moved["errors"]
+    assert moved["bytes_moved"] == pytest.approx(plan(case).summary()["bytes_moved"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("context", "generation", "top", "nbytes"),
+    [
+        ("", "", "kv_cache_config: {dtype: fp8}", 384 * LITE // 2),
+        ("", "", "kv_cache_config: {enable_block_reuse: true, enable_partial_reuse: false}", 256 * LITE),
+        ("", "", "bounded_replay_on_generation: true", 288 * LITE),
+        (MTP, "", "", 384 * LITE),
+        ("", MTP, "", 384 * LITE),
+        ("num_instances: 0", "tensor_parallel_size: 2", "", 2 * 384 * LITE),
+        ("", "context_parallel_size: 2", "", 384 * LITE),
+        ("", "context_parallel_size: 2, cp_config: {cp_type: ULYSSES}", "", 2 * 384 * LITE),
+    ],
+)
+def test_settings_change_what_moves(config, context, generation, top, nbytes):
+    summary = plan(scenario(config(context, generation, top), "deepseek-v3-lite", 384)).summary()
+    assert (summary["ok"], summary["bytes_moved"]) == (True, nbytes)
+
+
+def test_bounded_replay_leaves_the_tail_and_the_windows_alone(config):
+    summary = rehearse(scenario(config(top="bounded_replay_on_generation: true"), "gpt-oss", 128)).summary()
+    assert (summary["ok"], summary["bytes_moved"]) == (True, 96 * 18 * 2 * 8 * 64 * 2)
+
+
+@pytest.mark.parametrize("flags", [[], ["--plan-only"]])
+def test_caches_that_do_not_line_up_fail_and_say_why(config, flags):
+    result = kvferry("check", config("kv_cache_config: {dtype: fp8}"), "--model", "tinyllama", "--json", *flags)
+    assert result.returncode == 1 and not json.loads(result.stdout)["ok"]
+    assert all(word in result.stderr for word in ("dtype", "float8_e4m3fn", "bfloat16"))
+    assert "Traceback" not in result.stderr
+
+
+def test_wrong_bytes_fail_the_check(config, monkeypatch):
+    monkeypatch.setattr(Scenario, "sent", property(lambda self: replace(self.request, seed=99)))
+    (error,) = rehearse(scenario(config(), "tinyllama")).errors
+    assert "layer 0 key" in error and "wrong" in error
+
+
+def test_a_deployment_too_large_to_run_can_be_planned(config):
+    path = config("tensor_parallel_size: 8", "tensor_parallel_size: 16")
+    huge = scenario(path, "deepseek-v3", 2**20)
+    with pytest.raises(UsageError, match="--plan-only"):
+        rehearse(huge)
+    assert plan(huge).summary()["bytes_moved"] == 16 * 2**20 * 70_272
+
+
+@pytest.mark.parametrize(
+    ("context", "flags", "words"),
+    [
+        ("", [], "names no model"),
+        ("pipeline_parallel_size: 23", ["--model", "tinyllama"], "context_servers: 22 layers cannot fill 23"),
+        ("", ["--model", "tinyllama", "--device", "tpu"], "cpu, cuda"),
+        ("", ["--model", "tinyllama", "--backend", "pigeon", "--plan-only"], "pigeon"),
+    ],
+)
+def test_a_mistake_is_one_error_and_no_traceback(config, context, flags, words):
+    result = kvferry("check", config(context), "--json", *flags)
+    assert result.returncode == 2 and words in result.stderr and "Traceback" not in result.stderr
+    assert json.loads(result.stdout)["ok"] is False
+
+
+@pytest.mark.gpu
+def test_a_hybrid_model_streams_between_gpu_pools(config):
+    path = config("tensor_parallel_size: 2, enable_chunked_prefill: true", MTP)
+    summary = rehearse(scenario(path, "qwen3-next", backend="auto", device="cuda")).summary()
+    assert (summary["errors"], summary["backend"]) == ([], "cuda_ipc")
