@@ -1,0 +1,13 @@
+"""The vLLM connector. Only `connector` and `metrics` import vLLM, so the rest runs without it."""
+
+from typing import Any
+
+__all__ = ["KVFerryConnector"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "KVFerryConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kvferry.engines.vllm.connector import KVFerryConnector
+
+    return KVFerryConnector

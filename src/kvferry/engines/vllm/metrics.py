@@ -1,0 +1,39 @@
+"""The workers' records of ended transfers, on their way to vLLM's log and to its /metrics."""
+
+from collections import Counter
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+_BUCKETS_S = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 60)
+
+
+class Stats(KVConnectorStats):  # type: ignore[misc]
+    def reset(self) -> None:
+        self.data["records"] = []
+
+    def is_empty(self) -> bool:
+        return not self.data["records"]
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        return Stats({"records": self.data["records"] + other.data["records"]})
+
+    def reduce(self) -> dict[str, int]:
+        return Counter(f"{record['kind']} {record['outcome']}" for record in self.data["records"])
+
+
+class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        labels, counter, histogram = self._labelnames, self._counter_cls, self._histogram_cls
+        self._ended = counter("vllm:kvferry_transfers", "Transfers ended on a rank.", [*labels, "kind", "outcome"])
+        self._bytes = counter("vllm:kvferry_received_bytes", "Bytes of completed loads.", [*labels, "backend"])
+        self._seconds = histogram("vllm:kvferry_receive_seconds", "A rank's time to load.", labels, buckets=_BUCKETS_S)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for record in transfer_stats_data["records"]:
+            self._ended.labels(*engine, record["kind"], record["outcome"]).inc()
+            if (record["kind"], record["outcome"]) == ("receive", "done"):
+                self._bytes.labels(*engine, record["backend"]).inc(record["nbytes"])
+                self._seconds.labels(*engine).observe(record["s"])

@@ -1,0 +1,165 @@
+"""Real vLLM servers on loopback, for the tests and the benchmark."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import kvferry
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM = os.environ.get("KVFERRY_VLLM") or shutil.which("vllm")
+NO_VLLM = "needs vLLM: put `vllm` on PATH, or its path in KVFERRY_VLLM"
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "UCX_MODULES": "^ib",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(kvferry.__file__).parent.parent),
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def ferry(role="kv_both", policy="fail", **extra):
+    return {
+        "kv_connector": "KVFerryConnector",
+        "kv_connector_module_path": "kvferry.engines.vllm",
+        "kv_role": role,
+        "kv_load_failure_policy": policy,
+        "kv_connector_extra_config": extra,
+    }
+
+
+def each(function, items, threads=8):
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
+
+
+def wait_for(condition, timeout_s, what):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout_s} s for {what}")
+        time.sleep(0.2)
+
+
+class Service:
+    """An HTTP server in a process group of its own."""
+
+    def __init__(self, command, port, log):
+        self.port, self.log = port, Path(log)
+        environment = os.environ | ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        with self.log.open("w") as out:
+            self.process = subprocess.Popen(command, env=environment, stdout=out, stderr=out, start_new_session=True)
+
+    def signal(self, number):
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+
+    def stop(self):
+        """Asked first, since only a server that shuts down removes its shared-memory files."""
+        self.signal(signal.SIGTERM)
+        with suppress(TimeoutError):
+            wait_for(self._exited, 15, "the server to stop")
+        self.kill()
+
+    def _exited(self):
+        """Does not reap the process, so its group's id stays ours."""
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return self.process.returncode is not None or os.waitid(os.P_PID, self.process.pid, flags)
+
+    def healthy(self):
+        if self._exited():
+            raise RuntimeError(f"the server exited. {self.log} ends:\n{self.log.read_text()[-4000:]}")
+        try:
+            return self.call("/health")[0] == 200
+        except OSError:
+            return False
+
+    def begin(self, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=400)
+        data = None if body is None else json.dumps(body)
+        connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+        return connection
+
+    def call(self, path, body=None):
+        connection = self.begin(path, body)
+        try:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+    def complete(self, prompt, params=None, **options):
+        status, text = self.call("/v1/completions", completion(prompt, params, **options))
+        if status != 200:
+            raise RuntimeError(f"HTTP {status}: {text}")
+        return json.loads(text)
+
+
+def completion(prompt, params=None, **options):
+    body = {"model": "m", "prompt": prompt, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    body |= {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    return body | options | ({"kv_transfer_params": params} if params else {})
+
+
+class Server(Service):
+    def __init__(self, log, model, connector, flags=""):
+        port = free_port()
+        command = [VLLM, "serve", str(model), "--served-model-name=m", "--host=127.0.0.1", f"--port={port}"]
+        command += ["--enforce-eager", "--max-model-len=2304", "--max-num-seqs=8", "--gpu-memory-utilization=0.05"]
+        command += [f"--kv-cache-memory-bytes={512 << 20}", f"--kv-transfer-config={json.dumps(connector)}"]
+        super().__init__([*command, *flags.split()], port, log)
+
+    def prefill(self, prompt, **options):
+        """The answer's kv_transfer_params, asked for as proxies for NixlConnector do."""
+        params = {"do_remote_decode": True, "do_remote_prefill": False}
+        return self.complete(prompt, params, max_tokens=1, **options)["kv_transfer_params"]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of `vllm:name` that have these labels."""
+        samples = re.findall(rf"^vllm:{name}\{{(.*)\}} (\S+)$", self.call("/metrics")[1], re.MULTILINE)
+        return sum(float(value) for found, value in samples if all(f'{k}="{v}"' in found for k, v in labels.items()))
+
+    def external_hits(self):
+        return self.metric("external_prefix_cache_hits_total")
+
+    def wait_for_every_block(self, timeout_s=30):
+        wait_for(lambda: self.metric("kv_cache_usage_perc") == 0, timeout_s, "every block to come back")
+
+
+@contextmanager
+def running(folder, model, **servers):
+    """Start servers side by side. Each keyword names one, and gives its connector and its flags."""
+    with ExitStack() as stack:
+        started = []
+        for name, (connector, flags) in servers.items():
+            started.append(Server(Path(folder) / f"{name}.log", model, connector, flags))
+            stack.callback(started[-1].stop)
+        wait_for(lambda: all([server.healthy() for server in started]), 600, "the servers to start")  # noqa: C419
+        yield started

@@ -1,0 +1,134 @@
+"""Other kinds of cache on real vLLM servers: tiny models with random weights, compared by log-probability."""
+
+import json
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.engines.vllm.servers import NO_VLLM, VLLM, completion, each, ferry, running, wait_for
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
+
+TOLERANCE = 2e-3
+TIMEOUT_S = 45
+COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+MLA = {"first_k_dense_replace": 2, "q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4}
+MAMBA = {"head_dim": 32, "mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
+MAMBA |= {"mamba_n_groups": 1, "mamba_chunk_size": 32}
+WINDOW = {"head_dim": 32, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+WINDOW |= {"use_sliding_window": True, "max_window_layers": 0}
+# The model, the flags of the two servers, the second one's failure policy, and the tokens left to decode.
+CASES = {
+    "mla": ("deepseek_v3", MLA, "", "--tensor-parallel-size=2", "fail", 0),
+    "mamba": ("falcon_h1", MAMBA, "--block-size=32", "--block-size=64 --tensor-parallel-size=2", "recompute", 1),
+    "window": ("qwen3", WINDOW, "--block-size=32", "--block-size=64", "fail", 1),
+}
+
+
+def prompt_of(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(3, 512), k=length)
+
+
+def difference(a, b):
+    """The largest gap between two answers' log-probabilities; infinite if their tokens differ."""
+    a, b = a["choices"][0], b["choices"][0]
+    if a["token_ids"] != b["token_ids"]:
+        return np.inf
+    return np.abs(np.subtract(a["logprobs"]["token_logprobs"], b["logprobs"]["token_logprobs"])).max()
+
+
+def alone(server, prompt, **options):
+    """The answer of one server, with no help from its prefix cache."""
+    return server.complete(prompt, cache_salt=str(random.random()), **options)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    torch = pytest.importorskip("torch", reason="makes the model")
+    transformers = pytest.importorskip("transformers", reason="makes the model")
+    model_type, fields, first, second, policy, left = CASES[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **COMMON | fields, initializer_range=0.1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+    flags = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={128 << 20}"
+    servers = {
+        "first": (ferry(timeout_s=TIMEOUT_S), f"{flags} {first}"),
+        "second": (ferry(policy=policy, timeout_s=TIMEOUT_S), f"{flags} {second}"),
+    }
+    with running(folder, folder / "model", **servers) as (first, second):
+        yield SimpleNamespace(first=first, second=second, policy=policy, left=left)
+
+
+def test_the_answer_depends_on_early_context(case):
+    prompt = prompt_of(130)
+    assert difference(alone(case.first, prompt), alone(case.first, [7, *prompt[1:]])) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_every_length_across_two_blocks(case, backwards):
+    prefill, decode = (case.second, case.first) if backwards else (case.first, case.second)
+    prompts, hits = [prompt_of(length, backwards) for length in range(1, 131)], decode.external_hits()
+
+    def gap(prompt):
+        answer = decode.complete(prompt, prefill.prefill(prompt), max_tokens=3)
+        return difference(answer, alone(case.first, prompt, max_tokens=3))
+
+    gaps = each(gap, prompts)
+    assert {len(prompt): gap for prompt, gap in zip(prompts, gaps, strict=True) if not gap < TOLERANCE} == {}
+    assert decode.external_hits() - hits == sum(len(prompt) - case.left for prompt in prompts)
+
+
+def test_loaded_blocks_make_a_sound_prefix_cache(case):
+    """At 120 tokens the window begins inside the second block of 64, and at 80 inside the first."""
+    for length in (80, 120, 129):
+        prompt = prompt_of(length, "prefix")
+        case.second.complete(prompt, case.first.prefill(prompt))
+        for shared in (65, length):
+            other = prompt[:shared] + prompt_of(9)
+            assert difference(case.second.complete(other), alone(case.first, other)) < TOLERANCE
+            other = prompt[:shared] + prompt_of(70)
+            answer = case.second.complete(other, case.first.prefill(other))
+            assert difference(answer, alone(case.first, other)) < TOLERANCE
+
+
+def test_aborting_half_and_then_killing_prefill(case):
+    """Last in the file: it ends the first server."""
+    prefill, decode = case.first, case.second
+    prompts = [prompt_of(40 + i, "abort") for i in range(120)]
+    expected = each(lambda prompt: alone(prefill, prompt), prompts)
+
+    def ask(i, params):
+        if i % 2:
+            connection = decode.begin("/v1/completions", completion(prompts[i], params, max_tokens=2000))
+            time.sleep(i % 10 * 0.02)
+            return connection.close()
+        return decode.call("/v1/completions", completion(prompts[i], params))
+
+    def is_right(i, reply):
+        return reply[0] == 200 and difference(json.loads(reply[1]), expected[i]) < TOLERANCE
+
+    replies = each(lambda i: ask(i, prefill.prefill(prompts[i])), range(100), threads=32)
+    assert all(is_right(i, replies[i]) for i in range(0, 100, 2))
+    decode.wait_for_every_block()
+    prefill.wait_for_every_block(TIMEOUT_S + 15)
+
+    # Frozen, prefill cannot finish any load, so all of them are under way when it dies.
+    tickets = each(prefill.prefill, prompts[100:])
+    prefill.signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(20) as pool:
+        replies = pool.map(ask, range(100, 120), tickets)
+        wait_for(lambda: decode.metric("num_requests_kv_fetch_by_stage", stage="in_progress") == 10, 30, "the loads")
+        prefill.kill()
+        replies = dict(zip(range(100, 120), replies, strict=True))
+    for i in range(100, 120, 2):
+        assert is_right(i, replies[i]) if case.policy == "recompute" else replies[i][0] == 500
+    decode.wait_for_every_block()
+    assert decode.metric("kvferry_transfers_total", kind="receive", outcome="failed") >= 10
+    assert difference(decode.complete(prompts[100]), expected[100]) < TOLERANCE
