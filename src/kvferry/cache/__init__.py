@@ -1,0 +1,1 @@
+"""What a rank holds: strided views with named axes, and where the rank stands in its instance."""

@@ -1,0 +1,93 @@
+"""A request's block tables and excluded views, checked against a page table."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvferry.cache.layout import GroupLayout, View
+from kvferry.cache.page_table import PageTable
+from kvferry.cache.topology import Topology
+from kvferry.errors import UsageError
+
+Int64s = NDArray[np.int64]
+Tables = dict[str, Int64s]
+"""For each group, the slot of the rank's i-th block, or -1."""
+
+NO_SLOTS: Int64s = np.empty(0, np.int64)
+
+
+def check_slots(group: GroupLayout, slots: Int64s) -> None:
+    if len(slots) and (slots + 1).view(np.uint64).max() > group.slots:
+        slot = slots[(slots < -1) | (slots >= group.slots)][0]
+        raise UsageError(f"blocks[{group.name!r}] has slot {slot}, but the group's slots are 0 to {group.slots - 1}")
+
+
+class BlockChecker:
+    """Turns a caller's `blocks` and `exclude` into private copies, or raises UsageError."""
+
+    def __init__(self, table: PageTable, topology: Topology, rank: int) -> None:
+        self._layout, self._topology, self._rank = table.layout, topology, rank
+        self._names = {group.name for group in table.groups}
+        self._views = {(group.name, role) for group in self._layout.groups for role in group.views}
+        self._strict = topology.pp == 1  # a pipeline stage may be told of groups that only other stages have
+
+    def views(self, exclude: Iterable[View]) -> frozenset[View]:
+        views = set()
+        for view in exclude:
+            if not isinstance(view, tuple | list) or len(view) != 2:
+                raise UsageError(f"exclude lists (group, role) pairs, not {view!r}")
+            if (view := (view[0], view[1])) in self._views:
+                views.add(view)
+            elif self._strict and self._views:
+                raise UsageError(f"exclude names {view}, but the pool views are {sorted(self._views)}")
+        return frozenset(views)
+
+    def tables(self, blocks: Mapping[str, Any]) -> Tables:
+        if not isinstance(blocks, Mapping):
+            raise UsageError(f"blocks maps group names to slots; it cannot be a {type(blocks).__name__}")
+        tables = {}
+        for name, given in blocks.items():
+            if group := self._layout.by_name.get(name):
+                tables[name] = _as_slots(name, given)
+                check_slots(group, tables[name])
+            elif self._strict and self._views and name not in self._names:
+                raise UsageError(f"blocks names group {name!r}, but the groups are {sorted(self._names)}")
+        return tables
+
+    def live(self, excluded: frozenset[View]) -> Iterable[GroupLayout]:
+        """The groups that are not wholly excluded."""
+        if not excluded:
+            return self._layout.groups
+        return [g for g in self._layout.groups if any((g.name, role) not in excluded for role in g.views)]
+
+    def covering(self, group: GroupLayout, tables: Tables, tokens: int) -> Int64s:
+        """The group's table without its spare blocks."""
+        slots = tables.get(group.name, NO_SLOTS)
+        needed = -(-self._held(group, tokens // group.tokens_per_entry) // group.rows) if group.rows else 1
+        if len(slots) < needed:
+            raise UsageError(f"blocks[{group.name!r}] has {len(slots)} blocks, but {tokens} tokens need {needed}")
+        return slots[:needed]
+
+    def refuse_repeats(self, group: GroupLayout, slots: Int64s, start: int, tokens: int) -> None:
+        """Two wanted blocks in one slot would overwrite each other. Blocks before `start` may share one."""
+        if len(slots) > 1:
+            first = self._held(group, max(start // group.tokens_per_entry, group.oldest(tokens))) // group.rows
+            ordered = np.sort(slots[first:])
+            repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+            if len(repeated) and repeated[-1] >= 0:
+                raise UsageError(f"blocks[{group.name!r}] has slot {repeated[-1]} twice")
+
+    def _held(self, group: GroupLayout, entries: int) -> int:
+        return entries if self._topology.cp == 1 else group.held(entries, self._topology, self._rank)
+
+
+def _as_slots(name: str, given: Any) -> Int64s:
+    try:
+        slots = np.array(given.tolist() if hasattr(given, "is_cuda") else given)
+        if slots.ndim == 1 and (slots.dtype.kind in "iu" or not len(slots)):
+            return slots.astype(np.int64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"blocks[{name!r}] must be a flat list of whole numbers: {error}") from None
+    raise UsageError(f"blocks[{name!r}] must be a flat list of whole numbers")

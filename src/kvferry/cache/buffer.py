@@ -1,0 +1,75 @@
+"""One layer's cache of one role, as a strided view with named axes."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvferry.cache.array import Array, inspect
+from kvferry.cache.layout import Axis, BufferLayout, Form
+from kvferry.errors import UsageError
+
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+class Buffer:
+    """A view of memory that the engine owns. It is never copied, and is kept alive as long as the Buffer is.
+
+    `axes` names each dimension: `block` indexes slots, `token` is the position in a block and is absent for recurrent
+    state, and a repeated name is one axis split, outer to inner. `shards` gives (first index, total) for each axis of
+    which this rank holds only a part. `dtype` names the elements where the array's own dtype does not. An `optional`
+    buffer may be absent on the other side.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        axes: str | Sequence[str],
+        layer: int,
+        role: str,
+        shards: Mapping[str, tuple[int, int]] | None = None,
+        dtype: str | None = None,
+        optional: bool = False,
+    ) -> None:
+        try:
+            if not isinstance(role, str) or not role:
+                raise UsageError("role must be a string that is not empty")
+            self._array = inspect(data)
+            names = axes.split() if isinstance(axes, str) else list(axes)
+            form = _form(self._array, names, shards or {}, dtype)
+            self._layout = BufferLayout(operator.index(layer), role, self._array.address, form, bool(optional))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"buffer of layer {layer} {role!r}: {error}") from None
+        self.data, self.axes, self.layer, self.role = data, " ".join(names), self._layout.layer, role
+        self.shards, self.dtype, self.optional = dict(shards or {}), form.dtype, self._layout.optional
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self._layout}: {self.dtype} {self.axes!r} {self._array.shape}>"
+
+
+def _form(array: Array, names: list[str], shards: Mapping[str, tuple[int, int]], dtype: str | None) -> Form:
+    if len(names) != len(array.shape):
+        raise UsageError(f"{len(names)} axes are named ({' '.join(names)}), but its shape is {array.shape}")
+    if "block" not in names:
+        raise UsageError(f"none of its axes ({' '.join(names)}) is 'block'")
+    for name, shard in shards.items():
+        if name not in names or name in ("block", "token"):
+            raise UsageError(f"shards names {name!r}, which is not one of its axes besides block and token")
+        if not isinstance(shard, Sequence) or len(shard) != 2:
+            raise UsageError(f"the shard of {name!r} must be (first index, total), not {shard!r}")
+    axes = {name: _axis(name, array, names, shards.get(name)) for name in sorted(set(names))}
+    label = str(dtype or array.dtype).removeprefix("torch.")
+    block, token = axes.pop("block"), axes.pop("token", None)
+    return Form(_DTYPE_ALIASES.get(label, label), array.itemsize, block, token, tuple(axes.values()))
+
+
+def _axis(name: str, array: Array, names: list[str], shard: tuple[int, int] | None) -> Axis:
+    """Digits of one element are dropped, and neighbours that step evenly are joined."""
+    digits: list[tuple[int, int]] = []
+    size = 1
+    for other, count, stride in zip(names, array.shape, array.strides, strict=True):
+        if other == name and count != 1:
+            size *= count
+            outer = digits.pop()[0] if digits and digits[-1][1] == count * stride else 1
+            digits.append((outer * count, stride))
+    start, total = map(operator.index, shard or (0, size))
+    return Axis(name, tuple(digits) or ((1, 0),), start, total)

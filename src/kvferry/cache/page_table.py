@@ -1,0 +1,38 @@
+"""All the cache that one rank holds."""
+
+from collections.abc import Iterable
+
+from kvferry.cache.buffer import Buffer
+from kvferry.cache.layer_group import LayerGroup
+from kvferry.cache.layout import CacheLayout
+from kvferry.errors import UsageError
+
+
+class PageTable:
+    """A rank's layer groups, all in host memory or all on one GPU. It may be empty.
+
+    `layout` is the same description as plain data, and `device` the CUDA ordinal, or None for the host.
+    """
+
+    def __init__(self, groups: Iterable[LayerGroup]) -> None:
+        self.groups = tuple(groups)
+        if not all(isinstance(group, LayerGroup) for group in self.groups):
+            raise UsageError("a PageTable takes a list of LayerGroups")
+        self.layout = CacheLayout(tuple(group._layout for group in self.groups if group._layout))
+        buffers = [buffer for group in self.groups for buffer in group.buffers]
+        self.device = buffers[0]._array.device if buffers else None
+        for buffer in buffers:
+            if buffer._array.device != self.device:
+                raise UsageError(f"{_place(buffer)}, but {_place(buffers[0])}; a PageTable lies on one device")
+        self._unwritable = next((buffer._layout for buffer in buffers if not _writable(buffer)), None)
+
+
+def _place(buffer: Buffer) -> str:
+    device = buffer._array.device
+    return f"{buffer._layout} is on {'the host' if device is None else f'cuda:{device}'}"
+
+
+def _writable(buffer: Buffer) -> bool:
+    form = buffer._layout.form
+    broadcast = form.extent and any(count > 1 and not stride for count, stride in form.digits)
+    return buffer._array.writable and not broadcast

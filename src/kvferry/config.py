@@ -1,0 +1,107 @@
+"""A Transceiver's settings, and where its key comes from."""
+
+import ipaddress
+import math
+import os
+import secrets
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvferry.errors import UsageError
+
+_WHOLE_NUMBERS = {
+    "port": (0, 65535),
+    "max_transfers": (1, 1 << 24),
+    "staging_mb": (1, 1 << 20),
+    "chunk_mb": (1, 1024),
+    "copy_threads": (1, 256),
+    "max_sms": (0, 4096),
+}
+_TEXTS = ("backend", "host", "advertise_host", "key", "planner", "nixl_plugin")
+_FLAGS = ("checksums", "allow_tcp_fallback", "direct", "bounded_replay_on_generation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransceiverConfig:
+    """How one rank listens, copies and gives up. docs/configuration.md describes every field."""
+
+    backend: str = "auto"
+    host: str = "127.0.0.1"
+    port: int = 0
+    key: str | None = field(default=None, repr=False)
+    timeout_s: float = 60.0
+    planner: str | None = None
+    advertise_host: str | None = None
+    heartbeat_s: float = 10.0
+    max_transfers: int = 16384
+    staging_mb: int = 256
+    chunk_mb: int | None = None
+    copy_threads: int | None = None
+    max_sms: int | None = None
+    checksums: bool = False
+    allow_tcp_fallback: bool = True
+    direct: bool = False
+    nixl_plugin: str = "UCX"
+    bounded_replay_on_generation: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is None and getattr(TransceiverConfig, name) is None:
+                continue
+            if name in _TEXTS:
+                if not isinstance(value, str) or not value:
+                    raise UsageError(f"{name} must be a string that is not empty")
+            elif name in _FLAGS:
+                if not isinstance(value, bool):
+                    raise UsageError(f"{name} must be True or False, not {value!r}")
+            elif name in _WHOLE_NUMBERS:
+                low, high = _WHOLE_NUMBERS[name]
+                if type(value) is not int or not low <= value <= high:
+                    raise UsageError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+            elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise UsageError(f"{name} must be a positive, finite number of seconds, not {value!r}")
+        if self.chunk_mb and self.chunk_mb > self.staging_mb:
+            raise UsageError(f"chunk_mb ({self.chunk_mb}) does not fit in staging_mb ({self.staging_mb})")
+        if _is_wildcard(advertised := self.advertise_host or self.host):
+            raise UsageError(f"peers cannot dial {advertised!r}: set advertise_host to this machine's name or address")
+        if self.backend not in ("auto", "nixl") and (self.direct or self.nixl_plugin != "UCX"):
+            raise UsageError(f"direct and nixl_plugin are settings of the nixl backend, not of {self.backend!r}")
+        if self.backend == "tcp" and not self.allow_tcp_fallback:
+            raise UsageError("backend 'tcp' contradicts allow_tcp_fallback=False")
+
+
+def _is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_unspecified
+    except ValueError:
+        return not host.strip("0.*")
+
+
+def resolve_key(key: str | None) -> str:
+    """The given key, else KVFERRY_KEY, else this user's key file, which is made on first use."""
+    if key := key or os.environ.get("KVFERRY_KEY"):
+        return key
+    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
+    try:
+        if not path.exists():
+            _create_key_file(path)
+        if path.stat().st_mode & 0o077:
+            raise UsageError(f"other users have access to the key file: run chmod 600 {path}")
+        key = path.read_text().strip()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot use the key file {path} ({error}): set KVFERRY_KEY instead") from error
+    if not key:
+        raise UsageError(f"the key file {path} is empty: delete it, or write a key into it")
+    return key
+
+
+def _create_key_file(path: Path) -> None:
+    """Ranks start together, so the file appears whole or not at all, and the first one wins."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(secrets.token_hex(32), file=draft, flush=True)
+        try:
+            os.link(draft.name, path)
+        except FileExistsError:
+            return
