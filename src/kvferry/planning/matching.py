@@ -1,0 +1,62 @@
+"""Whether two ranks describe the same cache."""
+
+from collections.abc import Sequence
+
+from kvferry.cache.layout import BufferLayout, Form, GroupLayout
+from kvferry.planning.rank_info import RankInfo
+
+
+def require_equal(field: str, local: RankInfo, ours: object, peer: RankInfo, theirs: object) -> None:
+    """Either side may show the message, so it names ranks and not `here` and `there`."""
+    if ours != theirs:
+        raise ValueError(f"{field} differs: {ours!r} on {_label(local)}, {theirs!r} on {_label(peer)}")
+
+
+def _label(info: RankInfo) -> str:
+    return info.name or f"rank {info.rank}"
+
+
+def check_identity(local: RankInfo, peer: RankInfo) -> None:
+    require_equal("model", local, local.model, peer, peer.model)
+    for name in sorted(local.facts.keys() | peer.facts.keys()):
+        require_equal(f"facts[{name!r}]", local, local.facts.get(name, ...), peer, peer.facts.get(name, ...))
+
+
+def check_shared_buffers(local: RankInfo, peer: RankInfo) -> None:
+    checked: set[tuple[Form, Form, int, int]] = set()
+    for key, (group, buffer) in local.layout.index.items():
+        if key not in peer.layout.index:
+            continue
+        peer_group, peer_buffer = peer.layout.index[key]
+        kind = (buffer.form, peer_buffer.form, group.tokens_per_entry, peer_group.tokens_per_entry)
+        if kind not in checked:
+            checked.add(kind)
+            ours, theirs = _fields(group, buffer), _fields(peer_group, peer_buffer)
+            for field in ours | theirs:
+                require_equal(f"{buffer}: {field}", local, ours.get(field), peer, theirs.get(field))
+
+
+def _fields(group: GroupLayout, buffer: BufferLayout) -> dict[str, object]:
+    """An axis of one element is the same as no axis."""
+    form = buffer.form
+    return {
+        "dtype": form.dtype,
+        "bytes an element": form.itemsize,
+        "kind": "paged" if group.rows else "recurrent state",
+        "tokens_per_entry": group.tokens_per_entry,
+    } | {f"size of axis {axis.name!r}": axis.total for axis in form.axes if axis.total != 1}
+
+
+def unmatched(receiver: RankInfo, senders: Sequence[RankInfo]) -> list[tuple[int, str]]:
+    """The receiver's optional buffers that no sender has. Any other one-sided buffer raises ValueError."""
+    wanted, offered = receiver.layout.index, set()
+    for sender in senders:
+        offered.update(sender.layout.index)
+        for key, (_, buffer) in sender.layout.index.items():
+            if key not in wanted and buffer.layer in receiver.layout.layers and not buffer.optional:
+                raise ValueError(f"{buffer} is present on the sender and absent on the receiver, and is not optional")
+    missing = sorted(wanted.keys() - offered)
+    for key in missing:
+        if not (buffer := wanted[key][1]).optional:
+            raise ValueError(f"{buffer} is absent on the sender and present on the receiver, and is not optional")
+    return missing

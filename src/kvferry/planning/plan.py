@@ -1,0 +1,88 @@
+"""A copy, kept factored: loop nests compiled once a peer, times the pairs of offsets of one request."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kvferry.cache.blocks import NO_SLOTS, Int64s
+from kvferry.errors import UsageError
+
+Loop = tuple[int, int, int]
+"""(count, source stride, destination stride)"""
+
+MAX_LOOPS = 6
+
+
+class Nest:
+    """For each pair of base addresses, `loops` (outer to inner) round one contiguous run of bytes."""
+
+    def __init__(self, src: ArrayLike, dst: ArrayLike, loops: tuple[Loop, ...], run: int) -> None:
+        self.src, self.dst = np.ascontiguousarray(src, np.int64), np.ascontiguousarray(dst, np.int64)
+        self.loops, self.run = loops, run
+        self.fragment_count = len(self.src) * math.prod(count for count, _, _ in loops)
+        self.nbytes = self.fragment_count * run
+
+    @cached_property
+    def words(self) -> bytes:
+        """The nest as the copy loops read it; copy/table.h has the format."""
+        head = np.array([len(self.src), self.run, len(self.loops), *(n for loop in self.loops for n in loop)], np.int64)
+        return head.tobytes() + self.src.tobytes() + self.dst.tobytes()
+
+    @cached_property
+    def bits(self) -> list[int]:
+        """For the source and the destination, all bases and strides ORed together: it has their common alignment."""
+        sides = ((self.src, 1), (self.dst, 2))
+        return [int(np.bitwise_or.reduce([*bases, *(loop[n] for loop in self.loops)])) for bases, n in sides]
+
+
+class Part(NamedTuple):
+    """A nest, run once at each pair of byte offsets."""
+
+    nest: Nest
+    src: Int64s
+    dst: Int64s
+
+
+class TransferPlan:
+    """What one receiving rank copies from one sending rank.
+
+    Its bytes have an order (part, base, pair, loops), which is also their order in a staging buffer.
+    """
+
+    def __init__(self, parts: Iterable[Part] = ()) -> None:
+        self.parts = [part for part in parts if len(part.src) and part.nest.nbytes]
+        if len(self.parts) > 1:  # an odd run early on would misalign all later parts in a staging buffer
+            self.parts.sort(key=lambda part: -min(part.nest.run & -part.nest.run, 16))
+        self.nbytes = self.fragment_count = 0
+        for nest, src, _ in self.parts:
+            self.nbytes += nest.nbytes * len(src)
+            self.fragment_count += nest.fragment_count * len(src)
+
+    @classmethod
+    def from_fragments(cls, sources: ArrayLike, destinations: ArrayLike, sizes: ArrayLike) -> "TransferPlan":
+        """A plan from flat lists of addresses and sizes: simple to write, and slow for many small fragments."""
+        src, dst, size = (np.asarray(values, np.int64) for values in (sources, destinations, sizes))
+        if src.ndim != 1 or not src.shape == dst.shape == size.shape or (size < 0).any():
+            raise UsageError("fragments are three flat arrays of one length, with no negative size")
+        runs = np.unique(size).tolist()
+        return cls(Part(Nest([0], [0], (), run), src[size == run], dst[size == run]) for run in runs)
+
+    def fragments(self) -> tuple[Int64s, Int64s, Int64s]:
+        """(source address, destination address, size) of every contiguous piece."""
+        sources, destinations, sizes = [NO_SLOTS], [NO_SLOTS], [NO_SLOTS]
+        for nest, src, dst in self.parts:
+            src, dst = np.add.outer(nest.src, src), np.add.outer(nest.dst, dst)
+            for count, src_stride, dst_stride in nest.loops:
+                steps = np.arange(count)
+                src, dst = np.add.outer(src, steps * src_stride), np.add.outer(dst, steps * dst_stride)
+            sources.append(src.ravel())
+            destinations.append(dst.ravel())
+            sizes.append(np.full(src.size, nest.run))
+        return np.concatenate(sources), np.concatenate(destinations), np.concatenate(sizes)
+
+    def __repr__(self) -> str:
+        return f"<TransferPlan: {self.nbytes} bytes in {self.fragment_count} fragments>"
