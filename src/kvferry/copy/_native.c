@@ -1,0 +1,236 @@
+/* Threads that run plans without ever taking the GIL: between memories, or between memory and a socket. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "table.h"
+
+#define SLICE (1 << 20)      /* what a thread copies before it turns to the next job */
+#define BOUNCE (256 << 10)   /* small enough to stay in the cache between packing and sending */
+#define MAX_THREADS 256
+
+enum { COPY, SEND, RECEIVE };
+
+typedef struct Job {
+    struct Job *next, *previous;
+    int64_t begin, end, cursor;
+    char *src, *dst; /* dense sides, or NULL */
+    int streaming, busy, cancelled, queued, error;
+    int64_t table[];
+} Job;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t work, idle;
+    pthread_t threads[MAX_THREADS];
+    int kind, socket, bell, started, limit, stopping;
+    Job *queue;                  /* a ring */
+    Job *finished, **last;       /* a list, oldest first */
+    char *bounce;
+} Crew;
+
+static void enqueue(Crew *crew, Job *job) {
+    Job *head = crew->queue ? crew->queue : (crew->queue = job->previous = job);
+    job->next = head, job->previous = head->previous;
+    job->previous->next = job, head->previous = job;
+    job->queued = 1;
+}
+
+static void dequeue(Crew *crew, Job *job) {
+    if (crew->queue == job) crew->queue = job->next == job ? NULL : job->next;
+    job->previous->next = job->next, job->next->previous = job->previous;
+    job->queued = 0;
+}
+
+static void finish(Crew *crew, Job *job) {
+    if (!crew->finished) eventfd_write(crew->bell, 1);
+    job->next = NULL, *crew->last = job, crew->last = &job->next;
+}
+
+/* Entered and left with the lock. While `busy`, a job may touch the caller's memory. */
+static void touch(Crew *crew, Job *job, int64_t at, int64_t size, char *src, char *dst) {
+    job->busy++;
+    pthread_mutex_unlock(&crew->lock);
+    if (!src && job->src) src = job->src + (at - job->begin);
+    if (!dst && job->dst) dst = job->dst + (at - job->begin);
+    copy_range(job->table, at, at + size, src, dst, job->streaming);
+    pthread_mutex_lock(&crew->lock);
+    if (!--job->busy && job->cancelled) pthread_cond_broadcast(&crew->idle);
+}
+
+/* Jobs take turns by the slice, so a small one never waits for the whole of a large one. */
+static void copy_slice(Crew *crew, Job *job) {
+    int64_t at = job->cursor, size = MIN(SLICE, job->end - at);
+    job->cursor += size;
+    if (job->cursor == job->end) dequeue(crew, job);
+    else crew->queue = job->next;
+    touch(crew, job, at, size, NULL, NULL);
+    if (!job->queued && !job->busy) finish(crew, job);
+}
+
+/* Returns 0 or an errno. */
+static int move(Crew *crew, char *at, int64_t size) {
+    int error = 0, sending = crew->kind == SEND;
+    pthread_mutex_unlock(&crew->lock);
+    while (size && !error) {
+        ssize_t moved = sending ? send(crew->socket, at, size, MSG_NOSIGNAL) : recv(crew->socket, at, size, MSG_WAITALL);
+        if (moved > 0) at += moved, size -= moved;
+        else if (moved == 0) error = ECONNRESET;
+        else if (errno != EINTR) error = errno;
+    }
+    pthread_mutex_lock(&crew->lock);
+    return error;
+}
+
+/* A cancelled job lets go of the caller's memory at once, but still moves as many bytes: the stream has no frames. */
+static void stream_slice(Crew *crew, Job *job) {
+    int64_t at = job->cursor, size = MIN(BOUNCE, job->end - at);
+    char *dense = crew->kind == SEND ? job->src : job->dst; /* a staging slot, which outlives a cancel */
+    if (!dense && crew->kind == SEND && !job->cancelled) touch(crew, job, at, size, NULL, crew->bounce);
+    job->error = move(crew, dense ? dense + (at - job->begin) : crew->bounce, size);
+    if (!dense && crew->kind == RECEIVE && !job->cancelled && !job->error) touch(crew, job, at, size, crew->bounce, NULL);
+    job->cursor += size;
+    if (job->cursor == job->end || job->error) dequeue(crew, job), finish(crew, job);
+}
+
+static void *work(void *argument) {
+    Crew *crew = argument;
+    pthread_setname_np(pthread_self(), "kvferry-copy");
+    /* Batch threads do not preempt the thread that woke them, which may be the engine's. */
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
+    pthread_mutex_lock(&crew->lock);
+    while (!crew->stopping) {
+        if (!crew->queue) pthread_cond_wait(&crew->work, &crew->lock);
+        else if (crew->kind == COPY) copy_slice(crew, crew->queue);
+        else stream_slice(crew, crew->queue);
+    }
+    pthread_mutex_unlock(&crew->lock);
+    return NULL;
+}
+
+static int hire(Crew *crew, int wanted) {
+    sigset_t all, before;
+    int error = 0;
+    if (crew->started >= wanted) return 0;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (crew->started < wanted && !(error = pthread_create(&crew->threads[crew->started], NULL, work, crew))) crew->started++;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return crew->started ? 0 : error;
+}
+
+static PyObject *open_crew(PyObject *self, PyObject *args) {
+    int kind, threads, socket, bell;
+    if (!PyArg_ParseTuple(args, "iiii", &kind, &threads, &socket, &bell)) return NULL;
+    Crew *crew = calloc(1, sizeof(Crew));
+    if (!crew || (kind != COPY && !(crew->bounce = aligned_alloc(4096, BOUNCE)))) return free(crew), PyErr_NoMemory();
+    if (crew->bounce) memset(crew->bounce, 0, BOUNCE);
+    pthread_mutex_init(&crew->lock, NULL);
+    pthread_cond_init(&crew->work, NULL);
+    pthread_cond_init(&crew->idle, NULL);
+    crew->kind = kind, crew->limit = MIN(threads, MAX_THREADS), crew->socket = socket, crew->bell = bell;
+    crew->last = &crew->finished;
+    return PyLong_FromVoidPtr(crew);
+}
+
+static PyObject *submit(PyObject *self, PyObject *args) {
+    long long handle, begin, end, src, dst;
+    const char *table;
+    Py_ssize_t size;
+    int streaming;
+    if (!PyArg_ParseTuple(args, "Ly#LLLLp", &handle, &table, &size, &begin, &end, &src, &dst, &streaming)) return NULL;
+    Crew *crew = (Crew *)handle;
+    if ((errno = hire(crew, crew->queue || end - begin > SLICE ? crew->limit : 1))) return PyErr_SetFromErrno(PyExc_OSError);
+    Job *job = malloc(sizeof(Job) + size);
+    if (!job) return PyErr_NoMemory();
+    *job = (Job){.begin = begin, .end = end, .cursor = begin, .src = (char *)src, .dst = (char *)dst, .streaming = streaming};
+    job->cancelled = !size && !src && !dst; /* it has nowhere to put its bytes */
+    memcpy(job->table, table, size);
+    pthread_mutex_lock(&crew->lock);
+    enqueue(crew, job);
+    pthread_mutex_unlock(&crew->lock);
+    (end - begin > SLICE ? pthread_cond_broadcast : pthread_cond_signal)(&crew->work);
+    return PyLong_FromVoidPtr(job);
+}
+
+static PyObject *cancel(PyObject *self, PyObject *args) {
+    long long handle, job_handle;
+    if (!PyArg_ParseTuple(args, "LL", &handle, &job_handle)) return NULL;
+    Crew *crew = (Crew *)handle;
+    Job *job = (Job *)job_handle;
+    Py_BEGIN_ALLOW_THREADS
+    pthread_mutex_lock(&crew->lock);
+    job->cancelled = 1;
+    if (crew->kind == COPY && job->queued) {
+        dequeue(crew, job);
+        if (!job->busy) finish(crew, job);
+    }
+    while (job->busy) pthread_cond_wait(&crew->idle, &crew->lock);
+    pthread_mutex_unlock(&crew->lock);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *collect(PyObject *self, PyObject *handle) {
+    Crew *crew = PyLong_AsVoidPtr(handle);
+    PyObject *list = crew ? PyList_New(0) : NULL;
+    if (!list) return NULL;
+    eventfd_t count;
+    pthread_mutex_lock(&crew->lock);
+    eventfd_read(crew->bell, &count);
+    Job *job = crew->finished;
+    crew->finished = NULL, crew->last = &crew->finished;
+    pthread_mutex_unlock(&crew->lock);
+    for (Job *next; job; job = next) {
+        PyObject *entry = list ? Py_BuildValue("Li", (long long)job, job->error) : NULL;
+        if (!entry || PyList_Append(list, entry)) Py_CLEAR(list);
+        Py_XDECREF(entry);
+        next = job->next;
+        free(job);
+    }
+    return list;
+}
+
+static PyObject *close_crew(PyObject *self, PyObject *handle) {
+    Crew *crew = PyLong_AsVoidPtr(handle);
+    if (!crew) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    pthread_mutex_lock(&crew->lock);
+    crew->stopping = 1;
+    pthread_cond_broadcast(&crew->work);
+    pthread_mutex_unlock(&crew->lock);
+    if (crew->kind != COPY) shutdown(crew->socket, SHUT_RDWR);
+    while (crew->started) pthread_join(crew->threads[--crew->started], NULL);
+    Py_END_ALLOW_THREADS
+    for (Job *job; (job = crew->queue); free(job)) dequeue(crew, job);
+    for (Job *job; (job = crew->finished); free(job)) crew->finished = job->next;
+    free(crew->bounce);
+    free(crew);
+    Py_RETURN_NONE;
+}
+
+static PyObject *copy(PyObject *self, PyObject *args) {
+    long long begin, end, src, dst;
+    const char *table;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#LLLL", &table, &size, &begin, &end, &src, &dst)) return NULL;
+    copy_range((const int64_t *)table, begin, end, (const char *)src, (char *)dst, 0);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"open", open_crew, METH_VARARGS}, {"submit", submit, METH_VARARGS}, {"cancel", cancel, METH_VARARGS},
+    {"collect", collect, METH_O},      {"close", close_crew, METH_O},    {"copy", copy, METH_VARARGS},
+    {NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&module); }

@@ -1,0 +1,25 @@
+"""Orders a copy after the caller's own work, without blocking the caller or kvferry's streams."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvferry.errors import UsageError
+
+Fence = Callable[[], bool]
+"""True once the work that it stands for has finished."""
+
+
+def fence(stream: Any, device: int | None) -> Fence | None:
+    """`stream` is a CUDA stream, or an event: anything else with `query()`. None means that nothing is queued."""
+    if stream is None and device is None:
+        return None
+    if hasattr(stream, "record_event"):
+        stream = stream.record_event()
+    if hasattr(stream, "query") and not hasattr(stream, "__cuda_stream__"):
+        query: Fence = stream.query
+        return None if query() else lambda: query()  # each transfer needs a function of its own to watch
+    if device is None:
+        raise UsageError(f"for host memory, stream must be a torch stream or an event with query(), not {stream!r}")
+    from kvferry.copy.cuda import stream as cuda_stream
+
+    return cuda_stream.fence(stream, device)

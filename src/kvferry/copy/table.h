@@ -1,0 +1,128 @@
+/* A plan as the copy loops read it: int64 words, part after part.
+ *
+ *   pairs, bases, run, depth,
+ *   depth x (count, source stride, destination stride),   outer to inner
+ *   source bases, destination bases, source offsets, destination offsets
+ *
+ * A plan's bytes are ordered by part, base, pair, then loops. A dense side holds them in that order.
+ */
+#include <stdint.h>
+#include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define MAX_LOOPS 6
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef struct {
+    int64_t pairs, bases, run, depth, nbytes, words;
+    const int64_t *loops, *src_bases, *dst_bases, *src_offsets, *dst_offsets;
+} Part;
+
+static Part read_part(const int64_t *word) {
+    Part p = {.pairs = word[0], .bases = word[1], .run = word[2], .depth = word[3], .loops = word + 4};
+    p.src_bases = p.loops + 3 * p.depth;
+    p.dst_bases = p.src_bases + p.bases;
+    p.src_offsets = p.dst_bases + p.bases;
+    p.dst_offsets = p.src_offsets + p.pairs;
+    p.words = p.dst_offsets + p.pairs - word;
+    p.nbytes = p.pairs * p.bases * p.run;
+    for (int d = 0; d < p.depth; d++) p.nbytes *= p.loops[3 * d];
+    return p;
+}
+
+/* Stores that pass the cache by save the read of each destination line. They pay when a copy outgrows the cache. */
+static inline void copy_run(char *dst, const char *src, int64_t size, int streaming) {
+#ifdef __SSE2__
+    int64_t head = -(uintptr_t)dst & 63;
+    if (streaming && size >= (head ? 1024 : 64)) {
+        if (head) memcpy(dst, src, head);
+        for (dst += head, src += head, size -= head; size >= 64; dst += 64, src += 64, size -= 64) {
+            __m128i a = _mm_loadu_si128((const __m128i *)src), b = _mm_loadu_si128((const __m128i *)src + 1);
+            __m128i c = _mm_loadu_si128((const __m128i *)src + 2), d = _mm_loadu_si128((const __m128i *)src + 3);
+            _mm_stream_si128((__m128i *)dst, a);
+            _mm_stream_si128((__m128i *)dst + 1, b);
+            _mm_stream_si128((__m128i *)dst + 2, c);
+            _mm_stream_si128((__m128i *)dst + 3, d);
+        }
+        if (!size) return;
+    }
+#endif
+    memcpy(dst, src, size);
+}
+
+/* A position in a part: a base, a pair and the outer loops. The innermost loop is one row. */
+typedef struct {
+    int64_t base, pair, index[MAX_LOOPS];
+} Cursor;
+
+static inline void next_row(const Part *p, Cursor *at) {
+    for (int d = p->depth - 2; d >= 0; d--) {
+        if (++at->index[d] < p->loops[3 * d]) return;
+        at->index[d] = 0;
+    }
+    if (++at->pair == p->pairs) at->pair = 0, at->base++;
+}
+
+static inline char *row_address(const Part *p, const Cursor *at, int to) {
+    int64_t address = to ? p->dst_bases[at->base] + p->dst_offsets[at->pair] : p->src_bases[at->base] + p->src_offsets[at->pair];
+    for (int d = 0; d < p->depth - 1; d++) address += at->index[d] * p->loops[3 * d + 1 + to];
+    return (char *)address;
+}
+
+#define COPY_WORDS(size) \
+    for (int64_t n = 0; n < whole; n++) memcpy(dst + n * dst_step, src + n * src_step, size)
+
+/* Copy `left` bytes of a part from `offset` on. A dense pointer stands for that side from `offset` on. */
+static void copy_part(const Part *p, int64_t offset, int64_t left, const char *dense_src, char *dense_dst, int streaming) {
+    const int64_t run = p->run, *inner = p->depth ? p->loops + 3 * (p->depth - 1) : (const int64_t[]){1, 0, 0};
+    const int64_t src_step = dense_src ? run : inner[1], dst_step = dense_dst ? run : inner[2];
+    int64_t within = offset % run, row = offset / run / inner[0], column = offset / run % inner[0];
+    Cursor at;
+    for (int d = p->depth - 2; d >= 0; d--) at.index[d] = row % p->loops[3 * d], row /= p->loops[3 * d];
+    at.pair = row % p->pairs, at.base = row / p->pairs;
+
+    while (left) {
+        const char *src = dense_src ? dense_src : row_address(p, &at, 0) + column * src_step + within;
+        char *dst = dense_dst ? dense_dst : row_address(p, &at, 1) + column * dst_step + within;
+        int64_t whole = within ? 0 : MIN(inner[0] - column, left / run), moved = whole ? whole * run : MIN(run - within, left);
+        column += whole ? whole : 1;
+        if (column == inner[0]) column = 0, next_row(p, &at);
+        left -= moved, within = 0;
+
+        /* The hardware cannot guess where the next row lies, so ask for it while this one is copied. */
+        const char *ahead = left && !dense_src && !column ? row_address(p, &at, 0) : src;
+        if (!whole) copy_run(dst, src, moved, streaming);
+        else if (run == 1) COPY_WORDS(1);
+        else if (run == 2) COPY_WORDS(2);
+        else if (run == 4) COPY_WORDS(4);
+        else if (run == 8) COPY_WORDS(8);
+        else if (run == 16) COPY_WORDS(16);
+        else
+            for (int64_t n = 0; n < whole; n++) {
+                for (int64_t line = 0; line < MIN(run, 1024); line += 64) __builtin_prefetch(ahead + n * src_step + line);
+                copy_run(dst + n * dst_step, src + n * src_step, run, streaming);
+            }
+        if (dense_src) dense_src += moved;
+        if (dense_dst) dense_dst += moved;
+    }
+}
+
+/* Copy bytes [begin, end) of a plan. A dense pointer stands for that side from `begin` on. */
+static void copy_range(const int64_t *table, int64_t begin, int64_t end, const char *src, char *dst, int streaming) {
+    for (int64_t first = 0; begin < end;) {
+        Part part = read_part(table);
+        int64_t size = MIN(end, first + part.nbytes) - begin;
+        if (size > 0) {
+            copy_part(&part, begin - first, size, src, dst, streaming);
+            begin += size;
+            if (src) src += size;
+            if (dst) dst += size;
+        }
+        first += part.nbytes, table += part.words;
+    }
+#ifdef __SSE2__
+    if (streaming) _mm_sfence();
+#endif
+}
