@@ -1,0 +1,93 @@
+"""Finds backends by name, and says which to try for a peer."""
+
+import importlib
+import logging
+import threading
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+
+from kvferry.backends.backend import Backend, Inlet, Outlet
+from kvferry.backends.context import Context
+from kvferry.errors import BackendError, UsageError
+
+log = logging.getLogger("kvferry")
+
+_BUILT_IN = {
+    "cuda_ipc": "CudaIpcBackend",
+    "shm": "ShmBackend",
+    "nixl": "NixlBackend",
+    "ucx": "UcxBackend",
+    "tcp": "TcpBackend",
+}
+
+
+def names() -> list[str]:
+    """The built-in backends, then those of the `kvferry.backends` entry point."""
+    return list(dict.fromkeys([*_BUILT_IN, *entry_points(group="kvferry.backends").names]))
+
+
+def _load(name: str) -> type[Backend]:
+    backend: type[Backend]
+    try:
+        if name in _BUILT_IN:
+            backend = getattr(importlib.import_module(f"kvferry.backends.{name}"), _BUILT_IN[name])
+        elif entries := entry_points(group="kvferry.backends", name=name):
+            backend = entries[name].load()
+        else:
+            raise UsageError(f"unknown backend {name!r}; use auto, {', '.join(names())}")
+    except ImportError as error:
+        raise BackendError(f"backend {name!r} cannot be loaded: {error}") from error
+    return backend
+
+
+class Backends:
+    """One Transceiver's backends. A named one starts at once, so that it fails at start-up; `auto` waits for a peer."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._started: dict[str, Backend] = {}
+        self._setup = threading.RLock()  # links are made on threads of their own, and share backends and rings
+        if context.config.backend != "auto":
+            self._get(context.config.backend)
+
+    def inlets(self, peer_backend: str, passed_over: list[str]) -> Iterator[tuple[str, str, Inlet]]:
+        """(backend, route, inlet) for each way to try, best first. Reasons for skipping one go to `passed_over`."""
+        named = [name for name in (self.context.config.backend, peer_backend) if name != "auto"]
+        on_gpu = self.context.table.device is not None
+        for name in named[:1] or ["cuda_ipc", "shm", "nixl", "tcp"][not on_gpu :]:
+            try:
+                routes = self._get(name).routes
+            except Exception as error:
+                passed_over.append(f"{name}: {error}")
+                continue
+            for route in routes:
+                try:
+                    with self._setup:
+                        inlet = self._get(name).inlet(route)
+                except Exception as error:
+                    passed_over.append(f"{name}: {error}")
+                else:
+                    yield name, route, inlet
+
+    def outlet(self, name: str, route: str, greeting: bytes) -> Outlet:
+        with self._setup:
+            return self._get(name).outlet(route, greeting)
+
+    def close(self) -> None:
+        for name, backend in self._started.items():
+            try:
+                backend.close()
+            except Exception:
+                log.exception("cannot close backend %s", name)
+        self._started.clear()
+
+    def _get(self, name: str) -> Backend:
+        config = self.context.config
+        if config.backend not in ("auto", name):
+            raise BackendError(f"the peer is set to backend {config.backend!r}")
+        if name == "tcp" and not config.allow_tcp_fallback:
+            raise BackendError("allow_tcp_fallback is off")
+        with self._setup:
+            if name not in self._started:
+                self._started[name] = _load(name)(self.context)
+            return self._started[name]
