@@ -1,0 +1,46 @@
+"""Entries that lapse a fixed time after they were last renewed."""
+
+import logging
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+log = logging.getLogger("kvferry")
+K, V = TypeVar("K"), TypeVar("V")
+
+_LIMIT = 1 << 20
+
+
+class Expiring(Generic[K, V]):
+    """All entries last equally long and a renewal moves one to the back, so the front is always the next to lapse."""
+
+    def __init__(self, lifetime_s: float) -> None:
+        self._lifetime_s = lifetime_s
+        self._entries: OrderedDict[K, tuple[float, V]] = OrderedDict()
+        self._overflowed = False
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: K) -> V | None:
+        entry = self._entries.get(key)
+        return entry[1] if entry else None
+
+    def put(self, key: K, value: V, now: float) -> None:
+        self._entries[key] = now + self._lifetime_s, value
+        self._entries.move_to_end(key)
+
+    def remove(self, key: K) -> None:
+        self._entries.pop(key, None)
+
+    def lapsed(self, now: float) -> list[V]:
+        """Removes them. Entries over the limit lapse early."""
+        values = []
+        while self._entries:
+            if next(iter(self._entries.values()))[0] > now:
+                if len(self._entries) <= _LIMIT:
+                    break
+                if not self._overflowed:
+                    log.warning("over %d requests in timeout_s: the oldest outcomes are forgotten early", _LIMIT)
+                self._overflowed = True
+            values.append(self._entries.popitem(last=False)[1][1])
+        return values
