@@ -1,0 +1,43 @@
+"""`kvferry sweep`."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvferry.errors import UsageError
+
+
+def command(
+    config: Annotated[Path, typer.Option("--config", "-c", help="The sweep's YAML file.")] = Path("sweep.yaml"),
+    local: Annotated[bool, typer.Option("--local", help="Run both sides on this host, without Slurm.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config, and print what would run.")] = False,
+    work_dir: Annotated[Path | None, typer.Option(help="Where results go. A rerun resumes from there.")] = None,
+    init: Annotated[bool, typer.Option("--init", help="Write a commented config to start from.")] = False,
+) -> None:
+    """Find the backend and UCX environment that move KV fastest, with every byte verified."""
+    from kvferry.harness.sweep import sweep
+    from kvferry.harness.sweep.config import load_sweep
+    from kvferry.harness.sweep.starter import write_starter
+
+    if init:
+        if local or dry_run or work_dir:
+            raise UsageError("--init only writes a config; --local, --dry-run and --work-dir belong to running it")
+        _tell(write_starter(config))
+        print(f"Wrote {config}. Try it with: kvferry sweep -c {shlex.quote(str(config))} --local")
+        return
+    if not config.exists():
+        raise UsageError(f"there is no {config}; name a config with -c, or write one with --init")
+    loaded = load_sweep(config, local, work_dir)
+    _tell(list(loaded.notices))
+    if dry_run:
+        print("\n".join(sweep.dry_run(loaded)))
+    else:
+        raise typer.Exit(sweep.run_sweep(loaded))
+
+
+def _tell(notices: list[str]) -> None:
+    for notice in notices:
+        print(f"note: {notice}", file=sys.stderr)
