@@ -1,0 +1,102 @@
+"""A transformers causal language model, run on one sequence at a time."""
+
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from kvferry.engines import require
+from kvferry.engines.transformers.settings import Settings, Source
+from kvferry.errors import KVFerryError, UsageError
+
+
+@contextmanager
+def loading(source: Source) -> Iterator[dict[str, Any]]:
+    """Gives the arguments for `from_pretrained`, and turns its failures into one line."""
+    transformers.logging.disable_progress_bar()
+    try:
+        yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
+    except KVFerryError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"cannot load the model {source.name!r}: {cause}") from error
+
+
+class Model:
+    def __init__(self, module: Any) -> None:
+        self.module = module.eval()
+        self.config = module.config.get_text_config(decoder=True)
+        self.device: torch.device = module.device
+        accepted = inspect.signature(module.forward).parameters
+        self._cache_argument = next((n for n in ("cache", "past_key_values", "cache_params") if n in accepted), None)
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+
+    @classmethod
+    def load(cls, settings: Settings, rank: int = 0, rendezvous: str = "") -> "Model":
+        """The ranks of one tensor-parallel model call this together, with the same path of a file not yet made."""
+        device = _device(settings, rank)
+        with loading(settings.source) as options:
+            options["config"] = config = transformers.AutoConfig.from_pretrained(settings.source.name, **options)
+            options["dtype"] = "float32" if (settings.dtype, device.type) == ("auto", "cpu") else settings.dtype
+            if settings.shards > 1:
+                require("serve", "accelerate")
+                _check_divisible(config.get_text_config(decoder=True), settings.shards)
+                options["distributed_config"] = _join(device, rank, settings.shards, rendezvous)
+            module = transformers.AutoModelForCausalLM.from_pretrained(settings.source.name, **options)
+        return cls(module if settings.shards > 1 else module.to(device))
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        eos = self.module.generation_config.eos_token_id
+        return frozenset([eos] if isinstance(eos, int) else eos or ())
+
+    def forward(self, tokens: Sequence[int], cache: Any = None) -> tuple[torch.Tensor, Any]:
+        """The logits after `tokens`, and `cache` extended by them."""
+        if self._cache_argument is None:
+            raise UsageError(f"{type(self.module).__name__} keeps no cache that kvferry understands")
+        inputs = torch.tensor([tokens], device=self.device)
+        with torch.no_grad():
+            output = self.module(input_ids=inputs, use_cache=True, **{self._cache_argument: cache}, **self._options)
+        return output.logits[0, -1], output.get(self._cache_argument)
+
+
+def _device(settings: Settings, rank: int) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    first, count = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
+    if first + settings.shards > count:
+        raise UsageError(f"{settings.device} needs {first + settings.shards} GPU(s) here, and torch sees {count}")
+    device = torch.device("cuda", (first + rank) % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _check_divisible(config: Any, shards: int) -> None:
+    if not config.base_model_tp_plan:
+        raise UsageError(
+            f"transformers has no tensor parallelism for {config.model_type}: "
+            "set tensor_parallel_size to 1 or enable_attention_dp to true, or use --engine vllm"
+        )
+    for name in ("num_key_value_heads", "num_attention_heads"):
+        if (heads := getattr(config, name, None)) and heads % shards:
+            raise UsageError(
+                f"tensor_parallel_size is {shards}, which does not divide the model's {name}, {heads}: "
+                "choose a size that does, or set enable_attention_dp to true"
+            )
+
+
+def _join(device: torch.device, rank: int, shards: int, rendezvous: str) -> Any:
+    chosen = torch.accelerator.current_accelerator() or torch.device("cpu")
+    if chosen.type != device.type:
+        raise UsageError(f"transformers puts tensor-parallel ranks on {chosen.type} with this build of torch")
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(shards), LOCAL_RANK=str(device.index or 0))
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks share a host
+        os.environ.setdefault(variable, "lo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=shards)
+    return transformers.distributed.DistributedConfig(tp_size=shards)

@@ -1,0 +1,101 @@
+"""Engines with their ranks in child processes: parallelism, and what a request leaves behind."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+
+import pytest
+
+from kvferry import Topology
+from kvferry.engines.transformers.engine import Engine, HandoffError, Offer, Token
+from kvferry.engines.transformers.settings import Sampling, Settings, Source
+from kvferry.errors import KVFerryError, UsageError
+from tests.engines.transformers import tiny
+
+PROMPT = random.Random(2).sample(range(256), 40)
+ADP = Topology(tp=2, attention_dp=True)
+
+
+def run(scenario, name, *topologies, **settings):
+    async def main():
+        await asyncio.gather(*[engine.start() for engine in engines])
+        async with asyncio.timeout(60):
+            result = await scenario(*engines)
+        assert not any(replica.blocks_held or replica.requests for engine in engines for replica in engine.replicas)
+        return result
+
+    with contextlib.ExitStack() as stack:
+        engines = []
+        for topology in topologies:
+            engines.append(Engine(Settings(Source(name), device="cpu", topology=topology, **settings)))
+            stack.callback(engines[-1].kill)
+        return asyncio.run(main())
+
+
+async def ids(events):
+    return [event.id async for event in events if isinstance(event, Token)]
+
+
+async def hand_off(context, generation, prompt, sampling, early=False):
+    async for event in context.prefill(prompt, sampling, early):
+        if isinstance(event, Offer):
+            decoding = asyncio.create_task(ids(generation.decode(event, [], sampling)))
+    return await decoding
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "generation"),
+    [
+        ("llama", Topology(tp=2), ADP),
+        ("deepseek_v3", ADP, Topology(tp=2)),
+        pytest.param("llama", Topology(), Topology(tp=2), marks=pytest.mark.slow),
+        pytest.param("qwen3_next", Topology(tp=2), Topology(), marks=pytest.mark.slow),
+        pytest.param("gemma3_text", Topology(), Topology(tp=2), marks=pytest.mark.slow),
+        pytest.param("glm_moe_dsa", Topology(tp=2), Topology(), marks=pytest.mark.slow),
+    ],
+)
+def test_parallel_engines_give_the_tokens_of_one_process(family, context, generation, folder_of):
+    prompts = [PROMPT, PROMPT[:17], PROMPT[5:]]
+
+    async def scenario(*engines):
+        return await asyncio.gather(*[hand_off(*engines, p, Sampling(6), early=p is not PROMPT) for p in prompts])
+
+    model = tiny.build(family)
+    expected = [tiny.greedy(model, prompt, 6) for prompt in prompts]
+    assert run(scenario, folder_of(family), context, generation, chunk_tokens=16) == expected
+
+
+def test_requests_queue_for_a_small_pool_and_sample_as_one_process_does(folder_of):
+    samplings = [
+        Sampling(8, temperature=1.5, top_p=0.9, frequency_penalty=2, seed=n, ignore_eos=True) for n in range(6)
+    ]
+
+    async def scenario(context, generation):
+        split = await asyncio.gather(*[hand_off(context, generation, PROMPT, sampling) for sampling in samplings])
+        assert split == [await ids(context.generate(PROMPT, sampling)) for sampling in samplings]
+        assert len({tuple(tokens) for tokens in split}) == len(samplings)
+
+    run(scenario, folder_of("llama"), Topology(), Topology(), pool_tokens=64, max_batch_size=2)
+
+
+def test_a_withdrawn_offer_and_a_dead_rank_are_errors(folder_of):
+    async def scenario(context, generation):
+        async with contextlib.aclosing(context.prefill(PROMPT, Sampling(4))) as events:
+            await anext(events)
+            offer = await anext(events)
+            assert context.replicas[0].blocks_held == 2
+        await context.replicas[0].call("card")  # the rank has withdrawn it by now
+        with pytest.raises(HandoffError, match="cancel"):
+            await ids(generation.decode(offer, [], Sampling(4)))
+        os.kill(generation.ranks[0]._process.pid, signal.SIGKILL)
+        with pytest.raises(KVFerryError, match="rank 0 ended with status -9"):
+            await ids(generation.generate(PROMPT, Sampling(4)))
+
+    run(scenario, folder_of("llama"), Topology(), Topology())
+
+
+def test_a_tensor_parallel_size_must_divide_the_heads(folder_of):
+    with pytest.raises(UsageError, match="is 3, which does not divide the model's num_key_value_heads, 2"):
+        run(None, folder_of("llama"), Topology(tp=3))

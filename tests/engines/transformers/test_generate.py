@@ -1,0 +1,106 @@
+"""`kvferry generate`, as a user runs it."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kvferry.cli.commands.generate import DEFAULT_MODEL
+from kvferry.engines.transformers.answer import answer
+from kvferry.engines.transformers.pool import Pool
+from kvferry.engines.transformers.settings import Settings, Source
+from kvferry.engines.transformers.text import Tokenizer
+from tests.engines.transformers import tiny
+
+QUESTION = "Why is the sky blue?"
+
+
+def generate(*arguments, before=""):
+    command = [sys.executable, "-c", f"{before}\nfrom kvferry.cli import main; main()", "generate", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def as_json(*arguments):
+    done = generate(QUESTION, "--json", "--max-tokens", "10", *arguments)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def in_process(name, **settings):
+    return answer(QUESTION, Settings(Source(name), device="cpu", **settings), 10, lambda text: None)
+
+
+def chat_prompt(name):
+    tokenizer = Tokenizer(Source(name))
+    return tokenizer.encode(tokenizer.render([{"role": "user", "content": QUESTION}]), special=False)
+
+
+@pytest.mark.timeout(600)  # the first run downloads the model
+def test_a_real_model_gives_the_aggregated_tokens_and_a_zeroed_cache_does_not(monkeypatch):
+    split = as_json("--device", "cpu")
+    assert set(split) == {"text", "token_ids", "prompt_tokens", "bytes_moved", "backend"}
+    assert "blue" in split["text"]
+    assert split["backend"] == "shm"
+    assert split["bytes_moved"] >= split["prompt_tokens"] * 30 * 2 * 3 * 64 * 4
+    assert in_process(DEFAULT_MODEL, transfer=None).token_ids == split["token_ids"]
+
+    if torch.version.cuda:
+        pytest.skip("the control patches forked ranks, and a CUDA build of torch spawns them")
+    store = Pool.store
+
+    def store_zeros(pool, cache, place, start, stop):
+        store(pool, cache, place, start, stop)
+        if stop == split["prompt_tokens"]:
+            for tensor in pool._tensors:
+                tensor.zero_()
+
+    monkeypatch.setattr(Pool, "store", store_zeros)
+    zeroed = in_process(DEFAULT_MODEL).token_ids
+    assert zeroed[0] == split["token_ids"][0]
+    assert zeroed != split["token_ids"]
+
+
+def test_the_answer_closes_with_bytes_backend_and_time(folder_of):
+    done = generate(QUESTION, "--model", folder_of("llama"), "--backend", "tcp", "--max-tokens", "5")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(r"moved [\d,]+ bytes of KV cache over tcp in [\d.]+ ms; 5 tokens generated", done.stdout)
+
+
+@pytest.mark.slow
+def test_aggregated_moves_nothing_and_agrees_with_transformers(folder_of):
+    result = as_json("--model", folder_of("llama"), "--aggregated")
+    assert result["token_ids"] == tiny.greedy(tiny.build("llama"), chat_prompt(folder_of("llama")), 10)
+    assert (result["bytes_moved"], result["backend"]) == (0, None)
+
+
+def test_an_answer_of_one_token_moves_nothing(folder_of):
+    result = answer(QUESTION, Settings(Source(folder_of("llama")), device="cpu"), 1, lambda text: None)
+    assert (len(result.token_ids), result.receipt) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "before", "status", "message"),
+    [
+        ([" "], "", 2, "the prompt is empty"),
+        (["hi", "--device", "tpu"], "", 2, "use auto, cpu, cuda or cuda:N"),
+        (["hi", "--backend", "pigeon"], "", 2, "pigeon"),
+        (["hi", "--aggregated", "--backend", "tcp"], "", 2, "takes no --backend"),
+        (["hi"], "import sys; sys.modules['torch'] = None", 1, "needs torch: pip install 'kvferry[hf]'"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, before, status, message):
+    done = generate(*arguments, before=before)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1)
+    assert message in done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(400)
+def test_a_tiny_llama_on_a_gpu(folder_of):
+    result = as_json("--model", folder_of("llama"), "--device", "cuda")
+    assert result["backend"] == "cuda_ipc"
+    assert result["bytes_moved"] >= result["prompt_tokens"] * 4 * 2 * 2 * 16 * 4
+    assert result["token_ids"] == tiny.greedy(tiny.build("llama").cuda(), chat_prompt(folder_of("llama")), 10)

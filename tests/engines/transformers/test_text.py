@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvferry.engines.transformers.settings import Source
+from kvferry.engines.transformers.text import TextStream, Tokenizer
+from kvferry.errors import UsageError
+from tests.engines.transformers import tiny
+
+ALPHABET = "ab é世🙂"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder_of):
+    return Tokenizer(Source(folder_of("llama")))
+
+
+@given(
+    st.text(ALPHABET, min_size=1, max_size=5), st.text(ALPHABET, max_size=20), st.text(ALPHABET, min_size=1, max_size=3)
+)
+def test_the_pieces_are_the_text_up_to_the_stop_string(tokenizer, prompt, text, stop):
+    stream, pieces = TextStream(tokenizer, tokenizer.encode(prompt), [stop]), []
+    for token in [*tokenizer.encode(text), tiny.EOS]:
+        pieces.append(stream.push(token, "stop" if token == tiny.EOS else None))
+        if stream.stopped:
+            break
+    assert ("".join(pieces), stream.stopped) == (text.partition(stop)[0], stop in text)
+
+
+def test_half_a_character_at_the_end_is_not_lost(tokenizer):
+    stream = TextStream(tokenizer, [1])
+    first, second, _ = tokenizer.encode("世")
+    assert (stream.push(first, None), stream.push(second, "length")) == ("", "\ufffd")
+
+
+def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
+    with pytest.raises(UsageError, match=f"cannot load the model '{tmp_path}'"):
+        Tokenizer(Source(str(tmp_path)))
+    tiny.build("llama").save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="tokenizer"):
+        Tokenizer(Source(str(tmp_path)))
