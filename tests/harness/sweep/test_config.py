@@ -4,8 +4,9 @@ import subprocess
 import pytest
 
 from kvferry.errors import UsageError
-from kvferry.harness.sweep import starter
+from kvferry.harness.sweep import starter, submit
 from kvferry.harness.sweep.config import load_sweep
+from kvferry.harness.sweep.slurm import batch_script
 from kvferry.harness.sweep.store import Store
 from kvferry.harness.sweep.sweep import dry_run
 from tests.harness.sweep.support import AWKWARD, SHARED, kvferry, write_config
@@ -172,3 +173,24 @@ def test_one_sweep_at_a_time(tmp_path):
     with Store(loaded.root).claim(loaded.plan):
         done = kvferry(tmp_path, "sweep", "--local")
     assert (done.returncode, "another sweep is running" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("slurm", "memory", "asks"),
+    [
+        ({}, "auto", False),
+        ({}, "gpu", True),
+        ({"partition": "big"}, "auto", True),
+        ({"extra_sbatch": ["-p big"]}, "auto", True),
+        ({"partition": "big"}, "host", False),
+        ({"partition": "big", "extra_sbatch": ["--gres=gpu:h100:2"]}, "gpu", False),
+    ],
+)
+def test_gpus_are_asked_for_where_slurm_hands_them_out(tmp_path, monkeypatch, slurm, memory, asks):
+    monkeypatch.setattr(
+        submit, "slurm", lambda *argv: "big gpu:8\n" + "cpu* (null)\n" * ("--partition=big" not in argv)
+    )
+    loaded = load_sweep(write_config(tmp_path, slurm=slurm, hardware={"memory": memory}, parallel={"gen_tp": 2}), False)
+    plan = loaded.plan
+    script = batch_script(plan, plan.cluster, loaded.root, submit.asks_for_gpus(plan, plan.cluster))
+    assert ("#SBATCH --gpus-per-node=2" in script) == asks

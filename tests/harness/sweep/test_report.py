@@ -157,3 +157,13 @@ def test_refusals(tmp_path):
     (tmp_path / "sweep.json").write_text('{"format_version": 2}')
     with pytest.raises(UsageError, match="format 2; this kvferry reads format 1"):
         report(tmp_path)
+
+
+def test_ucx_variables_take_no_credit_for_a_backend_without_ucx(tmp_path):
+    store = Store(record(tmp_path, sets={"fast": {"UCX_TLS": "all"}, "slow": {"UCX_TLS": "tcp"}}))
+    for cell in store.cells().values():
+        samples = tuple(Sample(n, 0, 10**9, 0.001 if cell.set.name == "slow" else 1.0) for n in range(5))
+        store.append(Cell(cell.set, "shm", cell.length, "PASS", samples=samples, used="shm"))
+    report(store.root)
+    assert [(b["best_sweep"], b["within_noise_of"]) for b in best(store.root)] == [("fast", []), ("slow", ["fast"])]
+    assert re.findall("(?m)^export.*", (store.root / "best.env").read_text()) == ["export UCX_TLS=all"]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -11,7 +12,7 @@ from kvferry.harness.schema import Reader, same
 from kvferry.harness.station import check_backend
 from kvferry.harness.sweep.cluster_config import read_cluster
 from kvferry.harness.sweep.keys import File, Matrix, Run
-from kvferry.harness.sweep.plan import EnvironmentSet, Plan, Workload
+from kvferry.harness.sweep.plan import EnvironmentSet, Plan, Workload, swept_variables
 from kvferry.harness.sweep.workload_config import read_workload
 from kvferry.harness.yaml_file import load_yaml
 
@@ -43,8 +44,8 @@ def load_sweep(path: Path, local: bool, work_dir: Path | None = None) -> Loaded:
     backends = _backends(file.test_matrix, reader, notices) if file.test_matrix else ()
     lengths = tuple(sorted(set((file.test_matrix and file.test_matrix.request_lengths) or ())))
     workload = read_workload(file, max(lengths, default=0), local, reader, notices)
-    sets = _sets(file, reader, notices)
-    proto_info = _run(file.run, reader)
+    sets, proto_info = _sets(file, reader), _run(file.run, reader)
+    notices += _inheritance(sets, proto_info)
     for key in ("test_matrix.combinations", "test_matrix.request_lengths", "ucx_env_sweep"):
         if _lookup(file, key) == () and not any(failed.startswith(key) for failed in reader.errors):
             reader.error(key, "must not be empty")
@@ -107,7 +108,7 @@ def _backends(matrix: Matrix, reader: Reader, notices: list[str]) -> tuple[str, 
     return tuple(dict.fromkeys(found))
 
 
-def _sets(file: File, reader: Reader, notices: list[str]) -> tuple[EnvironmentSet, ...]:
+def _sets(file: File, reader: Reader) -> tuple[EnvironmentSet, ...]:
     sets = tuple(EnvironmentSet(entry.name, entry.env) for entry in file.ucx_env_sweep or ())
     for index, chosen in enumerate(sets):
         path = f"ucx_env_sweep[{index}]"
@@ -118,12 +119,15 @@ def _sets(file: File, reader: Reader, notices: list[str]) -> tuple[EnvironmentSe
                 reader.error(f"{path}.env", f"{variable!r} cannot be the name of an environment variable")
             elif variable == "KVFERRY_KEY":
                 reader.error(f"{path}.env.{variable}", "has no place here: the sweep makes a key for each launch")
-    swept = {"UCX_TLS"}.union(*(chosen.env for chosen in sets))
-    if inherited := sorted(name for name in os.environ if name.startswith("UCX_") and name not in swept):
-        notices.append(f"every set inherits {', '.join(f'{name}={os.environ[name]}' for name in inherited)}")
-    if dropped := sorted(swept & os.environ.keys()):
-        notices.append(f"no set inherits {', '.join(dropped)} from this shell")
     return sets
+
+
+def _inheritance(sets: tuple[EnvironmentSet, ...], proto_info: str | None) -> Iterator[str]:
+    swept = swept_variables(sets) | ({"UCX_PROTO_INFO"} if proto_info else set())
+    if inherited := sorted(name for name in os.environ if name.startswith("UCX_") and name not in swept):
+        yield f"every set inherits {', '.join(f'{name}={os.environ[name]}' for name in inherited)}"
+    if dropped := sorted(swept & os.environ.keys()):
+        yield f"no set inherits {', '.join(dropped)} from this shell"
 
 
 def _run(run: Run, reader: Reader) -> str | None:

@@ -1,6 +1,6 @@
 """A checked config: all that a sweep needs in order to run, and all that its report needs to know of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
@@ -63,7 +63,7 @@ class Plan(Struct, frozen=True):
 
     def unset(self, chosen: EnvironmentSet) -> list[str]:
         """The variables that must not reach `chosen`'s processes from outside."""
-        return sorted({"UCX_TLS"}.union(*(other.env for other in self.sets)) - chosen.env.keys())
+        return sorted(swept_variables(self.sets) - chosen.env.keys())
 
     def conflicts(self, earlier: "Plan") -> list[str]:
         """Why the results of `earlier` cannot be carried on. A plan may add backends, lengths and sets."""
@@ -77,6 +77,10 @@ class Plan(Struct, frozen=True):
         found += [f"set {old.name!r} is changed or gone" for old in earlier.sets if old not in self.sets]
         found += [f"backend {old} is gone" for old in earlier.backends if old not in self.backends]
         return found + [f"length {old} is gone" for old in earlier.lengths if old not in self.lengths]
+
+
+def swept_variables(sets: Iterable[EnvironmentSet]) -> set[str]:
+    return {"UCX_TLS"}.union(*(chosen.env for chosen in sets))
 
 
 def label(backend: str) -> str:

@@ -22,15 +22,17 @@ def report(root: Path) -> bool:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    _show(summary, console)
     files = {
         "results.json": json.dumps(all_results(summary), indent=2) + "\n",
         "results.best.json": json.dumps(best_results(summary), indent=2) + "\n",
         "best.env": best_env(summary),
         "report.html": page(summary),
     }
-    for name, text in files.items():
-        Store(root).write(name, text)
+    try:
+        for name, text in files.items():
+            Store(root).write(name, text)
+    finally:  # A read-only directory still shows, and a lost terminal still gets its files.
+        _show(summary, console)
     console.print(f"\nIn {root}: {', '.join(files)}", soft_wrap=True)
     return summary.passed
 

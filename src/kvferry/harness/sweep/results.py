@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from kvferry.harness.sweep.cell import median, p90
-from kvferry.harness.sweep.plan import label
+from kvferry.harness.sweep.plan import label, swept_variables
 from kvferry.harness.sweep.store import FORMAT
 from kvferry.harness.sweep.summary import Combination, Point, Series, Summary
 
@@ -35,9 +35,9 @@ def best_results(summary: Summary) -> Json:
 
 
 def best_env(summary: Summary) -> str:
-    """Sets the fastest combination's variables. The other combinations' stand below it as comments."""
-    winners = sorted((c.best for c in summary.combinations if c.best), key=lambda series: -series.rate)
-    swept = {"UCX_TLS"}.union(*(series.set.env for series in summary.series))
+    """Sets the variables of the fastest combination, of those over UCX if any. The others' follow as comments."""
+    winners = sorted((c.best for c in summary.combinations if c.best), key=lambda s: (not s.over_ucx, -s.rate))
+    swept = swept_variables(series.set for series in summary.series)
     blocks = []
     for series in winners:
         name = label(series.longest.cell.backend)

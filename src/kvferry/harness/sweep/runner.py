@@ -12,8 +12,10 @@ from kvferry.harness.sweep.plan import EnvironmentSet, Plan, label
 from kvferry.harness.sweep.site import Site
 from kvferry.harness.sweep.store import Store
 
-KEPT = ("PASS", "MISMATCH")
-"""A rerun tries every other cell again. Wrong bytes stay on record: a lucky retry would not make them right."""
+
+def settled(store: Store) -> set[tuple[str, str, int]]:
+    """The cells that a rerun keeps. Wrong bytes stay on record: a lucky retry would not make them right."""
+    return {key for key, cell in store.cells().items() if cell.status in ("PASS", "MISMATCH")}
 
 
 class Runner:
@@ -24,7 +26,7 @@ class Runner:
     def run(self) -> None:
         """Returns early, with every process ended, when interrupted."""
         plan = self._plan
-        kept = {key for key, cell in self._store.cells().items() if cell.status in KEPT}
+        kept = settled(self._store)
         total, done = len(list(plan.cells())), len(kept)
         if kept:
             say(f"Resuming: {self._store.root} has {done} of {total} cells. Another --work-dir starts afresh.")

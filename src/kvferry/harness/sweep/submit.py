@@ -1,6 +1,8 @@
 """Submits the batch job, and shows its log until it ends."""
 
+import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kvferry.errors import KVFerryError
+from kvferry.errors import KVFerryError, UsageError
 from kvferry.harness.sweep.interrupt import TICK_S, Interrupt
 from kvferry.harness.sweep.plan import ROLES, Cluster, Plan
 from kvferry.harness.sweep.runner import say
@@ -28,7 +30,7 @@ def slurm(*argv: str) -> str:
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
     except FileNotFoundError:
-        raise KVFerryError(f"{argv[0]} is not on the PATH; --local runs a sweep without Slurm") from None
+        raise KVFerryError(f"{argv[0]} is not on the PATH") from None
     if done.returncode:
         raise KVFerryError(f"{argv[0]} failed: {done.stderr.strip()}")
     return done.stdout
@@ -52,10 +54,11 @@ def preview(plan: Plan, cluster: Cluster, root: Path) -> Iterator[str]:
 
 def submit(plan: Plan, cluster: Cluster, store: Store, interrupt: Interrupt) -> bool:
     """Whether the job succeeded. Ctrl-C cancels it; a lost terminal leaves it running."""
-    memory = plan.workload.memory
-    ask_for_gpus = not _names_gpus(cluster) and (memory == "gpu" or (memory == "auto" and _has_gpus(cluster)))
+    if not shutil.which("sbatch"):
+        raise UsageError("sbatch is not on the PATH; --local runs a sweep without Slurm")
+    script = batch_script(plan, cluster, store.root, asks_for_gpus(plan, cluster))
     with store.claim(plan):
-        store.write("job.sh", batch_script(plan, cluster, store.root, ask_for_gpus))
+        store.write("job.sh", script)
     job = slurm("sbatch", "--parsable", str(store.root / "job.sh")).strip().splitlines()[-1].partition(";")[0]
     log = store.root / LOG_NAME.format(job=job)
     say(f"Submitted job {job}; its log is {log}. Ctrl-C cancels it.")
@@ -85,12 +88,18 @@ def _state(job: str) -> str:
         return "UNKNOWN" if "Invalid job id" in str(error) else ""
 
 
+def asks_for_gpus(plan: Plan, cluster: Cluster) -> bool:
+    memory = plan.workload.memory
+    return not _names_gpus(cluster) and (memory == "gpu" or (memory == "auto" and _has_gpus(cluster)))
+
+
 def _names_gpus(cluster: Cluster) -> bool:
-    return any(word.startswith(("--gres=", "--gpus", "-G")) or word == "--gres" for o in cluster.options for word in o)
+    return any(re.search(r"(^| )(--gres[= ]\S*gpu|--gpus|-G)", " ".join(words)) for words in cluster.options)
 
 
 def _has_gpus(cluster: Cluster) -> bool:
     """Whether Slurm hands out the GPUs of the job's partition. Where it does not, asking for some is an error."""
-    named = [word for words in cluster.options for word in words if word.startswith("--partition=")][-1:]
+    options = " ".join(word for words in cluster.options for word in words)
+    named = [f"--partition={name}" for name in re.findall(r" (?:--partition[= ]|-p ?)(\S+)", options)[-1:]]
     lines = slurm("sinfo", "--noheader", "--format=%P %G", *named).splitlines()
     return any("gpu" in gres and (named or name.endswith("*")) for name, _, gres in (s.partition(" ") for s in lines))

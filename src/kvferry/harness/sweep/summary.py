@@ -44,6 +44,15 @@ class Series:
         return self.longest.cell.rate or 0.0
 
     @property
+    def over_ucx(self) -> bool:
+        return self.longest.cell.used in UCX_BACKENDS
+
+    @property
+    def effective(self) -> dict[str, str]:
+        """The variables that can have made a difference."""
+        return {name: value for name, value in self.set.env.items() if self.over_ucx or not name.startswith("UCX_")}
+
+    @property
     def failures(self) -> list[Cell]:
         return [point.cell for point in self.points if point.cell.status != "PASS"]
 
@@ -103,7 +112,9 @@ def summarize(root: Path) -> Summary:
         return read_tables(raw.decode(errors="replace"))
 
     def point(chosen: EnvironmentSet, backend: str, length: int) -> Point:
-        cell = cells.get((chosen.name, backend, length)) or Cell(chosen, backend, length, "NO_DATA", "has not run")
+        cell = cells.get((chosen.name, backend, length)) or Cell(
+            chosen, backend, length, "NO_DATA", "cells.jsonl has no record of it"
+        )
         if cell.used not in UCX_BACKENDS:
             return Point(cell, cell.used, ("TCP fallback",) if (backend, cell.used) == ("auto", "tcp") else ())
         return _attribute(cell, [table for name in cell.logs for table in tables(name)])
@@ -127,6 +138,8 @@ def _attribute(cell: Cell, tables: list[Table]) -> Point:
 
 
 def _within_noise(first: Series, second: Series) -> bool:
+    if (first.over_ucx, first.effective) == (second.over_ucx, second.effective):
+        return True
     margin = _uncertainty(first.longest.cell) + _uncertainty(second.longest.cell)
     return first.rate - second.rate <= max(margin, LEAST_LEAD * second.rate)
 
