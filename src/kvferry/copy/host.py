@@ -34,7 +34,7 @@ class HostCopier(Copier):
             waiting.clear()
             return True
 
-        self._reactor.soon(lambda: waiting and done(None))
+        self._reactor.soon(lambda: done(None) if waiting else None)
         return cancel
 
     def reach(self, address: int, nbytes: int) -> Callable[[], None]:

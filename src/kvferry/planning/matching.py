@@ -19,7 +19,7 @@ def _label(info: RankInfo) -> str:
 def check_identity(local: RankInfo, peer: RankInfo) -> None:
     require_equal("model", local, local.model, peer, peer.model)
     for name in sorted(local.facts.keys() | peer.facts.keys()):
-        require_equal(f"facts[{name!r}]", local, local.facts.get(name, ...), peer, peer.facts.get(name, ...))
+        require_equal(f"facts[{name!r}]", local, local.facts.get(name, "absent"), peer, peer.facts.get(name, "absent"))
 
 
 def check_shared_buffers(local: RankInfo, peer: RankInfo) -> None:
@@ -49,7 +49,8 @@ def _fields(group: GroupLayout, buffer: BufferLayout) -> dict[str, object]:
 
 def unmatched(receiver: RankInfo, senders: Sequence[RankInfo]) -> list[tuple[int, str]]:
     """The receiver's optional buffers that no sender has. Any other one-sided buffer raises ValueError."""
-    wanted, offered = receiver.layout.index, set()
+    wanted = receiver.layout.index
+    offered: set[tuple[int, str]] = set()
     for sender in senders:
         offered.update(sender.layout.index)
         for key, (_, buffer) in sender.layout.index.items():

@@ -5,7 +5,8 @@ from collections import OrderedDict
 from typing import Generic, TypeVar
 
 log = logging.getLogger("kvferry")
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 
 _LIMIT = 1 << 20
 

@@ -48,7 +48,7 @@ class Readiness:
         aux: dict[str, Any] | None,
     ) -> Stock | None:
         """None if there is nothing new to offer."""
-        if tokens is layers is blocks is aux is None:
+        if tokens is None and layers is None and blocks is None and aux is None:
             raise UsageError("advance() needs tokens, layers, blocks or aux")
         upto = self._tokens if tokens is None else count("tokens", tokens, self._tokens)
         if self._ready is None:

@@ -74,7 +74,7 @@ class Transceiver:
             self.address = str(self._address)
             """Names this incarnation. Receivers pass it as `source`."""
             self._farewell = PeerLostError(f"{self.address} has closed")
-            undo.callback(lambda: network.closed or network.close(self._farewell))
+            undo.callback(lambda: None if network.closed else network.close(self._farewell))
             parse(self.address)
             info = RankInfo(
                 table.layout,

@@ -121,7 +121,7 @@ class _Queue:
         scratch = self._scratch(len(data))
         ctypes.memmove(scratch.host, data, len(data))
         call(cu.cuMemcpyHtoDAsync, scratch.gpu, scratch.host, len(data), self._stream)
-        self._values[:] = (int(scratch.gpu), int(scratch.gpu) + len(words), *copy[1:])
+        self._values[:] = [int(scratch.gpu), int(scratch.gpu) + len(words), *copy[1:]]
         blocks = min(self._copier.blocks, copy.nbytes // (min(widths) * kernel.WORDS_A_BLOCK) + len(widths))
         shape = (blocks, 1, 1, kernel.THREADS, 1, 1)
         call(cu.cuLaunchKernel, self._copier.function, *shape, 0, self._stream, ctypes.addressof(self._pointers), 0)
