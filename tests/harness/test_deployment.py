@@ -128,6 +128,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 
         ("a: 1\na: 2", "line 2: the key 'a' is given twice"),
         ("port: 1\nPORT: 2", "given twice"),
         ("a:\n\tb: 1", "spaces, not tabs"),
+        ("a:\xa01\nb: 2", "no-break spaces"),
         (b"a: \xff", "not UTF-8"),
         ("a: \0", "not YAML"),
         ("model: m", "generation_servers: is missing"),

@@ -71,7 +71,7 @@ def test_a_nested_text_config_and_a_quantised_checkpoint(tmp_path):
         ([], "JSON object"),
         ({}, "lacks num_hidden_layers"),
         (LLAMA | {"num_hidden_layers": 10**6}, "at most 1024"),
-        (LLAMA | {"head_dim": "wide"}, "head_dim = wide"),
+        (LLAMA | {"head_dim": "wide"}, "head_dim = 'wide'"),
         (LLAMA | {"num_key_value_heads": 0}, "positive whole number"),
         (LLAMA | {"layer_types": ["conv"] * 32}, "layer type 'conv'"),
         (LLAMA | {"layer_types": ["full_attention"]}, "1 layer types for 32"),

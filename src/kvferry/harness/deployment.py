@@ -58,7 +58,8 @@ def read_deployment(document: dict[str, object], source: str, backend: str | Non
     inherited = reader.read(Servers, shared)
     context, generation = (_section(reader, name, top.get(name), shared, inherited) for name in SECTIONS)
     if top.get("generation_servers") is None:
-        reader.error("generation_servers", "is missing")
+        hint = "; this looks like a file for `kvferry sweep`" if "test_matrix" in top else ""
+        reader.error("generation_servers", f"is missing{hint}")
     elif not generation.num_instances:
         reader.error("generation_servers.num_instances", "must be at least 1")
     notices: list[str] = []

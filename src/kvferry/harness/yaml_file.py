@@ -17,6 +17,7 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 MAX_KEYS = 1000
 _NULLS = {"", "~", "null"}
+_HINTS = {"\t": "indent with spaces, not tabs", "\xa0": "replace the no-break spaces", "```": "remove the ``` lines"}
 
 
 def load_yaml(path: Path) -> dict[str, object]:
@@ -34,9 +35,10 @@ def load_yaml(path: Path) -> dict[str, object]:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (byte {error.start})") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "\t" in text and "token" in str(error.problem) else ""
-        raise UsageError(f"{path}{line}: {error.problem}{hint}") from None
+        number = error.problem_mark.line + 1 if error.problem_mark else 1
+        near = "".join(text.splitlines()[max(0, number - 2) : number])
+        hints = "".join(f"; {hint}" for sign, hint in _HINTS.items() if sign in near)
+        raise UsageError(f"{path}, line {number}: {error.problem}{hints}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not YAML: {str(error).splitlines()[0]}") from None
     if not documents:

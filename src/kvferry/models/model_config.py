@@ -49,7 +49,7 @@ class ModelConfig:
             raise self.error(f"lacks {keys[0]}")
         value = default if value is None else value
         if type(value) is not int or not 0 < value <= _LARGEST:
-            raise self.error(f"has {keys[0]} = {str(value)[:40]}, where a positive whole number is needed")
+            raise self.error(f"has {keys[0]} = {value!r:.40}, where a positive whole number is needed")
         return value
 
     def sequence(self, *keys: str) -> list[Any] | None:

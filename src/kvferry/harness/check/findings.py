@@ -66,7 +66,7 @@ class Findings:
         if len(self.reads) > _MOST_LINES:
             yield f"and {len(self.reads) - _MOST_LINES} more, which --json lists"
         if not self.errors:
-            verdict = "moved and verified" if self.moved else "planned, and not moved"
+            verdict = "moved, and the request verified" if self.moved else "planned, and not moved"
             yield (
                 f"\nOK: {summary['bytes_moved']:,} bytes in {summary['fragments']:,} fragments {verdict}; "
                 f"planner {summary['planner']}, backend {summary['backend']}"
