@@ -1,0 +1,111 @@
+"""`kvferry serve`"""
+
+import os
+import shutil
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvferry.errors import KVFerryError, UsageError
+
+if TYPE_CHECKING:
+    from kvferry.serve.options import Options
+
+
+class EngineName(StrEnum):
+    transformers = "transformers"
+    vllm = "vllm"
+
+
+class Role(StrEnum):
+    context = "context"
+    generation = "generation"
+
+
+def command(
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="The serving file. Without one: a worker of each kind.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Overrides the file's.")] = None,
+    host: Annotated[str | None, typer.Option(help="Overrides the file's hostname, by default localhost.")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Overrides the file's, by default 8000.")] = None,
+    engine: Annotated[EngineName, typer.Option(help="What the workers run.")] = EngineName.transformers,
+    device: Annotated[str, typer.Option(help="For transformers: auto, cpu, cuda or cuda:N.")] = "auto",
+    attach: Annotated[bool, typer.Option("--attach", help="Use the workers that run at the file's urls.")] = False,
+    role: Annotated[Role | None, typer.Option(help="Run just one worker, for a front end to attach to.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the workers' commands, and stop.")] = False,
+    api_key: Annotated[str | None, typer.Option(envvar="KVFERRY_API_KEY", help="Require this bearer token.")] = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="Requests in flight; further ones get 429.")] = 256,
+    vllm_arguments: Annotated[list[str] | None, typer.Argument(help="After --: more flags for vllm serve.")] = None,
+) -> None:
+    """Start context workers, generation workers and an OpenAI-compatible front end."""
+    from kvferry.engines import require
+
+    require("serve", "aiohttp", "prometheus_client", "torch", "transformers")
+    from kvferry.engines.transformers.settings import check_device
+    from kvferry.harness.deployment import load_deployment, read_deployment
+    from kvferry.serve.http import bind, run_until_signalled
+    from kvferry.serve.launcher import LAUNCHED, run_service
+    from kvferry.serve.options import Options
+    from kvferry.serve.plan import plan
+    from kvferry.serve.review import review
+
+    check_device(device)
+    if vllm_arguments and (engine != "vllm" or attach):
+        raise UsageError(f"{vllm_arguments[0]!r} is not expected: further arguments are for --engine vllm. See --help")
+    if device != "auto" and (engine == "vllm" or attach):
+        raise UsageError("--device is for workers that the transformers engine starts")
+    if attach and (role or dry_run):
+        raise UsageError("--attach starts no worker, so it goes with neither --role nor --dry-run")
+    if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
+        raise UsageError("the API key must be printable ASCII, and not empty")
+    one_of_each: dict[str, object] = {"context_servers": {}, "generation_servers": {}}
+    deployment = load_deployment(config) if config else read_deployment(one_of_each, "the defaults")
+    if not (model := model or deployment.service.model):
+        raise UsageError("no model is named: pass --model, or -c with a file that has `model`")
+    options = Options(deployment, config, model, engine, device, attach, api_key, tuple(vllm_arguments or ()))
+    notices = review(options)
+    workers = [] if role else plan(options, notices, dry_run)
+    if LAUNCHED not in os.environ:
+        for notice in notices:
+            print(f"notice: {notice}", file=sys.stderr)
+    if engine == "vllm" and not (attach or dry_run or shutil.which("vllm")):
+        raise KVFerryError("--engine vllm needs the vllm command on PATH: pip install 'kvferry[vllm]'")
+
+    if role:
+        _run_worker(options, role, host, port, dry_run)
+    elif dry_run:
+        print("\n".join(f"# {worker.role} worker at {worker.address}\n{worker}" for worker in workers))
+    else:
+        listener = bind(host or deployment.service.hostname, deployment.service.port if port is None else port)
+        run_until_signalled(run_service(options, workers, listener, max_requests))
+
+
+def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
+    from kvferry.serve import transformers_engine, vllm_engine
+    from kvferry.serve.http import bind, split_address
+    from kvferry.serve.plan import Planned
+
+    if role not in options.sections:
+        raise UsageError(f"--role {role}: the configuration has no {role} servers")
+    urls = options.sections[role].urls
+    listed = split_address(urls[0]) if len(urls) == 1 else ("127.0.0.1", 0)
+    if not (port := port or listed[1]):
+        raise UsageError(f"--role needs --port, unless {role}_servers.urls has exactly one entry")
+    host = host or listed[0]
+    engine = vllm_engine if options.engine == "vllm" else transformers_engine
+    variables, arguments = engine.command(options, role, host, port)
+    if dry_run:
+        print(Planned(role, "", arguments, variables))
+    elif options.engine == "vllm":
+        key = {"VLLM_API_KEY": options.api_key} if options.api_key else {}
+        os.execvpe(arguments[0], arguments, os.environ | variables | key)
+    else:
+        listener = bind(host, port)
+        settings = transformers_engine.settings(options, role, listener.getsockname()[0])
+        from kvferry.serve.worker import run_worker
+
+        run_worker(settings, listener, options.api_key)

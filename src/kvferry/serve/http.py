@@ -1,0 +1,145 @@
+"""What the front end and the workers share as HTTP servers: errors in OpenAI's shape, the API key, event streams."""
+
+import asyncio
+import errno
+import hmac
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvferry.errors import KVFerryError, UsageError
+
+log = logging.getLogger(__name__)
+MAX_BODY_BYTES = 8 << 20
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(KVFerryError):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, web.HTTPException):
+            return cls(error.status, error.text or error.reason)
+        if isinstance(error, KVFerryError):
+            return cls(400 if isinstance(error, UsageError) else 503, str(error))
+        log.error("a request failed", exc_info=error)
+        return cls(500, "an internal error; the server's log has the details")
+
+    def response(self) -> web.Response:
+        response = json_response(self.body, self.status)
+        if self.status in (429, 503):
+            response.headers["Retry-After"] = "1"
+        return response
+
+
+class EventStream:
+    """Server-sent events. The status line leaves with the first, so that an earlier error has a status of its own."""
+
+    def __init__(self, request: web.Request) -> None:
+        self._request = request
+        self.response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+
+    async def send(self, event: object) -> None:
+        if not self.response.prepared:
+            await self.response.prepare(self._request)
+        await self.response.write(b"data: %s\n\n" % msgspec.json.encode(event))
+
+    async def run(self, producer: Awaitable[None]) -> web.StreamResponse:
+        with suppress(ConnectionError):
+            try:
+                await producer
+            except KVFerryError as error:
+                if not self.response.prepared:
+                    raise
+                await self.send(ApiError.of(error).body)
+            await self.response.write_eof(b"data: [DONE]\n\n")
+        return self.response
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body has {request.content_length} bytes, and the limit is {MAX_BODY_BYTES}")
+    try:
+        return msgspec.json.decode(await request.read(), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
+        raise ApiError(400, f"the body is not a JSON object: {error}") from error
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def bind(host: str, port: int, if_remote: str = "") -> socket.socket:
+    """A socket that does not listen yet. Until it does, it keeps the port free for a server that asks for it."""
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        with socket.socket(family, kind, protocol) as bound:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+            return bound.dup()
+    except (OSError, UnicodeError) as error:
+        hint = "" if getattr(error, "errno", None) == errno.EADDRINUSE else if_remote
+        raise UsageError(f"cannot listen on {join_address(host, port)}: {error}{hint}") from error
+
+
+@asynccontextmanager
+async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: str | None) -> AsyncIterator[None]:
+    """A client that disconnects cancels its handler."""
+    expected = f"Bearer {api_key}".encode(errors="replace")
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if api_key and request.path != "/health" and not hmac.compare_digest(given, expected):
+                raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+            return await handler(request)
+        except Exception as error:
+            return ApiError.of(error).response()
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    app.add_routes(routes)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=1024).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+    """The first SIGINT, SIGTERM or SIGHUP cancels `main`, and later ones let it finish cleaning up."""
+
+    async def run() -> None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(run())

@@ -1,0 +1,46 @@
+"""What the command line adds to a serving file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvferry.engines.transformers.settings import Source
+from kvferry.harness.deployment import Deployment
+from kvferry.harness.serving_keys import Servers
+
+ROLES = ("context", "generation")
+
+
+@dataclass(frozen=True)
+class Options:
+    deployment: Deployment
+    config: Path | None
+    model: str
+    engine: str
+    device: str
+    attach: bool = False
+    api_key: str | None = field(default=None, repr=False)
+    vllm_arguments: tuple[str, ...] = ()
+
+    @property
+    def sections(self) -> dict[str, Servers]:
+        """Role -> its servers, for the roles that have any."""
+        both = zip(ROLES, (self.deployment.context, self.deployment.generation), strict=True)
+        return {role: servers for role, servers in both if servers.num_instances}
+
+    @property
+    def disaggregated(self) -> bool:
+        return "context" in self.sections
+
+    def written(self, role: str) -> dict[str, tuple[str, object]]:
+        """Key -> its path in the file and its value, for what the file says that applies to one role."""
+        others = tuple(f"{other}_servers" for other in ROLES if other != role)
+        keys = (self.deployment.given | self.deployment.inert).items()
+        return {
+            path.removeprefix(f"{role}_servers.").partition("[")[0]: (path.partition("[")[0], value)
+            for path, value in keys
+            if not path.startswith(others)
+        }
+
+    def source(self, role: str) -> Source:
+        _, revision = self.written(role).get("revision", ("", None))
+        return Source(self.model, str(revision) if revision else None, self.sections[role].trust_remote_code)

@@ -1,0 +1,66 @@
+"""Where each worker listens, which GPUs and how many threads it gets, and the command that starts it."""
+
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass, field
+
+from kvferry.serve import transformers_engine, vllm_engine
+from kvferry.serve.http import bind, join_address, split_address
+from kvferry.serve.options import Options
+
+
+@dataclass(frozen=True)
+class Planned:
+    role: str
+    address: str
+    command: list[str] = field(default_factory=list)
+    """Empty for a worker that somebody else runs."""
+    variables: dict[str, str] = field(default_factory=dict)
+    reservation: socket.socket | None = None
+    """Keeps others off the port while the worker starts, or is down."""
+
+    def __str__(self) -> str:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        return " ".join([*variables, shlex.join(self.command)])
+
+
+def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Planned]:
+    if options.attach:
+        return [Planned(role, url) for role, servers in options.sections.items() for url in servers.urls]
+    engine = vllm_engine if options.engine == "vllm" else transformers_engine
+    ranks = sum(servers.ranks * servers.num_instances for servers in options.sections.values())
+    gpus = _gpus() if options.device in ("auto", "cuda") else []
+    if gpus and ranks > len(gpus):
+        advice = ": give each its share with -- --gpu-memory-utilization" if options.engine == "vllm" else ""
+        notices.append(f"{ranks} ranks share {len(gpus)} GPU(s){advice}")
+    shared = {}
+    if "OMP_NUM_THREADS" not in os.environ and options.engine == "transformers":
+        shared["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // (ranks + 1)))
+    workers = []
+    for role, servers in options.sections.items():
+        for url in servers.urls or ["127.0.0.1:0"] * servers.num_instances:
+            host, port = split_address(url)
+            reservation = None
+            if not (dry_run and port):
+                reservation = bind(host, port, ". For a worker on another host, start it there and use --attach")
+                host, port = reservation.getsockname()[:2]
+            variables, command = engine.command(options, role, host, port)
+            if gpus:  # its own come first; the others stay visible, so that it can read from them
+                variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+                turn = servers.ranks % len(gpus)
+                gpus = gpus[turn:] + gpus[:turn]
+            workers.append(Planned(role, join_address(host, port), command, shared | variables, reservation))
+    return workers
+
+
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False)
+    return listing.stdout.split() if listing.returncode == 0 else []

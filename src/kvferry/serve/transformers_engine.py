@@ -1,0 +1,65 @@
+"""A section of a serving file, as the transformers engine runs it."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvferry import Topology
+from kvferry.engines.transformers.settings import Settings
+from kvferry.harness.serving_keys import Servers
+from kvferry.serve.options import Options
+
+_CHUNK_TOKENS = 512
+_VLLM = "or use --engine vllm"
+
+
+def problems(servers: Servers) -> Iterator[tuple[str, str]]:
+    if servers.pipeline_parallel_size > 1:
+        yield "pipeline_parallel_size", f"the transformers engine has no pipeline parallelism; set it to 1, {_VLLM}"
+    if (servers.moe_expert_parallel_size or 1) > 1:
+        yield "moe_expert_parallel_size", f"the transformers engine has no expert parallelism; set it to 1, {_VLLM}"
+    cache = servers.kv_cache_config
+    if cache.dtype not in ("auto", servers.dtype):
+        yield "kv_cache_config.dtype", f"the transformers engine caches in the model's dtype; set it to auto, {_VLLM}"
+    if cache.mamba_ssm_cache_dtype != "auto":
+        yield "kv_cache_config.mamba_ssm_cache_dtype", f"transformers chooses this itself; set it to auto, {_VLLM}"
+
+
+def applied(options: Options, servers: Servers) -> set[str]:
+    """The keys that take effect, or that are refused unless they ask for what happens anyway."""
+    keys = {
+        "dtype", "tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "enable_attention_dp",
+        "moe_expert_parallel_size", "max_seq_len", "max_batch_size", "enable_chunked_prefill", "kv_cache_config.dtype",
+        "kv_cache_config.mamba_ssm_cache_dtype",
+    }  # fmt: skip
+    if servers.enable_chunked_prefill:
+        keys.add("max_num_tokens")
+        if options.deployment.service.schedule_style == "generation_first":
+            keys.add("cache_transceiver_config.enable_pipelined_transfer")
+    if options.disaggregated:
+        keys |= {"kv_cache_config.tokens_per_block", "kv_cache_config.max_tokens"}
+    return keys
+
+
+def settings(options: Options, role: str, host: str) -> Settings:
+    servers = options.sections[role]
+    transfer = replace(options.deployment.transceiver_config(servers), host=host) if options.disaggregated else None
+    return Settings(
+        options.source(role),
+        device=options.device,
+        dtype=servers.dtype,
+        topology=Topology(tp=servers.tensor_parallel_size, attention_dp=servers.enable_attention_dp),
+        transfer=transfer,
+        tokens_per_block=servers.tokens_per_block,
+        pool_tokens=servers.kv_cache_config.max_tokens or servers.max_seq_len or Settings.pool_tokens,
+        max_seq_len=servers.max_seq_len,
+        max_batch_size=servers.max_batch_size or Settings.max_batch_size,
+        chunk_tokens=(servers.max_num_tokens or _CHUNK_TOKENS) if servers.enable_chunked_prefill else None,
+    )
+
+
+def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str, str], list[str]]:
+    """The environment variables and the arguments that start one worker."""
+    config = ["-c", str(options.config)] if options.config else []
+    worker = ["--role", role, "--host", host, "--port", str(port), "--device", options.device]
+    return {}, [sys.executable, "-m", "kvferry", "serve", *config, "--model", options.model, *worker]

@@ -1,0 +1,130 @@
+"""A transformers engine behind the part of vLLM's HTTP interface that the front end uses. It always streams."""
+
+import asyncio
+import socket
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+
+from kvferry.config import resolve_key
+from kvferry.engines.ticket import TicketError, TicketOffice
+from kvferry.engines.transformers.engine import Engine, Offer, Receipt, Token
+from kvferry.engines.transformers.settings import Sampling, Settings
+from kvferry.errors import UsageError
+from kvferry.serve import api
+from kvferry.serve.http import EventStream, json_response, read_object, run_until_signalled, serving
+
+
+class _Request(api.SamplingFields, kw_only=True):
+    prompt: list[api.TokenId]
+    max_tokens: api.Count
+    kv_transfer_params: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        if config := engine.settings.transfer:
+            self._office = TicketOffice(resolve_key(config.key), config.timeout_s)
+
+    @property
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", self._complete),
+            web.get("/v1/models", self._models),
+            web.get("/health", self._health),
+            web.get("/metrics", self._metrics),
+        ]
+
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
+        request = api.convert(await read_object(http), _Request)
+
+        async def produce() -> None:
+            async with aclosing(self._start(request)) as events:
+                async for event in events:
+                    await stream.send(self._describe(event, request.prompt))
+
+        stream = EventStream(http)
+        return await stream.run(produce())
+
+    def _start(self, request: _Request) -> AsyncGenerator[Token | Offer | Receipt, None]:
+        engine, prompt, params = self._engine, request.prompt, request.kv_transfer_params
+        sampling = Sampling(request.max_tokens, **request.sampling())
+        if not (params.get("do_remote_decode") or params.get("do_remote_prefill")):
+            engine.check(prompt, sampling, pooled=False)
+            return engine.generate(prompt, sampling)
+        if engine.settings.transfer is None:
+            raise UsageError("this worker's configuration has no context servers, so it takes part in no transfer")
+        if params.get("do_remote_decode"):
+            engine.check(prompt, sampling, pooled=True)
+            return engine.prefill(prompt, replace(sampling, max_tokens=2), bool(params.get("generation_first")))
+        ticket = self._office.redeem(params)
+        offer = Offer(ticket.id, ticket.source, ticket.tokens, ticket.dp_rank)
+        try:
+            ticket.check_prompt(prompt)
+            engine.check(prompt, sampling, pooled=True)
+        except (TicketError, UsageError):
+            engine.decline(offer)
+            raise
+        return engine.decode(offer, prompt, sampling)
+
+    def _describe(self, event: Token | Offer | Receipt, prompt: list[int]) -> dict[str, Any]:
+        if isinstance(event, Token):
+            return {"choices": [{"token_ids": [event.id], "finish_reason": event.finish_reason}]}
+        if isinstance(event, Offer):
+            return {"kv_transfer_params": self._office.issue(event.id, event.source, prompt, dp_rank=event.dp_rank)}
+        return {"received": [event.backend, event.nbytes]}
+
+    async def _models(self, _: web.Request) -> web.Response:
+        card = {
+            "id": self._engine.settings.source.name,
+            "owned_by": "kvferry",
+            "max_model_len": self._engine.max_seq_len,
+        }
+        return json_response({"object": "list", "data": [card]})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        replicas = self._engine.replicas
+        gauges = {
+            "kvferry_worker_requests": sum(replica.requests for replica in replicas),
+            "kvferry_worker_blocks_held": sum(replica.blocks_held for replica in replicas),
+        }
+        text = "".join(f"# TYPE {name} gauge\n{name} {value}\n" for name, value in gauges.items())
+        if self._engine.settings.transfer:
+            text += _merged(await asyncio.gather(*[rank.call("metrics") for rank in self._engine.ranks]))
+        return web.Response(text=text)
+
+
+def _merged(pages: list[str]) -> str:
+    """Prometheus wants each metric's samples together, under one TYPE line."""
+    samples: dict[str, str] = defaultdict(str)
+    for family in "".join(pages).split("# TYPE ")[1:]:
+        head, _, lines = family.partition("\n")
+        samples[head] += lines
+    return "".join(f"# TYPE {head}\n{lines}" for head, lines in samples.items())
+
+
+def run_worker(settings: Settings, listener: socket.socket, api_key: str | None) -> None:
+    """Serve until signalled. A rank that dies ends the worker."""
+
+    async def main() -> None:
+        await engine.start()
+        try:
+            async with serving(Worker(engine).routes, listener, api_key):
+                ended, _ = await asyncio.wait([rank.ended for rank in engine.ranks], return_when="FIRST_COMPLETED")
+                raise ended.pop().result()
+        finally:
+            await engine.stop()
+
+    engine = Engine(settings)
+    try:
+        run_until_signalled(main())
+    finally:
+        engine.kill()

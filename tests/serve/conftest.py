@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+
+from kvferry.engines.transformers.settings import Source
+from kvferry.engines.transformers.text import Tokenizer
+from tests.engines.transformers import tiny
+
+
+class Reference:
+    """A tiny model on disk, and the text that transformers alone gives for a prompt."""
+
+    def __init__(self, family, folder):
+        self.folder = tiny.save(family, folder)
+        self.model = tiny.build(family)
+        self.tokenizer = Tokenizer(Source(self.folder))
+        self.text = functools.cache(self._text)
+
+    def _text(self, prompt, count):
+        return self.tokenizer.decode(tiny.greedy(self.model, self.tokenizer.encode(prompt), count))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return Reference("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def deepseek(tmp_path_factory):
+    return Reference("deepseek_v3", tmp_path_factory.mktemp("deepseek"))

@@ -1,0 +1,138 @@
+"""What a serving file becomes, and what is refused, without starting a worker."""
+
+import json
+import shlex
+import socket
+import subprocess
+
+import pytest
+
+from kvferry.errors import UsageError
+from kvferry.harness.deployment import load_deployment
+from kvferry.serve import transformers_engine
+from kvferry.serve.options import Options
+from kvferry.serve.plan import plan
+from kvferry.serve.review import review
+from tests.serve.service import COMMAND, CONFIGS, needs_configs, write
+
+
+@pytest.fixture
+def options(tmp_path):
+    def make(context=None, generation=None, engine="transformers", attach=False, **top):
+        path = tmp_path / write(
+            tmp_path, {"context_servers": context or {}, "generation_servers": generation or {}} | top
+        )
+        return Options(load_deployment(path), path, "a/model", engine, "auto", attach)
+
+    return make
+
+
+def test_all_that_cannot_be_honoured_is_listed_with_its_way_out(options):
+    context = {"pipeline_parallel_size": 2, "router": {"type": "conversation"}, "urls": ["localhost:8001"]}
+    generation = {"kv_cache_config": {"dtype": "fp8", "max_attention_window": [8]}, "urls": ["localhost:8001"]}
+    with pytest.raises(UsageError) as caught:
+        review(
+            options(context, generation, conditional_disagg_config={"max_local_prefill_length": 9}, enable_lora=True)
+        )
+    problems = dict(line.strip().split(": ", 1) for line in str(caught.value).splitlines()[1:])
+    assert set(problems) == {
+        "conditional_disagg_config", "enable_lora", "context_servers.pipeline_parallel_size",
+        "context_servers.router.type", "generation_servers.kv_cache_config.dtype", "generation_servers.urls",
+        "generation_servers.kv_cache_config.max_attention_window",
+    }  # fmt: skip
+    assert "--engine vllm" in problems["context_servers.pipeline_parallel_size"]
+    assert "conversation" in problems["context_servers.router.type"]
+
+
+def test_what_only_tunes_speed_is_listed_once(options):
+    both = {"speculative_config": {"decoding_type": "MTP"}, "max_batch_size": 3, "enable_lora": False}
+    *_, notice = review(options(both, both, disable_overlap_scheduler=True))
+    assert notice.endswith(": disable_overlap_scheduler, enable_lora, speculative_config.decoding_type")
+
+
+def test_attach_needs_urls_and_leaves_the_engine_to_the_workers(options):
+    with pytest.raises(UsageError, match=r"generation_servers\.urls: is missing"):
+        review(options({"urls": ["127.0.0.1:1"]}, attach=True))
+    attached = options({"urls": ["127.0.0.1:1"], "pipeline_parallel_size": 2}, {"urls": ["127.0.0.1:2"]}, attach=True)
+    assert review(attached) == ["left to the attached workers: pipeline_parallel_size"]
+
+
+def test_the_transformers_engine_gets_the_sections_settings(options):
+    context = {
+        "tensor_parallel_size": 2,
+        "enable_attention_dp": True,
+        "enable_chunked_prefill": True,
+        "max_num_tokens": 99,
+        "cache_transceiver_config": {"backend": "tcp", "kv_transfer_timeout_ms": 1500},
+    }
+    settings = transformers_engine.settings(options(context, revision="v2", max_seq_len=700), "context", "127.0.0.2")
+    assert (settings.topology.tp, settings.shards, settings.chunk_tokens, settings.pool_tokens) == (2, 1, 99, 700)
+    assert (settings.transfer.backend, settings.transfer.timeout_s, settings.transfer.host) == ("tcp", 1.5, "127.0.0.2")
+    assert settings.source.revision == "v2"
+
+
+def test_workers_take_the_gpus_in_turn(options, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    workers = plan(options({"tensor_parallel_size": 2}, {"num_instances": 2}), notices := [])
+    assert [worker.variables["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4,5,6", "6,4,5", "4,5,6"]
+    assert (len({worker.address for worker in workers}), notices) == (3, ["4 ranks share 3 GPU(s)"])
+
+
+def test_a_workers_port_must_be_free(options):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="already in use"):
+        plan(options({"urls": [f"127.0.0.1:{taken.getsockname()[1]}"]}), [])
+
+
+def test_dry_run_prints_vllms_own_flags(tmp_path):
+    config = {
+        "model": "a/model",
+        "speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 2},
+        "context_servers": {
+            "tensor_parallel_size": 2, "pipeline_parallel_size": 2, "pp_partition": [3, 1], "cuda_graph_config": None,
+            "disable_overlap_scheduler": True, "enable_chunked_prefill": True, "max_num_tokens": 256,
+            "urls": ["localhost:8001"], "cache_transceiver_config": {"backend": "NIXL"},
+        },
+        "generation_servers": {
+            "tensor_parallel_size": 4, "enable_attention_dp": True, "moe_expert_parallel_size": 4,
+            "kv_cache_config": {"enable_block_reuse": False, "tokens_per_block": 64},
+            "cuda_graph_config": {"batch_sizes": [1, 8]},
+        },
+    }  # fmt: skip
+    command = [*COMMAND, "-c", write(tmp_path, config), "--engine", "vllm", "--dry-run", "--", "--seed", "3"]
+    _, context, _, generation = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    for flags in ["VLLM_PP_LAYER_PARTITION=3,1", "vllm serve a/model --host localhost --port 8001", "--enforce-eager",
+                  "--tensor-parallel-size 2 --pipeline-parallel-size 2", "--no-async-scheduling",
+                  "--enable-chunked-prefill", "--max-num-batched-tokens 256"]:  # fmt: skip
+        assert flags in context
+        assert flags not in generation
+    for flags in ["--data-parallel-size 4", "--enable-expert-parallel", "--no-enable-prefix-caching", "--block-size 64",
+                  "--cudagraph-capture-sizes 1 8", '{"method": "mtp", "num_speculative_tokens": 2}']:  # fmt: skip
+        assert flags in generation
+    *_, connector, extra, value = shlex.split(context)
+    assert (extra, value, json.loads(connector)["kv_role"]) == ("--seed", "3", "kv_producer")
+    assert json.loads(connector)["kv_connector_extra_config"]["backend"] == "nixl"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "no model is named"),
+        (["--model", "m", "--attach"], "--attach needs the address of every worker"),
+        (["--model", "m", "--role", "context"], "--role needs --port"),
+        (["--model", "m", "serve.yaml"], "'serve.yaml' is not expected"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_named(arguments, message):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=False)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+@needs_configs
+def test_tensorrt_files_with_pipeline_parallelism_point_to_vllm():
+    paths = sorted(CONFIGS.glob("*pp2*"))
+    assert len(paths) == 3
+    for path in paths:
+        with pytest.raises(UsageError, match=r"pipeline_parallel_size: .* --engine vllm"):
+            review(Options(load_deployment(path), path, "m", "transformers", "auto"))
+        notices = review(Options(load_deployment(path), path, "m", "vllm", "auto"))
+        assert "speculative_config" not in " ".join(notices)

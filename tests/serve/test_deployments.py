@@ -1,0 +1,145 @@
+"""Whole deployments: TensorRT-LLM's own files, a real model, workers that are attached, and workers that die."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import pytest
+import transformers
+
+from kvferry.cli.commands.generate import DEFAULT_MODEL
+from kvferry.serve.http import bind
+from tests.engines.transformers import tiny
+from tests.serve.prompts import varied_prompts
+from tests.serve.service import COMMAND, CONFIGS, eventually, needs_configs, running, serve, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+DEEPSEEK_FILES = [
+    path
+    for path in sorted(CONFIGS.glob("disagg_*.yaml"))
+    if "DeepSeek-V3-Lite" in path.read_text() and "pp2" not in path.name and "conditional" not in path.name
+]
+
+
+@needs_configs
+@pytest.mark.parametrize("path", DEEPSEEK_FILES, ids=lambda path: path.stem.removeprefix("disagg_config_"))
+def test_a_deepseek_file_serves_the_aggregated_output(path, deepseek, capfd):
+    prompts = [f"Request {n}. " + "The cache crosses. " * n for n in range(4)]
+    with serve("-c", str(path), "--model", deepseek.folder) as service, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(service.complete, prompts, [8] * 4)) == [deepseek.text(p, 8) for p in prompts]
+        assert bool(service.moved()) == ("gen_only" not in path.name)
+    assert capfd.readouterr().err.count("speculative_config.decoding_type") == ("mtp" in path.name)
+
+
+@pytest.mark.parametrize(("ranks", "count"), [(1, 50), (3, 4)])
+def test_smollm2_gives_the_greedy_text_of_transformers(ranks, count, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
+    config = {"model": DEFAULT_MODEL, "context_servers": {"tensor_parallel_size": ranks}, "generation_servers": {}}
+    prompts = varied_prompts(count)
+    with serve("-c", write(tmp_path, config)) as service, ThreadPoolExecutor(1) as thread:
+        texts = thread.map(service.complete, prompts, [8] * count)
+        tokens = [tiny.greedy(model, tokenizer.encode(prompt), 8) for prompt in prompts]
+        expected = [tokenizer.decode(ids, skip_special_tokens=True) for ids in tokens]
+        assert list(texts) == expected
+        assert len(set(expected)) > 0.8 * count
+        assert service.moved()
+
+
+def test_attached_workers_run_generation_first_with_chunks(llama, tmp_path):
+    with bind("127.0.0.2", 0) as first, bind("127.0.0.3", 0) as second:
+        config = {
+            "model": llama.folder,
+            "schedule_style": "generation_first",
+            "cache_transceiver_config": {"backend": "tcp"},
+            "context_servers": {
+                "urls": ["{}:{}".format(*first.getsockname())],
+                "enable_chunked_prefill": True,
+                "max_num_tokens": 50,
+            },
+            "generation_servers": {"urls": ["{}:{}".format(*second.getsockname())], "max_batch_size": 2},
+        }
+        path = write(tmp_path, config)
+        with (
+            running([*COMMAND, "-c", path, "--role", "context"]) as context,
+            running([*COMMAND, "-c", path, "--role", "generation"]),
+        ):
+            with serve("-c", path, "--attach") as service, ThreadPoolExecutor(6) as threads:
+                prompts = [f"Chunk {n}. " * 9 * n for n in range(1, 7)]
+                assert list(threads.map(service.complete, prompts, [8] * 6)) == [llama.text(p, 8) for p in prompts]
+                assert 'moved_bytes_total{backend="tcp"}' in service.get("/metrics")
+                assert service.complete(prompts[3], 9, logit_bias={tiny.EOS: 100}) == ""
+                eventually(service.idle, 5)
+            assert context.poll() is None
+
+
+def test_a_worker_that_cannot_start_stops_the_service(llama, tmp_path):
+    path = write(tmp_path, {"context_servers": {"tensor_parallel_size": 3}, "generation_servers": {}})
+    command = [*COMMAND, "-c", path, "--model", llama.folder, "--port", "0"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, check=False
+    )  # which waits for the workers' pipes too
+    assert (done.returncode, "does not divide" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+async def storm(service, expected, kill):
+    """500 requests, 32 at a time. Every fifth disconnects at some point, and `kill` is called at the 200th."""
+    rng, seats, outcomes, latencies = random.Random(0), asyncio.Semaphore(32), Counter(), [0.2]
+
+    async def ask(session, prompt, stream):
+        body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "stream": stream}
+        async with session.post("/v1/completions", json=body) as response:
+            text = await response.text()
+        if text.startswith("data: "):
+            *events, done = (line.removeprefix("data: ") for line in text.split("\n\n")[:-1])
+            assert done == "[DONE]"
+        else:
+            events = [text]
+        events = [json.loads(event) for event in events]
+        if "error" in events[-1]:
+            assert events[-1]["error"]["code"] == "worker_failed"
+            return "clean error"
+        assert "".join(event["choices"][0]["text"] for event in events) == expected[prompt]
+        return "right"
+
+    async def one(session, number):
+        async with seats:
+            if number == 200:
+                kill()
+            asking = ask(session, rng.choice(list(expected)), rng.random() < 0.5)
+            began = time.monotonic()
+            patience = rng.uniform(0, latencies[-1]) if number % 5 == 4 else None  # anywhere in a request's life
+            try:
+                outcomes[await asyncio.wait_for(asking, patience)] += 1
+                latencies.append(time.monotonic() - began)
+            except TimeoutError:
+                outcomes["disconnected"] += 1
+
+    async with aiohttp.ClientSession(service.url) as session:
+        await asyncio.gather(*[one(session, number) for number in range(500)])
+    return outcomes
+
+
+@pytest.mark.parametrize(("victim", "schedule"), [("generation", "context_first"), ("context", "generation_first")])
+def test_a_storm_with_disconnects_and_a_killed_worker(victim, schedule, llama, tmp_path):
+    config = {"schedule_style": schedule, "max_batch_size": 8, "context_servers": {}, "generation_servers": {}}
+    config[f"{victim}_servers"] = {"num_instances": 2}
+    expected = {prompt: llama.text(prompt, 6) for prompt in (f"Storm {n}. " * n for n in range(1, 21))}
+    with serve("-c", write(tmp_path, config), "--model", llama.folder) as service:
+        pid = service.workers(victim)[0]["pid"]
+        outcomes = asyncio.run(storm(service, expected, lambda: os.kill(pid, signal.SIGKILL)))
+        print(outcomes)
+        assert outcomes["clean error"] <= 8  # only those that were streaming from the victim
+        assert outcomes["right"] >= 392
+        assert outcomes["disconnected"] > 50
+        eventually(lambda: all(worker["healthy"] and worker["pid"] != pid for worker in service.workers()), 100)
+        eventually(service.idle, 5)
+        assert [service.complete(prompt, 6) for prompt in expected] == list(expected.values())
