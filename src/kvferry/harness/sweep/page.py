@@ -27,7 +27,8 @@ def _section(combination: Combination, lengths: tuple[int, ...]) -> str:
     headline, *details = wording.verdict(combination)
     keys = "".join(
         f'<li><svg width="26" height="10"><path d="M0 5H26" {stroke(index)}/></svg> <b>{escape(series.set.name)}</b> '
-        f"{escape(series.longest.transport)}<br><code>{escape(wording.variables(series.set))}</code></li>"
+        f"{escape(series.longest.transport and f'over {series.longest.transport}')}"
+        f"<br><code>{escape(wording.variables(series.set))}</code></li>"
         for index, series in enumerate(combination.series)
     )
     bodies = "".join(f"<tbody>{''.join(map(_row, series.points))}</tbody>" for series in combination.series)
