@@ -1,6 +1,7 @@
 """What a Transceiver lends to its backends."""
 
 import socket
+import threading
 from collections.abc import Callable
 from typing import Literal, Protocol
 
@@ -13,6 +14,7 @@ from kvferry.reactor import Reactor
 
 _HOST_CHUNK, _GPU_CHUNK = 4 << 20, 16 << 20
 _MIN_SLOTS = 8
+PROBE_BYTES = 64 << 10  # large enough to take the same path as a chunk
 
 
 class Doorway(Protocol):
@@ -34,13 +36,19 @@ class Context:
         usual = min(_HOST_CHUNK if table.device is None else _GPU_CHUNK, (config.staging_mb << 20) // _MIN_SLOTS)
         self.chunk_bytes = config.chunk_mb << 20 if config.chunk_mb else usual
         self._rings: dict[tuple[str, bool], Ring] = {}
+        self._making = threading.Lock()
 
-    def ring(self, purpose: Literal["send", "receive"], on_gpu: bool = False) -> Ring:
-        """Made on first use, and shared by all links. Call it only while a link is being made."""
-        if (purpose, on_gpu) not in self._rings:
-            slots = (self.config.staging_mb << 20) // self.chunk_bytes
-            self._rings[purpose, on_gpu] = Ring(self.copier, slots, self.chunk_bytes, on_gpu)
-        return self._rings[purpose, on_gpu]
+    def ring(self, purpose: Literal["send", "receive", "probe"], on_gpu: bool = False) -> Ring:
+        """Made on first use, and shared by all links. Call it only while a link is being made.
+
+        `probe` is `PROBE_BYTES` that hold no request's data, for trying a link out.
+        """
+        with self._making:
+            if (purpose, on_gpu) not in self._rings:
+                slots = (self.config.staging_mb << 20) // self.chunk_bytes
+                shape = (1, PROBE_BYTES) if purpose == "probe" else (slots, self.chunk_bytes)
+                self._rings[purpose, on_gpu] = Ring(self.copier, *shape, on_gpu)
+            return self._rings[purpose, on_gpu]
 
     def close(self) -> None:
         self.copier.close()

@@ -47,8 +47,11 @@ class Backends:
         self.context = context
         self._started: dict[str, Backend] = {}
         self._setup = threading.RLock()  # links are made on threads of their own, and share backends and rings
-        if context.config.backend != "auto":
-            self._get(context.config.backend)
+        config = context.config
+        if config.backend != "auto":
+            self._get(config.backend)
+        elif config.direct or config.nixl_plugin != "UCX":
+            self._get("nixl")
 
     def inlets(self, peer_backend: str, passed_over: list[str]) -> Iterator[tuple[str, str, Inlet]]:
         """(backend, route, inlet) for each way to try, best first. Reasons for skipping one go to `passed_over`."""
