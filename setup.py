@@ -1,9 +1,9 @@
 from setuptools import Extension, setup
 
 native = Extension(
-    "kvferry.copy._native",
-    ["src/kvferry/copy/_native.c"],
-    depends=["src/kvferry/copy/table.h"],
+    "kvferry._native",
+    ["csrc/module.c"],
+    depends=["csrc/crew.h", "csrc/plan.h", "csrc/slots.h"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=["-O3", "-pthread"],
     py_limited_api=True,

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from kvferry import _native
+
 log = logging.getLogger("kvferry")
 T = TypeVar("T")
 
@@ -17,7 +19,7 @@ Done = Callable[[Exception | None], None]
 """Told once that some work has ended, with its error if it failed."""
 
 TICK_S = 0.05
-_SPIN_S = 0.0005 if len(os.sched_getaffinity(0)) > 4 else 0.0
+_SPIN_S = 0.0005 if len(os.sched_getaffinity(0)) > 4 else 0.0  # an answer often comes sooner than a sleeper wakes
 _NAP_SHARE = 1 / 64
 
 
@@ -81,7 +83,7 @@ class Reactor:
 
     def watch(self, ready: Callable[[], bool], done: Done) -> None:
         """For work that has no descriptor: poll `ready` until it is true or raises, then call `done`."""
-        if not self._watches:
+        if not self._watches and threading.get_ident() not in (self._driver, self._thread.ident):
             self._wake()
         self._watches[ready] = done
         self._active_at = time.monotonic()
@@ -197,7 +199,7 @@ class Reactor:
                 epoll.poll(0.001, 1)
             elif nap > 0.0001 or not spin:
                 time.sleep(max(nap, 0.00005))
-        elif not spin or quiet > _SPIN_S:
+        elif quiet >= _SPIN_S or not _native.spin(epoll.fileno(), min(limit, _SPIN_S - quiet)):
             epoll.poll(min(limit, TICK_S), 1)
 
     def _poll_watches(self) -> None:

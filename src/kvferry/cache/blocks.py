@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvferry import _native
 from kvferry.cache.layout import GroupLayout, View
 from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
@@ -19,8 +20,7 @@ NO_SLOTS: Int64s = np.empty(0, np.int64)
 
 
 def check_slots(group: GroupLayout, slots: Int64s) -> None:
-    if len(slots) and (slots + 1).view(np.uint64).max() > group.slots:
-        slot = slots[(slots < -1) | (slots >= group.slots)][0]
+    if (slot := _native.stray_slot(slots, group.slots)) is not None:
         raise UsageError(f"blocks[{group.name!r}] has slot {slot}, but the group's slots are 0 to {group.slots - 1}")
 
 
@@ -45,7 +45,7 @@ class BlockChecker:
         return frozenset(views)
 
     def tables(self, blocks: Mapping[str, Any]) -> Tables:
-        if not isinstance(blocks, Mapping):
+        if not isinstance(blocks, (dict, Mapping)):
             raise UsageError(f"blocks maps group names to slots; it cannot be a {type(blocks).__name__}")
         tables = {}
         for name, given in blocks.items():
@@ -74,10 +74,8 @@ class BlockChecker:
         """Two wanted blocks in one slot would overwrite each other. Blocks before `start` may share one."""
         if len(slots) > 1:
             first = self._held(group, max(start // group.tokens_per_entry, group.oldest(tokens))) // group.rows
-            ordered = np.sort(slots[first:])
-            repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-            if len(repeated) and repeated[-1] >= 0:
-                raise UsageError(f"blocks[{group.name!r}] has slot {repeated[-1]} twice")
+            if (slot := _native.repeated_slot(slots[first:], group.slots)) is not None:
+                raise UsageError(f"blocks[{group.name!r}] has slot {slot} twice")
 
     def _held(self, group: GroupLayout, entries: int) -> int:
         return entries if self._topology.cp == 1 else group.held(entries, self._topology, self._rank)
@@ -85,9 +83,7 @@ class BlockChecker:
 
 def _as_slots(name: str, given: Any) -> Int64s:
     try:
-        slots = np.array(given.tolist() if hasattr(given, "is_cuda") else given)
-        if slots.ndim == 1 and (slots.dtype.kind in "iu" or not len(slots)):
-            return slots.astype(np.int64, copy=False)
-    except (TypeError, ValueError) as error:
+        listed = given.tolist() if hasattr(given, "tolist") else given
+        return np.frombuffer(_native.pack_slots(listed if type(listed) is list else list(listed)), np.int64)
+    except (TypeError, OverflowError) as error:
         raise UsageError(f"blocks[{name!r}] must be a flat list of whole numbers: {error}") from None
-    raise UsageError(f"blocks[{name!r}] must be a flat list of whole numbers")

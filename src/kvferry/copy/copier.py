@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 
 def table(plan: TransferPlan) -> bytes:
-    """The plan in the format of table.h."""
+    """The plan in the format of csrc/plan.h."""
     pieces: list[bytes] = []
     for nest, src, dst in plan.parts:
         pieces += (len(src).to_bytes(8, "little"), nest.words, src.tobytes(), dst.tobytes())

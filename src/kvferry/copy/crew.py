@@ -3,7 +3,7 @@
 import os
 from enum import IntEnum
 
-from kvferry.copy import _native
+from kvferry import _native
 from kvferry.copy.copier import Cancel, Copy, table
 from kvferry.reactor import Done, Reactor
 

@@ -1,6 +1,7 @@
 """Orders a copy after the caller's own work, without blocking the caller or kvferry's streams."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from kvferry.errors import UsageError
@@ -20,6 +21,11 @@ def fence(stream: Any, device: int | None) -> Fence | None:
         return None if query() else lambda: query()  # each transfer needs a function of its own to watch
     if device is None:
         raise UsageError(f"for host memory, stream must be a torch stream or an event with query(), not {stream!r}")
-    from kvferry.copy.cuda import stream as cuda_stream
+    return _cuda_fence()(stream, device)
 
-    return cuda_stream.fence(stream, device)
+
+@cache
+def _cuda_fence() -> Callable[[Any, int], Fence | None]:
+    from kvferry.copy.cuda import stream
+
+    return stream.fence

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from kvferry.copy import _native
+from kvferry import _native
 from kvferry.copy.copier import Cancel, Copier, Copy, table
 from kvferry.copy.crew import Crew, Task
 from kvferry.reactor import Done, Reactor

@@ -28,15 +28,9 @@ class Nest:
 
     @cached_property
     def words(self) -> bytes:
-        """The nest as the copy loops read it; copy/table.h has the format."""
+        """The nest as the copy loops read it; csrc/plan.h has the format."""
         head = np.array([len(self.src), self.run, len(self.loops), *(n for loop in self.loops for n in loop)], np.int64)
         return head.tobytes() + self.src.tobytes() + self.dst.tobytes()
-
-    @cached_property
-    def bits(self) -> list[int]:
-        """For the source and the destination, all bases and strides ORed together: it has their common alignment."""
-        sides = ((self.src, 1), (self.dst, 2))
-        return [int(np.bitwise_or.reduce([*bases, *(loop[n] for loop in self.loops)])) for bases, n in sides]
 
 
 class Part(NamedTuple):

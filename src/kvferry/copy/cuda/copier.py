@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from kvferry import _native
 from kvferry.copy.copier import Cancel, Copier, Copy, table
 from kvferry.copy.cuda import kernel
 from kvferry.copy.cuda.driver import call, cu, device, finished
@@ -18,6 +17,7 @@ from kvferry.reactor import Done, Reactor
 _SMALL_BYTES = 64 << 20  # copies up to this size have a stream of their own, and so never queue behind a large one
 _QUEUED_BYTES, _QUEUED_LAUNCHES = 4 << 30, 8  # a launch cannot be taken back, so these bound what a cancel waits for
 _TABLE_BYTES = 256 << 10
+_BYTES_A_BLOCK = 16 << 10  # a small copy takes no more SMs than it can keep busy
 
 
 @dataclass(eq=False)
@@ -116,13 +116,13 @@ class _Queue:
 
     def _launch(self, launch: _Launch) -> None:
         copy = launch.copy
-        words, widths = table(copy.plan), access_widths(copy)
-        data = words + np.array(widths, np.int64).tobytes()
+        words = table(copy.plan)
+        data = words + _native.alignments(words, *copy[1:])
         scratch = self._scratch(len(data))
         ctypes.memmove(scratch.host, data, len(data))
         call(cu.cuMemcpyHtoDAsync, scratch.gpu, scratch.host, len(data), self._stream)
         self._values[:] = [int(scratch.gpu), int(scratch.gpu) + len(words), *copy[1:]]
-        blocks = min(self._copier.blocks, copy.nbytes // (min(widths) * kernel.WORDS_A_BLOCK) + len(widths))
+        blocks = min(self._copier.blocks, copy.nbytes // _BYTES_A_BLOCK + 1)
         shape = (blocks, 1, 1, kernel.THREADS, 1, 1)
         call(cu.cuLaunchKernel, self._copier.function, *shape, 0, self._stream, ctypes.addressof(self._pointers), 0)
         call(cu.cuEventRecord, scratch.event, self._stream)
@@ -155,19 +155,3 @@ class _Queue:
     def _report(launch: _Launch, error: Exception | None) -> None:
         if launch.done:
             launch.done(error)
-
-
-def access_widths(copy: Copy) -> list[int]:
-    """For each part, the widest access, up to 16 bytes, that all its addresses and sizes are multiples of."""
-    widths, first = [], 0
-    for nest, src, dst in copy.plan.parts:
-        last = first + nest.nbytes * len(src)
-        begin, end = max(copy.begin, first), min(copy.end, last)
-        bits = 16
-        if begin < end:
-            bits |= nest.run | (begin - first) | (end - first)
-            for dense, side, pairs in ((copy.src, 0, src), (copy.dst, 1, dst)):
-                bits |= dense + begin - copy.begin if dense else nest.bits[side] | int(np.bitwise_or.reduce(pairs))
-        widths.append(bits & -bits)
-        first = last
-    return widths

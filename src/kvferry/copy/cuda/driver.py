@@ -44,7 +44,9 @@ class Device:
         self.uuid = uuid(ordinal)
 
     def attribute(self, name: str) -> int:
-        return int(call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.handle))
+        return int(
+            call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.handle)
+        )
 
     def release(self, function: Callable[..., tuple[Any, ...]], handle: object) -> None:
         """Free something. A failure is logged, so that the rest of a clean-up still runs."""

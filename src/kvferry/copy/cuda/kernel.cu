@@ -1,10 +1,14 @@
-// Expands a plan (see ../table.h) on the GPU. `widths` holds each part's access width in bytes.
+// Expands a plan on the GPU. csrc/plan.h has the format of `table` and of `alignments`.
+//
+// A segment is up to 32 words that lie side by side on both sides. Each lane of a warp works out the addresses of one
+// segment, and then the whole warp copies those 32 segments. So the divisions are paid once a segment, not once a word.
 typedef long long i64;
 typedef unsigned long long u64;
 
 #define THREADS 1024
-#define UNROLL 4  // loads that a thread keeps in flight
+#define UNROLL 8  // loads that a thread keeps in flight
 #define MAX_LOOPS 6
+#define ALL_LANES 0xffffffffu
 
 // A count, with what turns division of a 32-bit number by it into a multiplication.
 struct Divisor {
@@ -12,102 +16,101 @@ struct Divisor {
 };
 
 struct Part {
-    Divisor words, pairs, loops[MAX_LOOPS];
+    Divisor segments, pairs, loops[MAX_LOOPS];
     i64 src_strides[MAX_LOOPS], dst_strides[MAX_LOOPS];
     const i64 *src_bases, *dst_bases, *src_offsets, *dst_offsets;
-    int depth;
+    const char *dense_src;  // these two stand for their side from segment `first` on
+    char *dense_dst;
+    u64 first, count;
+    int depth, segment_bytes, shift;  // a segment has 1 << shift words
 };
 
 __device__ Divisor divisor(u64 count) { return {count, ~0ull / count + 1}; }
 
 // Returns n % d, and leaves n / d in n.
-__device__ __forceinline__ unsigned split(unsigned &n, const Divisor &d) {
-    unsigned before = n;
-    u64 low = __umulhi((unsigned)d.magic, n);
-    n = d.magic ? (unsigned)(((d.magic >> 32) * n + low) >> 32) : n;
-    return before - n * (unsigned)d.count;
-}
-
 __device__ __forceinline__ u64 split(u64 &n, const Divisor &d) {
-    u64 rest = n % d.count;
-    n /= d.count;
-    return rest;
+    const u64 before = n;
+    if (n >> 32) n /= d.count;
+    else if (d.magic) n = __umul64hi(d.magic, n);
+    return before - n * d.count;
 }
 
-// Copies words [first, first + count) of a part. A dense pointer stands for that side from `first` on.
-template <typename Word, typename Index, int U>
-__device__ __forceinline__ void copy_words(const Part &p, Index first, Index count, const Word *dense_src, Word *dense_dst,
-                                           unsigned block) {
-    for (u64 tile = (u64)block * (THREADS * U); tile < count; tile += (u64)gridDim.x * (THREADS * U)) {
-        Index n[U], own[U];
-        i64 src[U], dst[U];
+__device__ __forceinline__ void locate(const Part &p, u64 segment, i64 &src, i64 &dst) {
+    u64 n = p.first + segment;
+    src = dst = split(n, p.segments) * p.segment_bytes;
+    for (int d = p.depth - 1; d >= 0; d--) {
+        const u64 step = split(n, p.loops[d]);
+        src += step * p.src_strides[d], dst += step * p.dst_strides[d];
+    }
+    const u64 pair = split(n, p.pairs);
+    src = p.dense_src ? (i64)p.dense_src + segment * p.segment_bytes : src + __ldg(p.src_bases + n) + __ldg(p.src_offsets + pair);
+    dst = p.dense_dst ? (i64)p.dense_dst + segment * p.segment_bytes : dst + __ldg(p.dst_bases + n) + __ldg(p.dst_offsets + pair);
+}
+
+// Copies the first `words` words of the warp's segments, U a lane at a time. `words` is a multiple of 32 * U if WHOLE.
+template <typename Word, int U, bool WHOLE>
+__device__ __forceinline__ void copy_segments(i64 src, i64 dst, int shift, int words) {
+    const int lane = threadIdx.x % 32, within = lane & ((1 << shift) - 1);
+    for (int at = 0; at < words; at += 32 * U) {
+        Word held[U];
 #pragma unroll
         for (int u = 0; u < U; u++) {
-            own[u] = min((Index)tile + u * THREADS + threadIdx.x, count - 1);
-            n[u] = first + own[u];
-            src[u] = dst[u] = (i64)split(n[u], p.words) * sizeof(Word);
+            const int word = at + 32 * u + lane;
+            const Word *from = (const Word *)__shfl_sync(ALL_LANES, src, word >> shift) + within;
+            if (WHOLE || word < words) held[u] = __ldcg(from);
         }
-        for (int d = p.depth - 1; d >= 0; d--) {
-#pragma unroll
-            for (int u = 0; u < U; u++) {
-                u64 step = split(n[u], p.loops[d]);
-                src[u] += step * p.src_strides[d];
-                dst[u] += step * p.dst_strides[d];
-            }
-        }
-        Word words[U];
 #pragma unroll
         for (int u = 0; u < U; u++) {
-            Index pair = split(n[u], p.pairs);
-            src[u] = dense_src ? (i64)(dense_src + own[u]) : src[u] + __ldg(p.src_bases + n[u]) + __ldg(p.src_offsets + pair);
-            dst[u] = dense_dst ? (i64)(dense_dst + own[u]) : dst[u] + __ldg(p.dst_bases + n[u]) + __ldg(p.dst_offsets + pair);
+            const int word = at + 32 * u + lane;
+            Word *to = (Word *)__shfl_sync(ALL_LANES, dst, word >> shift) + within;
+            if (WHOLE || word < words) __stcs(to, held[u]);
         }
-#pragma unroll
-        for (int u = 0; u < U; u++) words[u] = __ldcg((const Word *)src[u]);
-#pragma unroll
-        for (int u = 0; u < U; u++)
-            if ((Index)tile + u * THREADS + threadIdx.x < count) __stcs((Word *)dst[u], words[u]);
     }
 }
 
 template <typename Word>
-__device__ __forceinline__ void copy_part(const Part &p, u64 nbytes, u64 offset, u64 size, const char *src, char *dst, unsigned block) {
-    u64 first = offset / sizeof(Word), count = size / sizeof(Word);
-    if (nbytes / sizeof(Word) < (1ull << 32) - THREADS * UNROLL)
-        copy_words<Word, unsigned, UNROLL>(p, first, count, (const Word *)src, (Word *)dst, block);
-    else
-        copy_words<Word, u64, 1>(p, first, count, (const Word *)src, (Word *)dst, block);
+__device__ __forceinline__ void copy_words(i64 src, i64 dst, int shift, int words) {
+    if (words % (32 * UNROLL) == 0) copy_segments<Word, UNROLL, true>(src, dst, shift, words);
+    else copy_segments<Word, 2, false>(src, dst, shift, words);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    kvferry_copy(const i64 *table, const i64 *widths, i64 begin, i64 end, const char *src, char *dst) {
+    kvferry_copy(const i64 *table, const i64 *alignments, i64 begin, i64 end, const char *src, char *dst) {
     __shared__ Part p;
-    unsigned block = blockIdx.x;
-    for (i64 first = 0; begin < end; widths++) {
-        const i64 pairs = table[0], bases = table[1], run = table[2], depth = table[3], width = *widths;
+    const unsigned warps = gridDim.x * (THREADS / 32);
+    unsigned warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;
+    for (i64 first = 0; begin < end; alignments += 2) {
+        const i64 pairs = table[0], bases = table[1], run = table[2], depth = table[3];
         const i64 *loops = table + 4, *arrays = loops + 3 * depth;
         i64 nbytes = pairs * bases * run;
         for (int d = 0; d < depth; d++) nbytes *= loops[3 * d];
         const i64 size = min(end, first + nbytes) - begin;
         if (size > 0) {
+            const int width = alignments[0], segment_bytes = width * alignments[1];
             __syncthreads();
             if (threadIdx.x < depth) {
                 const int d = threadIdx.x;
                 p.loops[d] = divisor(loops[3 * d]), p.src_strides[d] = loops[3 * d + 1], p.dst_strides[d] = loops[3 * d + 2];
             } else if (threadIdx.x == 32) {
-                p.words = divisor(run / width), p.pairs = divisor(pairs), p.depth = depth;
+                const int bits = __ffs(segment_bytes) - 1;
+                p.segments = divisor(run >> bits), p.pairs = divisor(pairs), p.depth = depth;
                 p.src_bases = arrays, p.dst_bases = arrays + bases;
                 p.src_offsets = arrays + 2 * bases, p.dst_offsets = arrays + 2 * bases + pairs;
+                p.dense_src = src, p.dense_dst = dst, p.first = (begin - first) >> bits, p.count = size >> bits;
+                p.segment_bytes = segment_bytes, p.shift = __ffs((int)alignments[1]) - 1;
             }
             __syncthreads();
-            switch (width) {
-                case 16: copy_part<uint4>(p, nbytes, begin - first, size, src, dst, block); break;
-                case 8: copy_part<u64>(p, nbytes, begin - first, size, src, dst, block); break;
-                case 4: copy_part<unsigned>(p, nbytes, begin - first, size, src, dst, block); break;
-                case 2: copy_part<unsigned short>(p, nbytes, begin - first, size, src, dst, block); break;
-                default: copy_part<unsigned char>(p, nbytes, begin - first, size, src, dst, block);
+            for (u64 segment = 32ull * warp; segment < p.count; segment += 32ull * warps) {
+                i64 from, to;
+                locate(p, min(segment + threadIdx.x % 32, p.count - 1), from, to);
+                const int words = (int)min(p.count - segment, 32ull) << p.shift;
+                if (width == 16) copy_words<uint4>(from, to, p.shift, words);
+                else if (width == 8) copy_words<u64>(from, to, p.shift, words);
+                else if (width == 4) copy_words<unsigned>(from, to, p.shift, words);
+                else if (width == 2) copy_words<unsigned short>(from, to, p.shift, words);
+                else copy_words<unsigned char>(from, to, p.shift, words);
             }
-            block = (block + 1) % gridDim.x;  // so that many small parts do not all fall to one block
+            warp = (warp + 1) % warps;  // so that many small parts do not all fall to one warp
             begin += size;
             if (src) src += size;
             if (dst) dst += size;

@@ -10,7 +10,6 @@ from kvferry.copy.cuda.driver import call, cu, device
 from kvferry.errors import BackendError
 
 THREADS = 1024
-WORDS_A_BLOCK = THREADS * 4
 
 
 @cache

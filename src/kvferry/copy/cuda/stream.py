@@ -28,7 +28,8 @@ def fence(stream: Any, ordinal: int) -> Callable[[], bool] | None:
 def _handle(stream: Any, ordinal: int) -> int:
     if stream is None:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            return int(torch.cuda.current_stream(ordinal).cuda_stream)
+            quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # the same, without making an object
+            return int(quick(ordinal) if quick else torch.cuda.current_stream(ordinal).cuda_stream)
         cupy = sys.modules.get("cupy")
         return int(cupy.cuda.get_current_stream(ordinal).ptr) if cupy else 0
     if hasattr(stream, "__cuda_stream__"):

@@ -126,3 +126,26 @@ static void copy_range(const int64_t *table, int64_t begin, int64_t end, const c
     if (streaming) _mm_sfence();
 #endif
 }
+
+static int64_t any_bits(const int64_t *words, int64_t count, int step) {
+    int64_t bits = 0;
+    for (int64_t n = 0; n < count; n++) bits |= words[n * step];
+    return bits;
+}
+
+/* For the GPU, two words for each part up to `end`: the widest access that all its addresses and sizes allow, up to
+ * 16 bytes, and the most such accesses, up to 32, that always lie side by side. Returns the number of words. */
+static int64_t align_range(const int64_t *table, int64_t begin, int64_t end, int64_t src, int64_t dst, int64_t *out) {
+    int64_t count = 0;
+    for (int64_t first = 0; first < end;) {
+        Part p = read_part(table);
+        int64_t from = begin > first ? begin : first, sizes = p.run | (from - first) | MIN(end - first, p.nbytes);
+        int64_t bits = 16 | sizes;
+        bits |= src ? src + from - begin : any_bits(p.src_bases, p.bases, 1) | any_bits(p.src_offsets, p.pairs, 1) | any_bits(p.loops + 1, p.depth, 3);
+        bits |= dst ? dst + from - begin : any_bits(p.dst_bases, p.bases, 1) | any_bits(p.dst_offsets, p.pairs, 1) | any_bits(p.loops + 2, p.depth, 3);
+        int64_t width = bits & -bits;
+        out[count++] = width, out[count++] = MIN((sizes & -sizes) / width, 32);
+        first += p.nbytes, table += p.words;
+    }
+    return count;
+}

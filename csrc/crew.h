@@ -1,6 +1,4 @@
 /* Threads that run plans without ever taking the GIL: between memories, or between memory and a socket. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
 #include <errno.h>
 #include <pthread.h>
 #include <sched.h>
@@ -9,8 +7,6 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
-
-#include "table.h"
 
 #define SLICE (1 << 20)      /* what a thread copies before it turns to the next job */
 #define BOUNCE (256 << 10)   /* small enough to stay in the cache between packing and sending */
@@ -215,22 +211,3 @@ static PyObject *close_crew(PyObject *self, PyObject *handle) {
     free(crew);
     Py_RETURN_NONE;
 }
-
-static PyObject *copy(PyObject *self, PyObject *args) {
-    long long begin, end, src, dst;
-    const char *table;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "y#LLLL", &table, &size, &begin, &end, &src, &dst)) return NULL;
-    copy_range((const int64_t *)table, begin, end, (const char *)src, (char *)dst, 0);
-    Py_RETURN_NONE;
-}
-
-static PyMethodDef methods[] = {
-    {"open", open_crew, METH_VARARGS}, {"submit", submit, METH_VARARGS}, {"cancel", cancel, METH_VARARGS},
-    {"collect", collect, METH_O},      {"close", close_crew, METH_O},    {"copy", copy, METH_VARARGS},
-    {NULL},
-};
-
-static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", NULL, 0, methods};
-
-PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&module); }
