@@ -69,6 +69,9 @@ class Link:
         else:
             raise ProtocolError("the sender packed a chunk on a link that is not staged")
 
+    def tick(self) -> None:
+        self._unpacker.tick()
+
     def close(self) -> None:
         """Its reads must have been cancelled."""
         self._unpacker.close()

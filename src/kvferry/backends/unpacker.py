@@ -9,9 +9,9 @@ from kvferry.backends.backend import Inlet
 from kvferry.backends.context import Context
 from kvferry.backends.messages import WINDOW, Message, Packed, Release
 from kvferry.copy.copier import Cancel, Copy
-from kvferry.errors import ProtocolError
+from kvferry.errors import BackendError, ProtocolError
 from kvferry.planning.plan import TransferPlan
-from kvferry.reactor import Done
+from kvferry.reactor import TICK_S, Done
 
 _NO_PLAN = TransferPlan()
 
@@ -44,6 +44,7 @@ class Unpacker:
         self._reads: dict[int, _Read] = {}
         self._announced: deque[_Chunk] = deque()
         self._borrowed = 0
+        self._starved_ticks = 0  # spent waiting for a chunk, since one last arrived
 
     def expect(self, number: int, plan: TransferPlan, progress: Callable[[], None], done: Done) -> Cancel:
         self._reads[number] = _Read(plan, progress, done)
@@ -59,6 +60,12 @@ class Unpacker:
         if read:
             read.announced += message.nbytes
         self._fetch()
+
+    def tick(self) -> None:
+        """The data path can die alone, while heartbeats pass. Later requests must then get a new link."""
+        self._starved_ticks += self._borrowed > 0
+        if self._starved_ticks * TICK_S > (limit := self._context.config.timeout_s):
+            self._broken(BackendError(f"no chunk has arrived by {self._inlet.transport} for {limit:g} s"))
 
     def close(self) -> None:
         self._announced.clear()
@@ -118,6 +125,7 @@ class Unpacker:
 
     def _unpacked(self, read: _Read, chunk: _Chunk, error: Exception | None) -> None:
         del read.running[chunk]
+        self._starved_ticks = 0
         if error:
             self._broken(error)
         self._retire(chunk)

@@ -37,7 +37,7 @@ class Channel:
         self._handshake: Handshake | None = handshake
         self._socket: socket.socket | None = None
         self._inbox, self._outbox = bytearray(), bytearray()
-        self._flushing = self._blocked = False
+        self._flushing = self._blocked = self._mute = False
         self.heard_at = self._told_at = time.monotonic()
 
     @property
@@ -58,7 +58,7 @@ class Channel:
         self._beat_s = min(self._heartbeat_s, peer_heartbeat_s) / 4
 
     def tell(self, message: Message) -> None:
-        if self.closed:
+        if self.closed or self._mute:
             return
         frame = messages.encode(message)
         self._outbox += len(frame).to_bytes(4, "big")
@@ -166,12 +166,14 @@ class Channel:
         try:
             del self._outbox[: self._socket.send(self._outbox, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
-            if len(self._outbox) > _MAX_BACKLOG:
-                self.close(PeerLostError(f"{self.name} does not read its messages"))
-                return
+            pass  # it waits for EPOLLOUT, as the rest of a partial write does
         except OSError as error:  # reading goes on, and ends with the peer's own reason if it gave one
             log.debug("cannot write to %s: %s", self.name, error)
             self._outbox.clear()
+            self._mute = True  # no message may follow one that was lost
+        if len(self._outbox) > _MAX_BACKLOG:
+            self.close(PeerLostError(f"{self.name} does not read its messages"))
+            return
         self._told_at = time.monotonic()
         if self._blocked != bool(self._outbox):
             self._blocked = not self._blocked

@@ -1,6 +1,7 @@
 """Entries that lapse a fixed time after they were last renewed."""
 
 import logging
+import math
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
@@ -8,14 +9,14 @@ log = logging.getLogger("kvferry")
 K = TypeVar("K")
 V = TypeVar("V")
 
-_LIMIT = 1 << 20
+MAX_OUTCOMES = 1 << 20
 
 
 class Expiring(Generic[K, V]):
     """All entries last equally long and a renewal moves one to the back, so the front is always the next to lapse."""
 
-    def __init__(self, lifetime_s: float) -> None:
-        self._lifetime_s = lifetime_s
+    def __init__(self, lifetime_s: float, limit: float = math.inf) -> None:
+        self._lifetime_s, self._limit = lifetime_s, limit
         self._entries: OrderedDict[K, tuple[float, V]] = OrderedDict()
         self._overflowed = False
 
@@ -38,10 +39,10 @@ class Expiring(Generic[K, V]):
         values = []
         while self._entries:
             if next(iter(self._entries.values()))[0] > now:
-                if len(self._entries) <= _LIMIT:
+                if len(self._entries) <= self._limit:
                     break
                 if not self._overflowed:
-                    log.warning("over %d requests in timeout_s: the oldest outcomes are forgotten early", _LIMIT)
+                    log.warning("over %d requests in timeout_s: the oldest outcomes are forgotten early", self._limit)
                 self._overflowed = True
             values.append(self._entries.popitem(last=False)[1][1])
         return values

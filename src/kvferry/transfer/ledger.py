@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TextIO
 
+from kvferry.backends.registry import names
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.transfer.transfer import Status, Transfer
 
@@ -29,6 +30,7 @@ class Ledger:
         self._polled = False
         self._outcomes: Counter[tuple[str, str, str]] = Counter()
         self._moved: Counter[tuple[str, str, str]] = Counter()
+        self._backends = {"", *names()}  # a sender's label is its receiver's word
         self._buckets = {kind: [0] * (len(_BUCKETS_S) + 1) for kind in self.in_flight}
         self._seconds = dict.fromkeys(self.in_flight, 0.0)
         self._timings = _open_timings(name)
@@ -51,8 +53,9 @@ class Ledger:
             log.log(level, "%s %r %s: %s", kind, transfer.id, transfer.status.value, error)
             return
         log.debug("%s %r done: %s", kind, transfer.id, stats)
-        self._moved["bytes", kind, stats.backend] += stats.nbytes
-        self._moved["fragments", kind, stats.backend] += stats.fragments
+        backend = stats.backend if stats.backend in self._backends else "other"
+        self._moved["bytes", kind, backend] += stats.nbytes
+        self._moved["fragments", kind, backend] += stats.fragments
         self._buckets[kind][bisect.bisect_left(_BUCKETS_S, stats.total_s)] += 1
         self._seconds[kind] += stats.total_s
         if self._timings:
@@ -112,7 +115,7 @@ def _open_timings(name: str) -> TextIO | None:
         return None
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        file = (Path(folder) / f"{name}.csv").open("w", buffering=1, newline="")
+        file = (Path(folder) / f"{name}.csv").open("w", buffering=1, encoding="utf-8", newline="")
         csv.writer(file).writerow(_TIMING_COLUMNS.split())
     except OSError as error:
         raise UsageError(f"{_TIMING_VARIABLE} must name a folder that can be written: {error}") from error

@@ -58,14 +58,16 @@ class Membership:
             raise BusyError(f"rank {member.rank} is already held by {known.name}")
         channel.name, self._members[member.rank] = member.name, channel
         channel.pace(join.profile.heartbeat_s)
-        self._adopt(Roster(self.roster.version + 1, self.roster.addresses | {member.rank: member.name}))
+        addresses = self.roster.addresses | {member.rank: member.name}
+        self._adopt(Roster(self.roster.version + 1, addresses, self._identity.profile.heartbeat_s))
         for other in self._members.values():
             other.tell(self.roster)
         return _Member()
 
     def handle(self, message: Message) -> None:
-        if not isinstance(message, Roster):
+        if not isinstance(message, Roster) or not self._channel:
             raise ProtocolError(f"the leader sent {type(message).__name__}")
+        self._channel.pace(message.heartbeat_s)
         self._retry_s = _FIRST_RETRY_S
         self._adopt(message)
 

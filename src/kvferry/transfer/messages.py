@@ -3,6 +3,7 @@
 docs/design.md shows the order in which they pass.
 """
 
+import math
 from typing import Annotated, Any
 
 import msgspec
@@ -76,6 +77,7 @@ class Roster(Message, tag=2):
 
     version: int
     addresses: dict[int, Text]
+    heartbeat_s: Seconds = math.inf  # the leader's
 
 
 class Join(Message, tag=3):

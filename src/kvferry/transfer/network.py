@@ -10,7 +10,7 @@ from functools import partial
 from kvferry.backends.messages import Message
 from kvferry.config import TransceiverConfig, resolve_key
 from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
-from kvferry.reactor import Reactor
+from kvferry.reactor import TICK_S, Reactor
 from kvferry.transfer.address import Address
 from kvferry.transfer.channel import Channel, Handler
 from kvferry.transfer.handshake import SECRET_BYTES, Handshake, opening
@@ -71,7 +71,7 @@ class Network:
 
     def tick(self, now: float) -> None:
         self._channels = [channel for channel in self._channels if not channel.closed]
-        overslept, self._ticked_at = now - self._ticked_at > self._heartbeat_s / 2, now
+        overslept, self._ticked_at = now - self._ticked_at > max(self._heartbeat_s / 2, 3 * TICK_S), now
         for channel in self._channels:
             if overslept:  # this rank was the frozen one, so the silence says nothing of the peer
                 channel.heard_at = now

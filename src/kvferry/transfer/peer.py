@@ -9,7 +9,7 @@ from kvferry.backends.backend import Inlet
 from kvferry.backends.link import Link
 from kvferry.backends.messages import Digest, Message, Packed
 from kvferry.errors import BackendError, KVFerryError, PeerIncompatibleError, ProtocolError
-from kvferry.transfer.address import Address
+from kvferry.transfer.address import Address, parse
 from kvferry.transfer.identity import rank_info
 from kvferry.transfer.local import Local
 from kvferry.transfer.messages import Failed, Held, Hello, Offer, Open, Opened, Profile, Roster, Welcome
@@ -51,6 +51,10 @@ class Peer:
             self._attempts = self._local.backends.inlets(self.profile.backend, self._passed_over)
             self._try_next()
 
+    def tick(self) -> None:
+        if self.link:
+            self.link.tick()
+
     def handle(self, message: Message) -> None:
         match message:
             case Offer():
@@ -64,7 +68,7 @@ class Peer:
             case Welcome() if not self.welcomed:
                 self._welcome(message)
             case Roster() if self.welcomed:
-                self.roster = message
+                self.roster = self._checked(message)
                 self._changed(self)
             case Opened() if self._offered:
                 attempt, self._offered = self._offered, None
@@ -86,7 +90,8 @@ class Peer:
             self._local.identity.forget(self.info)
 
     def _welcome(self, welcome: Welcome) -> None:
-        self.profile, self.roster = welcome.profile, welcome.roster
+        self.profile = welcome.profile
+        self.roster = self._checked(welcome.roster)
         if self.profile.address != self.name:
             raise ProtocolError(f"{self.name} calls itself {self.profile.address}")
         self.info, self.welcomed = rank_info(self.profile), True
@@ -99,6 +104,12 @@ class Peer:
         except PeerIncompatibleError as error:
             self.refusal = error
         self._changed(self)
+
+    def _checked(self, roster: Roster) -> Roster:
+        for rank, address in roster.addresses.items():
+            if not 0 <= rank < self.profile.topology.size or parse(address).instance != self.address.instance:
+                raise ProtocolError(f"the roster of {self.name} lists {address} as its rank {rank}")
+        return roster
 
     def _try_next(self) -> None:
         attempts = self._attempts or iter(())

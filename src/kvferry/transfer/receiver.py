@@ -11,7 +11,7 @@ from typing import Protocol
 
 from kvferry.backends.messages import Message
 from kvferry.errors import KVFerryError, OfferTakenError, TransferTimeoutError
-from kvferry.transfer.expiring import Expiring
+from kvferry.transfer.expiring import MAX_OUTCOMES, Expiring
 from kvferry.transfer.messages import Abort, Ask, Commit, Failed, Fault, Offer, Renew, Report, Stock, Withdraw
 
 Key = tuple[str, str]
@@ -61,12 +61,12 @@ class Incoming:
     route: Route | None = None  # of the group that holds the request, once known
     committed: bool = False
     ended: bool = False
-    farewell: Abort | None = None
+    farewell: Abort | None = None  # once it has failed, for the senders that are not among its legs
 
 
 class ReceiverActions(Protocol):
     def widen(self, inc: Incoming) -> None:
-        """The hinted DP group has not answered: route to the others too."""
+        """The hinted DP group has not answered: route to the others too, or give them the farewell."""
 
     def read(self, inc: Incoming, sender: Sending, stock: Stock) -> int:
         """Start copying what is new in an offer. Returns the number of `read_ended` to come. May raise KVFerryError."""
@@ -87,7 +87,7 @@ class Receiver:
         self._serials = itertools.count()
         self._deadlines: Expiring[int, Incoming] = Expiring(timeout_s)
         self._hinted: Expiring[int, Incoming] = Expiring(min(_HINT_PATIENCE_S, timeout_s / 4))
-        self._outcomes: Expiring[Key, Fault | bool] = Expiring(timeout_s)
+        self._outcomes: Expiring[Key, Fault | bool] = Expiring(timeout_s, MAX_OUTCOMES)
         self._to_renew: dict[Incoming, None] = {}  # holds, and transfers that have moved since the last renewal
         self._renewed_at = float("-inf")
 
@@ -122,16 +122,13 @@ class Receiver:
             sender.tell(Ask(inc.key[1], inc.serial, False))
 
     def routed(self, inc: Incoming, route: Route, now: float) -> None:
-        if inc.route or route.group in inc.routed:
+        if inc.ended or inc.route or route.group in inc.routed:
             return
         inc.routed.add(route.group)
         for sender in route.senders:
-            if not inc.ended:
-                inc.legs[sender] = Leg(route)
-                sender.tell(Ask(inc.key[1], inc.serial, not inc.asking))
-            elif inc.farewell:
-                sender.tell(inc.farewell)
-        if route.error and not inc.ended:
+            inc.legs[sender] = Leg(route)
+            sender.tell(Ask(inc.key[1], inc.serial, not inc.asking))
+        if route.error:
             self._break(inc, route, route.error, now)
 
     def offered(self, sender: Sending, offer: Offer, now: float) -> None:
@@ -255,4 +252,8 @@ class Receiver:
         self._hinted.remove(inc.serial)
         self._to_renew.pop(inc, None)
         self._outcomes.put(inc.key, Fault.of(error) if error and not inc.posted else True, now)
-        self._actions.finish(inc, error)
+        try:
+            if inc.farewell and inc.hint is not None and not inc.route:
+                self._actions.widen(inc)
+        finally:
+            self._actions.finish(inc, error)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from kvferry.backends.messages import Message
 from kvferry.errors import BusyError, KVFerryError, OfferTakenError, TransferTimeoutError, UsageError
-from kvferry.transfer.expiring import Expiring
+from kvferry.transfer.expiring import MAX_OUTCOMES, Expiring
 from kvferry.transfer.messages import Abort, Ask, Commit, Failed, Fault, Held, Offer, Report, Stock
 
 
@@ -61,7 +61,7 @@ class Sender:
         self._arbiter, self._sole_group = arbiter, sole_group
         self.live: dict[str, Outgoing] = {}
         self._leases: Expiring[str, Outgoing] = Expiring(timeout_s)
-        self._outcomes: Expiring[str, _Outcome] = Expiring(timeout_s)
+        self._outcomes: Expiring[str, _Outcome] = Expiring(timeout_s, MAX_OUTCOMES)
         self._asked: Counter[Reader] = Counter()
 
     def check_unused(self, request: str) -> None:
@@ -152,9 +152,14 @@ class Sender:
             self._settle(out, now)
 
     def lose(self, reader: Reader, error: KVFerryError, now: float) -> None:
-        """Requests that its group has claimed fail too, even if this rank had not asked for them yet."""
+        """Requests that its group has claimed fail too, even if this rank had not asked for them yet.
+
+        Not so a request that another DP group may hold: the rank may have left because it got the request there.
+        """
         fault = Fault.of(error)
         for out in list(self.live.values()):
+            if not (out.posted or self._sole_group or reader in out.asks):
+                continue
             claimed = out.winner == reader.claimant or any(other.claimant == reader.claimant for other in out.asks)
             replaced = any(other.claimant == reader.claimant and other.rank == reader.rank for other in out.asks)
             if reader in out.asks or (claimed and not replaced and reader.rank not in out.reports):

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from kvferry.cache.topology import Topology
-from kvferry.errors import KVFerryError, PeerIncompatibleError, ProtocolError, UsageError
+from kvferry.errors import KVFerryError, PeerIncompatibleError, ProtocolError
 from kvferry.planning.rank_info import RankInfo
 from kvferry.planning.selection import Selection, select
 from kvferry.transfer.address import Address, parse
@@ -33,6 +33,7 @@ class _Search:
     hint: int | None
     began: float
     peers: dict[Address, Peer] = field(default_factory=dict)  # each is dialled at most once for a search
+    told: set[Address] = field(default_factory=set)  # of the farewell
 
 
 class Source:
@@ -57,10 +58,12 @@ class Source:
             self._searches.append(search)
 
     def tick(self, now: float) -> None:
-        """A transfer that has ended is still routed for a while, so that its senders hear why."""
+        """The search of a transfer that has ended goes on for a while, so that its senders hear why."""
+        self._pursue_all()
         oldest = now - self._local.config.timeout_s
         self._searches = [search for search in self._searches if not search.inc.ended or search.began > oldest]
-        self._pursue_all()
+        for peer in self.peers.values():
+            peer.tick()
 
     def _peer(self, address: Address) -> Peer:
         if address not in self.peers:
@@ -87,6 +90,8 @@ class Source:
     def _pursue(self, search: _Search) -> bool:
         """True once the search is over."""
         inc, entry, now = search.inc, search.entry, time.monotonic()
+        if inc.ended:
+            return self._take_leave(search)
         if entry.error:
             reachable = [peer for peer in self.peers.values() if peer.welcomed]
             self._receiver.routed(inc, Route(-1, 1, reachable, entry.error), now)
@@ -101,12 +106,26 @@ class Source:
             search.hint = None
         over = True
         for group in range(topology.dp) if search.hint is None else (search.hint,):
-            if group not in inc.routed and not inc.route:
+            if group not in inc.routed and not inc.route and not inc.ended:
                 if route := self._routes.get(group) or self._build(search, topology, group, now):
                     self._receiver.routed(inc, route, now)
                 else:
                     over = False
-        return over
+        return self._take_leave(search) if inc.ended else over
+
+    def _take_leave(self, search: _Search) -> bool:
+        """Tell each rank as soon as it is known, whatever its DP group: a frozen or missing one delays no other."""
+        inc, entry = search.inc, search.entry
+        if not inc.farewell or inc.route:
+            return True
+        told = search.told
+        told.update(parse(sender.name) for sender in inc.legs)
+        known = self.peers if entry.error else (entry.address, *map(parse, self._roster.addresses.values()))
+        for address in known:
+            if address not in told:
+                told.add(address)
+                self._peer(address).tell(inc.farewell)
+        return bool(entry.error) or (entry.welcomed and len(self._roster.addresses) >= entry.profile.topology.size)
 
     def _build(self, search: _Search, topology: Topology, group: int, now: float) -> Route | None:
         ranks, peers = topology.dp_group(group), []
@@ -122,7 +141,6 @@ class Source:
                 raise ProtocolError("the sender's roster contradicts its ranks")
             route = self._link(tuple(peers), group, topology.dp)
         except KVFerryError as error:
-            error = ProtocolError(f"the sender's roster is malformed: {error}") if type(error) is UsageError else error
             return Route(group, topology.dp, [peer for peer in peers if not peer.error], error)
         if route:
             self._routes[group] = route

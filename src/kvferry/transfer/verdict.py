@@ -15,7 +15,8 @@ def verdict(
     `all_gather` takes this rank's small dict and returns every rank's. A request is PENDING until it has ended on
     all of them, so any other verdict frees its blocks everywhere. Then CANCELLED beats FAILED, which beats DONE.
     """
-    ranks = all_gather({transfer.id: transfer.status.value for transfer in transfers})
+    own = sorted(((transfer.id, transfer.status) for transfer in transfers), key=lambda t: -_PRECEDENCE.index(t[1]))
+    ranks = all_gather({request: status.value for request, status in own})  # of two with one id, the worse counts
     return {
         request: min((Status(rank.get(request, "pending")) for rank in ranks), key=_PRECEDENCE.index)
         for request in sorted({request for rank in ranks for request in rank})
