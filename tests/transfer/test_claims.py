@@ -1,0 +1,108 @@
+"""An id is used once, and one receiving group gets it."""
+
+import itertools
+
+import pytest
+
+import kvferry as kf
+from tests.transfer.rig import done, failed, move, pending, until
+
+
+def test_an_id_sent_twice_raises_and_harms_nothing(pair):
+    sender, receiver = pair()
+    out = sender.send("r")
+    with pytest.raises(ValueError, match="already sent"):
+        sender.send("r")
+    done(receiver.receive("r", sender), out)
+    with pytest.raises(kf.UsageError, match="already sent"):
+        sender.send("r")
+
+
+@pytest.mark.parametrize("request_id", ["", "x" * 513, "a\nb", 7, None])
+def test_a_bad_id_raises(rank, request_id):
+    with pytest.raises(kf.UsageError, match="an id is a string"):
+        rank().send(request_id, fill=False)
+
+
+def test_a_local_duplicate_fails_alone(pair):
+    sender, receiver = pair()
+    inc = receiver.receive("r", sender)
+    failed(receiver.receive("r", sender, [6, 7]), kf.OfferTakenError)
+    done(sender.send("r"), inc)
+    failed(receiver.receive("r", sender, [6, 7]), kf.OfferTakenError)
+    assert receiver.holds("r") and receiver.clean_outside()
+
+
+def test_two_senders_may_use_one_id(pair, rank):
+    (one, other), receiver = pair(), rank()
+    outs = [one.send("r", [0]), other.send("r")]
+    done(receiver.receive("r", one, [7]), receiver.receive("r", other), *outs)
+    assert receiver.holds("r") and receiver.holds("r", [7])
+
+
+def test_a_second_claimant_fails_before_during_and_after(rank, backend):
+    sender, first, *rivals = (rank(backend) for _ in range(5))
+    inc = first.receive("r", sender)
+    until(lambda: sender.ferry.receivers_waiting("r"))
+    failed(rivals[0].receive("r", sender), kf.OfferTakenError)
+    out = sender.send("r", streaming=True)
+    failed(rivals[1].receive("r", sender), kf.OfferTakenError)
+    out.advance(layers=2)
+    done(inc, out)
+    failed(rivals[2].receive("r", sender), kf.OfferTakenError)
+    assert first.holds("r") and all(rival.clean() for rival in rivals)
+
+
+def test_a_hold_claims_the_offer_and_a_rivals_decline_does_not_end_it(rank):
+    sender, holder, rival, decliner = (rank() for _ in range(4))
+    out = sender.send("r")
+    holder.ferry.hold("r", sender.address)
+    until(lambda: "holds" in sender.waiting_for("r"))
+    failed(rival.receive("r", sender), kf.OfferTakenError)
+    move(sender, decliner, "before")
+    decliner.ferry.decline("r", sender.address)
+    move(sender, decliner, "after")
+    pending(out)
+    sender.fill("r")
+    done(holder.receive("r", sender), out)
+    assert holder.holds("r")
+
+
+@pytest.mark.parametrize("attention_dp", [False, True])
+def test_of_two_instances_that_race_for_several_ranks_exactly_one_wins(instance, backend, attention_dp):
+    senders = instance(backend, attention_dp=attention_dp)
+    claimants = [instance(backend), instance(backend)]
+    for number, order in enumerate(itertools.permutations(range(4))):
+        request, holders = f"r{number}", senders[1:] if attention_dp else senders
+        outs = [rank.send(request) for rank in holders] if number % 2 else []
+        incs = {n: claimants[n // 2][n % 2].receive(request, senders[n % 2]) for n in order}
+        outs = outs or [rank.send(request) for rank in holders]
+        done(*outs)
+        winner = 0 if incs[0].wait(30) is kf.Status.DONE else 1
+        done(incs[2 * winner], incs[2 * winner + 1])
+        assert all(rank.holds(request) for rank in claimants[winner])
+        for n in (2 - 2 * winner, 3 - 2 * winner):
+            failed(incs[n], kf.OfferTakenError)
+    until(lambda: all(rank.idle() for rank in senders))
+
+
+def test_claimants_that_reach_the_ranks_in_opposite_orders_do_not_split_the_request(instance, rank, tap):
+    senders, first, second = instance(), rank(), rank()
+    move(senders, first, "a")
+    move(senders, second, "b")
+    outs, asks = [sender.send("r") for sender in senders], itertools.count()
+    tap.rule = lambda message, _: type(message).__name__ == "Ask" and next(asks) in (0, 3)
+    loser = first.receive("r", senders[0])  # reaches only rank 1
+    until(lambda: "commit" in senders[1].waiting_for("r"))
+    winner = second.receive("r", senders[0])  # reaches only rank 0
+    until(lambda: "commit" in senders[0].waiting_for("r"))
+    tap.release()
+    done(winner, *outs)
+    failed(loser, kf.OfferTakenError)
+    assert second.holds("r")
+
+
+def test_two_dp_groups_of_one_receiver_are_rivals(rank, instance):
+    sender, (first, second) = rank(), instance(attention_dp=True)
+    move(sender, second, "r")
+    failed(first.receive("r", sender), kf.OfferTakenError)
