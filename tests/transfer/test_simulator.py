@@ -21,17 +21,15 @@ def test_a_seed_repeats_its_schedule():
 
 
 class SkipsTheCommit(Receiver):
-    def _advance(self, inc, now):
-        for leg in inc.legs.values():
-            leg.unconfirmed = False
-        super()._advance(inc, now)
+    def _commit(self, inc, sender, leg):
+        leg.unconfirmed = False
+        super()._commit(inc, sender, leg)
 
 
 class CommitsBeforeItsReadsEnd(Receiver):
-    def _advance(self, inc, now):
-        for leg in inc.legs.values():
-            leg.reads = 0
-        super()._advance(inc, now)
+    def _commit(self, inc, sender, leg):
+        leg.reads = 0
+        super()._commit(inc, sender, leg)
 
 
 class AsksBeforeItsStreamHasPassed(Receiver):

@@ -43,6 +43,8 @@ class ShmBackend(Backend):
         peer = msgspec.msgpack.decode(greeting, type=_Greeting)
         if peer.machine != machine():
             raise BackendError("the peer is on another machine")
+        if route == "pool" and self.context.table.device is not None:
+            raise BackendError("the sender's pool is on a GPU")
         ring = None if route == "pool" else self.context.ring("send")
         segments = _segments([(ring.address, ring.nbytes)] if ring else self.context.table.layout.spans())
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as courier:

@@ -67,6 +67,11 @@ class Channel:
             self._flushing = True
             self._reactor.soon(self._flush)
 
+    def hurry(self) -> None:
+        """Write now, unless more messages wait to be handled: their answers can then share one write."""
+        if not self._inbox:
+            self._write()
+
     def tick(self, now: float) -> None:
         if now - self.heard_at > max(self._heartbeat_s - TICK_S, self._heartbeat_s / 2):
             self.close(PeerLostError(f"{self.name} is frozen or cut off: silent for {self._heartbeat_s:g} s"))
@@ -161,6 +166,11 @@ class Channel:
 
     def _flush(self) -> None:
         self._flushing = False
+        self._write()
+        if len(self._outbox) > _MAX_BACKLOG:
+            self.close(PeerLostError(f"{self.name} does not read its messages"))
+
+    def _write(self) -> None:
         if self.closed or self._handshake or not self._socket or not self._outbox:
             return
         try:
@@ -171,9 +181,6 @@ class Channel:
             log.debug("cannot write to %s: %s", self.name, error)
             self._outbox.clear()
             self._mute = True  # no message may follow one that was lost
-        if len(self._outbox) > _MAX_BACKLOG:
-            self.close(PeerLostError(f"{self.name} does not read its messages"))
-            return
         self._told_at = time.monotonic()
         if self._blocked != bool(self._outbox):
             self._blocked = not self._blocked

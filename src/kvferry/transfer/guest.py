@@ -19,6 +19,7 @@ from kvferry.transfer.messages import (
     Commit,
     Failed,
     Fault,
+    Held,
     Open,
     Opened,
     Profile,
@@ -58,6 +59,8 @@ class Guest:
 
     def tell(self, message: Message) -> None:
         self._channel.tell(message)
+        if type(message) is Held:  # the receiver waits for nothing else
+            self._channel.hurry()
 
     def drop(self, request: str) -> None:
         if self._packer:

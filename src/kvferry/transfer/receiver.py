@@ -1,6 +1,7 @@
 """The receiver's state machine. Events and time come in, actions go out; there is no I/O here.
 
-Its one rule of safety: DONE needs every sender's last offer, every read ended, and then `Held` from each one it read.
+Its one rule of safety: DONE needs `Held` from each sender that it read, in answer to a commit that followed every
+sender's last offer and the end of its reads from that one.
 """
 
 import itertools
@@ -45,6 +46,7 @@ class Leg:
     route: Route
     final: bool = False
     reads: int = 0
+    committed: bool = False
     unconfirmed: bool = False  # it was read from, and has not said `Held`
 
 
@@ -59,7 +61,8 @@ class Incoming:
     routed: set[int] = field(default_factory=set)
     broken: dict[int, KVFerryError] = field(default_factory=dict)
     route: Route | None = None  # of the group that holds the request, once known
-    committed: bool = False
+    offering: int = 0  # legs of that route whose last offer has not come
+    unsettled: int = 0  # and those that are uncommitted or unconfirmed
     ended: bool = False
     farewell: Abort | None = None  # once it has failed, for the senders that are not among its legs
 
@@ -146,10 +149,17 @@ class Receiver:
         leg.final = offer.stock.ready is None
         leg.reads += started
         leg.unconfirmed |= started > 0
+        inc.offering -= leg.final
+        if not inc.offering:
+            for other, other_leg in inc.legs.items():
+                self._commit(inc, other, other_leg)
         self._advance(inc, now)
 
     def read_ended(self, inc: Incoming, sender: Sending, now: float) -> None:
-        inc.legs[sender].reads -= 1
+        leg = inc.legs[sender]
+        leg.reads -= 1
+        if not inc.offering:
+            self._commit(inc, sender, leg)
         self._advance(inc, now)
 
     def progressed(self, inc: Incoming, now: float) -> None:
@@ -157,8 +167,9 @@ class Receiver:
         self._to_renew[inc] = None
 
     def held(self, sender: Sending, serial: int, now: float) -> None:
-        if (inc := self._by_serial.get(serial)) and inc.committed and (leg := inc.legs.get(sender)):
+        if (inc := self._by_serial.get(serial)) and (leg := inc.legs.get(sender)) and leg.committed and leg.unconfirmed:
             leg.unconfirmed = False
+            inc.unsettled -= 1
             self._advance(inc, now)
 
     def failed(self, sender: Sending, failed: Failed, now: float) -> None:
@@ -198,7 +209,8 @@ class Receiver:
         if silent := [sender.name for sender, leg in inc.legs.items() if not leg.final]:
             lost = "".join(f"; DP group {group} is out: {error}" for group, error in inc.broken.items())
             return f"the last offer of {', '.join(silent[:4])}{lost}"
-        return "its copies" if not inc.committed else "the senders to confirm that they still held the blocks"
+        reading = any(leg.reads for leg in inc.legs.values())
+        return "its copies" if reading else "the senders to confirm that they still held the blocks"
 
     def _renew(self, now: float) -> None:
         ids: dict[Sending, list[str]] = defaultdict(list)
@@ -212,7 +224,7 @@ class Receiver:
     @staticmethod
     def _depends_on(inc: Incoming, sender: Sending) -> bool:
         leg = inc.legs.get(sender)
-        return leg is not None and (leg.unconfirmed or not inc.committed)
+        return leg is not None and (leg.unconfirmed or not leg.committed)
 
     def _break(self, inc: Incoming, route: Route, error: KVFerryError, now: float) -> None:
         inc.broken.setdefault(route.group, error)
@@ -231,19 +243,22 @@ class Receiver:
             for sender in [sender for sender, leg in inc.legs.items() if leg.route is not route]:
                 del inc.legs[sender]
                 sender.tell(Withdraw(inc.key[1]))
+        inc.offering = inc.unsettled = len(inc.legs)
         if route.group in inc.broken:
             raise inc.broken[route.group]
 
+    def _commit(self, inc: Incoming, sender: Sending, leg: Leg) -> None:
+        """Each leg as soon as its own reads have ended, so that its round trip overlaps the others' copies."""
+        if not leg.reads:
+            leg.committed = True
+            inc.unsettled -= not leg.unconfirmed
+            sender.tell(Commit(inc.key[1], inc.serial, leg.unconfirmed, self._actions.report(inc, sender)))
+
     def _advance(self, inc: Incoming, now: float) -> None:
-        legs = inc.legs
-        if not inc.committed and all(leg.final and not leg.reads for leg in legs.values()):
-            inc.committed = True
-            for sender, leg in legs.items():
-                sender.tell(Commit(inc.key[1], inc.serial, leg.unconfirmed, self._actions.report(inc, sender)))
-        if inc.committed and not any(leg.unconfirmed for leg in legs.values()):
-            self._end(inc, None, now)
-        else:
+        if inc.unsettled:
             self.progressed(inc, now)
+        else:
+            self._end(inc, None, now)
 
     def _end(self, inc: Incoming, error: KVFerryError | None, now: float) -> None:
         inc.ended = True

@@ -126,11 +126,11 @@ class Sender:
         ask = out.asks.get(reader) if out else None
         if not out or not ask or ask.serial != commit.serial or not out.stock or out.stock.ready is not None:
             return  # the reader has been told that the transfer failed, or this is a duplicate
+        if commit.confirm:
+            reader.tell(Held(commit.serial))
         self._award(out, reader.claimant)
         self._remove(out, reader)
         out.reports[reader.rank] = commit.report
-        if commit.confirm:
-            reader.tell(Held(commit.serial))
         if len(out.reports) >= reader.group_size:
             self._end(out, None, now)
         else:
