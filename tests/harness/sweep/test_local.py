@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 
@@ -135,6 +136,15 @@ def test_the_starter_config_tells_real_transports_apart(tmp_path):
     assert results["NIXL", "all"]["selected_transport"] == "cma"
     assert results["NIXL", "tcp"]["selected_transport"].startswith("tcp")
     assert "TCP fallback" in results["NIXL", "tcp"]["flags"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("ucxx"), reason="needs UCXX")
+def test_ucxx_transports(tmp_path):
+    write_config(tmp_path, ["UCX"], [1024], {"all": {"UCX_TLS": "all"}, "tcp": {"UCX_TLS": "tcp"}})
+    done = sweep(tmp_path, **LOOPBACK)
+    assert done.returncode == 0, done.stdout
+    assert [row["selected_transport"] for row in rows(tmp_path / "out").values()] == ["cma", "tcp"]
 
 
 @pytest.mark.gpu

@@ -61,7 +61,6 @@ def test_the_size_picks_the_row():
 def test_only_the_payloads_table_counts():
     noise = (
         table("active message by ucp_am_send* from cuda/GPU0", "0..inf | zero-copy | tcp/eth0")
-        + table("tagged message by ucp_tag_send* from host memory", "0..inf | rendezvous | tcp/eth0")
         + table("fetching atomic by ucp_atomic_op* from host memory", "0..inf | software emulation | tcp/eth0")
         + table(CUDA_READ, "0..inf | zero-copy | cuda_copy/cuda", endpoint="agent self")
     )
@@ -80,3 +79,11 @@ def test_interleaved_writers_and_a_cut_log():
     log = "".join(f"{a}\nINFO a | b\n{b}\n" for a, b in zip(first.splitlines(), second.splitlines(), strict=True))
     assert names(log) == ["cma"]
     assert {tuple(names(log[:cut])) for cut in range(len(log))} == {(), ("cma",)}
+
+
+def test_tagged_messages():
+    rows = "0..8191 | eager short | tcp/lo", "8K..inf | (?) rendezvous zero-copy read from remote | cma/memory"
+    log = table("tagged message by ucp_tag_send* from host memory", *rows, one_line=True)
+    log += table("tagged message by ucp_tag_send*(fast-completion) from host memory", "0..inf | eager | tcp/lo")
+    log += table("tagged message by ucp_tag_send* from cuda/GPU0", "0..inf | rendezvous | cuda_ipc/cuda")
+    assert (names(log), names(log, nbytes=100), names(log, "cuda")) == (["cma"], ["tcp"], ["cuda_ipc"])

@@ -1,6 +1,8 @@
 import json
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -167,3 +169,10 @@ def test_ucx_variables_take_no_credit_for_a_backend_without_ucx(tmp_path):
     report(store.root)
     assert [(b["best_sweep"], b["within_noise_of"]) for b in best(store.root)] == [("fast", []), ("slow", ["fast"])]
     assert re.findall("(?m)^export.*", (store.root / "best.env").read_text()) == ["export UCX_TLS=all"]
+
+
+def test_results_of_format_1_still_report_and_resume(tmp_path):
+    root = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "out")
+    assert report(root)
+    assert rows(root)["TCP", "plain"]["num_samples"] == 3
+    assert load_sweep(write_config(tmp_path), local=True).plan.conflicts(Store(root).plan()) == []

@@ -10,6 +10,8 @@ from msgspec import Meta, Struct
 from kvferry.harness.sweep.plan import EnvironmentSet
 
 Status = Literal["PASS", "NO_DATA", "TRANSFER_ERROR", "TIMEOUT", "MISMATCH"]
+UCX_INITIATORS = {"nixl": "generation", "ucx": "context"}
+"""The backends that run over UCX, each with the side that starts an operation, and so logs its protocol."""
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -42,7 +44,7 @@ class Cell(Struct, frozen=True):
     memory: str = ""
     """`host` or `cuda`, on the generation side."""
     logs: tuple[str, ...] = ()
-    """The names of the generation ranks' logs."""
+    """The names of the logs that tell UCX's transport."""
 
     @property
     def key(self) -> tuple[str, str, int]:

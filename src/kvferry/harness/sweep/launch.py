@@ -5,7 +5,7 @@ import secrets
 import time
 from itertools import count
 
-from kvferry.harness.sweep.cell import Cell, Sample, Status, worst
+from kvferry.harness.sweep.cell import UCX_INITIATORS, Cell, Sample, Status, worst
 from kvferry.harness.sweep.crew import Crew, Rank
 from kvferry.harness.sweep.interrupt import TICK_S, Interrupt
 from kvferry.harness.sweep.messages import Command, Join, Move, Prepare, Reply, Start, Verify
@@ -81,7 +81,7 @@ class Launch:
         more = f" (and {len(reasons) - 1} more in the logs)" * (len(reasons) > 1)
         reason = reasons[0] + more if reasons else "" if samples else "a request of this length holds no bytes"
         memory = self.devices.get(self._receivers[0], "").partition(":")[0].replace("cpu", "host")
-        logs = tuple(map(self._crew.log_name, self._receivers))
+        logs = tuple(self._crew.log_name(rank) for rank in self._ranks if rank[0] == UCX_INITIATORS.get(used))
         return Cell(self._set, self._backend, length, status, reason, tuple(samples), used, memory, logs)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ _LINE = re.compile(r"(?:\[(?P<writer>[^\[\]]*:[^\[\]]*)\]\s*)?\|(?P<columns>.*)\
 _RANGE = re.compile(r"(?:\d+[KMGT]?\.\.)?(?:(?P<number>\d+)(?P<unit>[KMGT]?)|inf)")
 _LANE = re.compile(r"(?<![\w/:.-])([a-z]\w*)/")
 _READS = ("ucp_get", "rendezvous data fetch")
-_WRITES = ("ucp_put", "rendezvous data send")
+_WRITES = ("ucp_put", "rendezvous data send", "tagged message by ucp_tag_send* from")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def chosen(tables: Iterable[Table], memory: str, nbytes: int) -> list[Protocol]:
 
     UCX also prints tables for control messages, for a process's path to itself, and for the small writes that it
     prepares on every new endpoint. So of the tables towards a peer, those for the pool's kind of memory beat others
-    (staging may lie elsewhere), and then reads beat writes: a receiver reads.
+    (staging may lie elsewhere), and then reads beat sends: NIXL reads, and only UCXX sends tagged messages.
     """
 
     def weight(table: Table) -> tuple[bool, bool]:

@@ -7,12 +7,11 @@ from functools import cache
 from pathlib import Path
 
 from kvferry.errors import UsageError
-from kvferry.harness.sweep.cell import Cell, Status, worst
+from kvferry.harness.sweep.cell import UCX_INITIATORS, Cell, Status, worst
 from kvferry.harness.sweep.plan import EnvironmentSet, Plan
 from kvferry.harness.sweep.protocols import Table, chosen, read_tables
 from kvferry.harness.sweep.store import Store
 
-UCX_BACKENDS = ("nixl", "ucx")
 LEAST_LEAD = 0.05
 """Two launches of the same settings differ by more than one launch's samples show, so a smaller lead is noise."""
 
@@ -45,7 +44,7 @@ class Series:
 
     @property
     def over_ucx(self) -> bool:
-        return self.longest.cell.used in UCX_BACKENDS
+        return self.longest.cell.used in UCX_INITIATORS
 
     @property
     def effective(self) -> dict[str, str]:
@@ -115,7 +114,7 @@ def summarize(root: Path) -> Summary:
         cell = cells.get((chosen.name, backend, length)) or Cell(
             chosen, backend, length, "NO_DATA", "cells.jsonl has no record of it"
         )
-        if cell.used not in UCX_BACKENDS:
+        if cell.used not in UCX_INITIATORS:
             return Point(cell, cell.used, ("TCP fallback",) if (backend, cell.used) == ("auto", "tcp") else ())
         return _attribute(cell, [table for name in cell.logs for table in tables(name)])
 
