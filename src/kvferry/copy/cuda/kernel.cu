@@ -5,7 +5,7 @@
 typedef long long i64;
 typedef unsigned long long u64;
 
-#define THREADS 1024
+#define THREADS 512
 #define UNROLL 8  // loads that a thread keeps in flight
 #define MAX_LOOPS 6
 #define ALL_LANES 0xffffffffu

@@ -9,7 +9,7 @@ from cuda.bindings import nvrtc
 from kvferry.copy.cuda.driver import call, cu, device
 from kvferry.errors import BackendError
 
-THREADS = 1024
+THREADS = 512
 
 
 @cache
