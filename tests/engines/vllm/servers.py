@@ -95,7 +95,8 @@ class Service:
 
     def healthy(self):
         if self._exited():
-            raise RuntimeError(f"the server exited. {self.log} ends:\n{self.log.read_text()[-4000:]}")
+            errors = "\n".join(re.findall(r".*Error: .*", self.log.read_text()))
+            raise RuntimeError(f"the server exited. From {self.log}:\n{errors}")
         try:
             return self.call("/health")[0] == 200
         except OSError:

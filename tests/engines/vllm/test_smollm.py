@@ -80,7 +80,7 @@ def test_one_pair(pair, aggregated):
     prefill, decode = pair
     assert prefill.metric("kvferry_transfers_total", kind="send", outcome="done") == len(PROMPTS)
     assert decode.metric("kvferry_receive_seconds_count") == len(PROMPTS)
-    assert decode.metric("kvferry_received_bytes_total", backend="shm") >= decode.external_hits() * 46080
+    assert decode.metric("kvferry_received_bytes_total", transport="shared memory") >= decode.external_hits() * 46080
 
 
 def test_a_prefix_hit_loads_only_the_rest(pair):

@@ -22,12 +22,16 @@ MLA = {"first_k_dense_replace": 2, "q_lora_rank": 64, "kv_lora_rank": 512, "num_
 MAMBA = {"head_dim": 32, "mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
 MAMBA |= {"mamba_n_groups": 1, "mamba_chunk_size": 32}
 WINDOW = {"head_dim": 32, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
-WINDOW |= {"use_sliding_window": True, "max_window_layers": 0}
+TP2 = "--tensor-parallel-size=2"
+# Two faults of vLLM 0.32's CPU kernels, with or without a connector: RoPE takes the wrong stride for MLA's query,
+# and the Mamba scan cannot checkpoint inside a chunk of more than one block.
+TORCH_OPS = '--compilation-config={"custom_ops":["none"]}'
+CHUNKS = "--block-size={0} --max-num-batched-tokens={0}"
 # The model, the flags of the two servers, the second one's failure policy, and the tokens left to decode.
 CASES = {
-    "mla": ("deepseek_v3", MLA, "", "--tensor-parallel-size=2", "fail", 0),
-    "mamba": ("falcon_h1", MAMBA, "--block-size=32", "--block-size=64 --tensor-parallel-size=2", "recompute", 1),
-    "window": ("qwen3", WINDOW, "--block-size=32", "--block-size=64", "fail", 1),
+    "mla": ("deepseek_v3", MLA, TORCH_OPS, f"{TORCH_OPS} {TP2}", "fail", 0),
+    "mamba": ("falcon_h1", MAMBA, CHUNKS.format(32), f"{CHUNKS.format(64)} {TP2}", "recompute", 1),
+    "window": ("llama", WINDOW, "--block-size=32", "--block-size=64", "fail", 1),
 }
 
 

@@ -27,7 +27,7 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         super().__init__(*args)
         labels, counter, histogram = self._labelnames, self._counter_cls, self._histogram_cls
         self._ended = counter("vllm:kvferry_transfers", "Transfers ended on a rank.", [*labels, "kind", "outcome"])
-        self._bytes = counter("vllm:kvferry_received_bytes", "Bytes of completed loads.", [*labels, "backend"])
+        self._bytes = counter("vllm:kvferry_received_bytes", "Bytes of completed loads.", [*labels, "transport"])
         self._seconds = histogram("vllm:kvferry_receive_seconds", "A rank's time to load.", labels, buckets=_BUCKETS_S)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
@@ -35,5 +35,5 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         for record in transfer_stats_data["records"]:
             self._ended.labels(*engine, record["kind"], record["outcome"]).inc()
             if (record["kind"], record["outcome"]) == ("receive", "done"):
-                self._bytes.labels(*engine, record["backend"]).inc(record["nbytes"])
+                self._bytes.labels(*engine, record["via"]).inc(record["nbytes"])
                 self._seconds.labels(*engine).observe(record["s"])

@@ -58,7 +58,7 @@ class Worker:
             if transfer.skipped and transfer.kind == "receive":
                 logger.warning("Prefill has no draft layers, so request %s will accept fewer drafts", request)
             if transfer.status is Status.DONE:
-                self._end(request, transfer.kind, "done", backend=stats.backend, nbytes=stats.nbytes, s=stats.total_s)
+                self._end(request, transfer.kind, "done", via=stats.transport, nbytes=stats.nbytes, s=stats.total_s)
             elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
                 self._end(request, "send", "declined")
             elif transfer.status is Status.CANCELLED:
