@@ -21,9 +21,9 @@ CONFIG = {
     "dtype": "float32",
     "max_seq_len": 1024,
     "max_batch_size": 8,
-    "cuda_graph_config": None,
 }
 ENGINE = ["--engine", "vllm", "--", "--gpu-memory-utilization=0.05", f"--kv-cache-memory-bytes={256 << 20}"]
+EAGER = {"cuda_graph_config": None}
 PROMPTS = varied_prompts(5)
 
 
@@ -43,30 +43,30 @@ def expected():
     )
 
 
-def check(service, expected, vllm_decodes=True):
+def check(service, expected):
     texts, prompt_tokens = expected
     assert [service.complete(prompt, 8) for prompt in PROMPTS] == texts
-    if vllm_decodes:  # it would give the same text after a prefill of its own
-        hits = "vllm:external_prefix_cache_hits_total"
-        eventually(lambda: service.worker_metric(hits, "generation") >= prompt_tokens - len(PROMPTS))
+    hits = "vllm:external_prefix_cache_hits_total"  # decode would give the same text after a prefill of its own
+    eventually(lambda: service.worker_metric(hits, "generation") >= prompt_tokens - len(PROMPTS))
 
 
 def test_vllm_with_pipeline_parallelism_on_context(expected, environment, tmp_path):
-    path = write(tmp_path, CONFIG | {"context_servers": {"pipeline_parallel_size": 2}, "generation_servers": {}})
-    with serve("-c", path, *ENGINE, key="a test key", start_s=800, env=environment) as service:
+    # On a CPU, vLLM 0.32 runs a pipeline only after a warm-up that --enforce-eager skips. Tracing alone is quickest.
+    traced = '--compilation-config={"mode": 2, "backend": "eager"}'
+    context = {"pipeline_parallel_size": 2, "enable_chunked_prefill": True, "max_num_tokens": 32}
+    path = write(tmp_path, CONFIG | {"context_servers": context, "generation_servers": EAGER})
+    with serve("-c", path, *ENGINE, traced, key="a test key", start_s=800, env=environment) as service:
         check(service, expected)
         assert service.complete(PROMPTS[0], 1) == expected[0][0][:1]
         eventually(lambda: not service.worker_metric("vllm:kv_cache_usage_perc"))
 
 
 def test_a_transformers_prefill_feeds_a_vllm_decode(expected, environment, tmp_path):
-    def attached(context, generation):
-        sections = {"context_servers": {"urls": [urls[context]]}, "generation_servers": {"urls": [urls[generation]]}}
-        return write(tmp_path, CONFIG | sections)
-
     with ExitStack() as stack:
-        urls = ["{}:{}".format(*stack.enter_context(bind("127.0.0.1", 0)).getsockname()) for _ in range(2)]
-        path = attached(0, 1)
+        first, second = (
+            {"urls": ["{}:{}".format(*stack.enter_context(bind("127.0.0.1", 0)).getsockname())]} for _ in "12"
+        )
+        path = write(tmp_path, CONFIG | EAGER | {"context_servers": first, "generation_servers": second})
         stack.enter_context(running([*COMMAND, "-c", path, "--role", "context"], env=environment))
         stack.enter_context(running([*COMMAND, "-c", path, "--role", "generation", *ENGINE], env=environment))
         with serve("-c", path, "--attach", start_s=800) as service:

@@ -17,7 +17,7 @@ from kvferry.serve.link import Link, WorkerError
 from kvferry.serve.reply import Reply
 
 log = logging.getLogger(__name__)
-_INLINE_CHARACTERS = 2000
+_INLINE_CHARACTERS = 10_000
 """Longer prompts are tokenized in a thread, so that they do not hold up other requests' streams."""
 
 
