@@ -40,7 +40,7 @@ class Outgoing:
     asks: dict[Reader, Ask] = field(default_factory=dict)  # of ranks that have yet to commit
     reports: dict[int, Report] = field(default_factory=dict)  # of those that have
     winner: Hashable = None
-    fault: Fault | None = None  # of a claimant that gave up while a rival was still in the running
+    faults: dict[Hashable, Fault] | None = None  # of claimants that gave up while a rival was still in the running
 
 
 class _Outcome(NamedTuple):
@@ -100,6 +100,8 @@ class Sender:
         out = self._entry(ask.id)
         if out.winner not in (None, reader.claimant) or reader.rank in out.reports:
             reader.tell(Failed(ask.serial, _taken(ask.id)))
+        elif out.faults and reader.claimant in out.faults:
+            reader.tell(Failed(ask.serial, out.faults[reader.claimant]))
         elif reader not in out.asks and self._asked[reader] >= self._limit:
             reader.tell(
                 Failed(ask.serial, Fault.of(BusyError(f"the sender's max_transfers, {self._limit}, is reached")))
@@ -141,7 +143,7 @@ class Sender:
             return
         out = self._entry(abort.id)
         if out.winner in (None, reader.claimant):
-            out.fault = abort.fault
+            out.faults = {reader.claimant: abort.fault} | (out.faults or {})
             for sibling in [other for other in out.asks if other.claimant == reader.claimant]:
                 self._refuse(out, sibling, abort.fault)
             self._settle(out, now)
@@ -200,7 +202,7 @@ class Sender:
 
     def _award(self, out: Outgoing, claimant: Hashable) -> None:
         if out.winner is None:
-            out.winner, out.fault = claimant, None
+            out.winner, out.faults = claimant, None
             for rival in [reader for reader in out.asks if reader.claimant != claimant]:
                 self._refuse(out, rival, _taken(out.id))
 
@@ -208,8 +210,8 @@ class Sender:
         """After a claimant has left."""
         if out.asks:
             return
-        if out.fault:
-            self._end(out, out.fault, now)
+        if out.faults:
+            self._end(out, next(iter(out.faults.values())), now)
         elif not out.posted:
             del self.live[out.id]
         elif not out.reports:
