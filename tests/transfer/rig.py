@@ -20,12 +20,13 @@ class Rank:
     """Backend "staged" is shm with a pool of ordinary memory. A block takes 128 * dim bytes over all heads."""
 
     def __init__(self, backend="shm", topology=None, rank=0, leader=None, slots=8, dim=8, model="m", **config):
+        shareable = config.pop("shareable", backend != "staged")
         topology = topology or kf.Topology()
         ways = topology.tp // topology.dp
         first, heads = topology.tp_rank(rank) % ways * HEADS // ways, HEADS // ways
         words = np.arange(slots * LAYERS * BLOCK * HEADS * dim, dtype=np.uint32)
         self._words = words.reshape(slots, LAYERS, BLOCK, HEADS, dim)[:, :, :, first : first + heads].swapaxes(0, 1)
-        memory = np.empty(self._words.nbytes, np.uint8) if backend == "staged" else kf.allocate(self._words.nbytes)
+        memory = kf.allocate(self._words.nbytes) if shareable else np.empty(self._words.nbytes, np.uint8)
         self.pool = memory.view(np.uint32).reshape(self._words.shape)
         self.pool[:] = POISON
         shards = {"head": (first, HEADS)}

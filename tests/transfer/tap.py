@@ -1,4 +1,4 @@
-"""Holds back, drops or repeats the control messages of every rank in this process."""
+"""Holds back, drops, repeats or rewrites the control messages of every rank in this process."""
 
 from kvferry.transfer.channel import Channel
 from kvferry.transfer.messages import Beat, Bye, encode
@@ -6,17 +6,20 @@ from tests.transfer.rig import until
 
 
 class Tap:
-    """Heartbeats always pass, so that each peer looks healthy. `sizes` lists the name and size of all the rest."""
+    """Heartbeats always pass, so that each peer looks healthy. `sizes` lists the name and size of all the rest.
+
+    `rule(message, reactor)` says whether a message starts a dam, and `rewrite(message)` gives those sent in its place.
+    """
 
     def __init__(self, monkeypatch):
         self._tell, self._held, self.rule = Channel.tell, {}, lambda message, sender: False
-        self.copies = lambda message: 1
+        self.rewrite = lambda message: [message]
         self.sizes = []
         monkeypatch.setattr(Channel, "tell", lambda channel, message: self._pass(channel, message))
 
     def dam(self, name, of=None):
-        """The next message with this name (from rank `of`) waits, with all that follow it on its connection."""
-        self.rule = lambda message, sender: type(message).__name__ == name and (not of or sender is of.ferry._reactor)
+        """Each message with this name (from the Transceiver `of`) waits, with all that follow it on its connection."""
+        self.rule = lambda message, sender: type(message).__name__ == name and (not of or sender is of._reactor)
 
     def caught(self, count=1):
         until(lambda: len(self._held) >= count)
@@ -39,5 +42,5 @@ class Tap:
         if channel in self._held or self.rule(message, channel._reactor):
             self._held.setdefault(channel, []).append(message)
         else:
-            for _ in range(self.copies(message)):
-                self._tell(channel, message)
+            for each in self.rewrite(message):
+                self._tell(channel, each)

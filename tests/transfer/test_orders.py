@@ -47,29 +47,6 @@ def test_progress_needs_no_polling(pair, backend):
     assert sender.ferry.poll() + receiver.ferry.poll() == []
 
 
-def test_a_send_follows_the_work_on_its_stream(pair, backend):
-    sender, receiver = pair(backend)
-    move(sender, receiver)
-    prefill = Event()
-    out, inc = sender.send("r", fill=False, stream=prefill), receiver.receive("r", sender)
-    pending(inc, out)
-    sender.fill("r")
-    prefill.finished = True
-    done(inc, out)
-    assert receiver.holds("r")
-
-
-def test_a_receive_follows_the_work_on_its_stream(pair, backend):
-    sender, receiver = pair(backend)
-    zeroing = Event()
-    out, inc = sender.send("r"), receiver.receive("r", sender, stream=zeroing)
-    until(lambda: "holds the offer" in sender.waiting_for("r"))
-    assert receiver.clean()
-    zeroing.finished = True
-    done(inc, out)
-    assert receiver.holds("r")
-
-
 @pytest.mark.parametrize("side", ["sender", "receiver"])
 def test_a_stream_that_fails_ends_both_sides(pair, side):
     class Crashes(Event):

@@ -16,6 +16,10 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert {name for name, count in counts.items() if count > 100} >= faults | outcomes
 
 
+def test_a_claimant_that_has_given_up_cannot_win_through_its_slower_rank():
+    assert simulate([30463, 166567])["PeerCancelledError"]
+
+
 def test_a_seed_repeats_its_schedule():
     assert simulate(range(100)) == simulate(range(100)) != simulate(range(100, 200))
 

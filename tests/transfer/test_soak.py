@@ -1,0 +1,33 @@
+import pytest
+
+from tests.transfer.rig import done, until
+from tests.transfer.soak.supervisor import Supervisor
+from tests.transfer.soak.worker import Job, Worker
+
+
+@pytest.mark.parametrize(("requests", "every"), [(1000, 300), pytest.param(6000, 550, marks=pytest.mark.slow)])
+def test_a_short_soak(requests, every):
+    supervisor = Supervisor(seed=1)
+    supervisor.run(requests, every)
+    assert supervisor.faults["kill"] and supervisor.faults["long freeze"]
+    assert supervisor.outcomes["receive", "DONE"] > requests / 2
+    assert supervisor.outcomes["receive", "CANCELLED"] and supervisor.outcomes["send", "CANCELLED"]
+
+
+def test_the_soak_notices_a_wrong_byte(pair):
+    sender, receiver = pair()
+    worker = Worker(receiver)
+    worker.begin(Job("r", 2, sender.address))
+    sender.fill("r")
+    sender.pool[1, 1, 3, 3, 7] ^= 1
+    done(sender.send("r", fill=False))
+    with pytest.raises(AssertionError, match="wrong byte"):
+        until(worker.step)
+
+
+def test_the_soak_notices_a_late_write(pair):
+    sender, receiver = pair()
+    worker = Worker(receiver)
+    receiver.pool[0, worker.free[-1], 0, 0, 0] = 0
+    with pytest.raises(AssertionError, match="written after"):
+        worker.begin(Job("r", 1, sender.address))
