@@ -33,7 +33,7 @@ def ceiling(rig: Rig, backend: str, nbytes: int) -> tuple[str, Callable[[], floa
     if settings.on_gpu:
         return "device-copy", lambda: rig.receiver.call(_device_copy, settings.device, nbytes)
     threads = settings.config.copy_threads or default_threads()
-    return f"memcpy-x{threads}", lambda: rig.receiver.call(_memcpy, nbytes, threads)
+    return f"memcpy-x{threads}", lambda: min(rig.receiver.call(_memcpy, nbytes, n) for n in {1, threads})
 
 
 def _buffer(station: Station, name: str, device: str, nbytes: int) -> Array:

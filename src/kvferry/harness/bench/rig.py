@@ -1,6 +1,7 @@
 """The two processes that a benchmark runs between."""
 
 import itertools
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,9 @@ from kvferry.harness.station import Instance, Outcome, Station, require_done
 from kvferry.harness.worker import Worker
 
 MIB = 2**20
+# glibc bypasses the cache only above a size that a ceiling, once split over threads, can fall below. That would halve
+# the ceiling. No case has a fragment this large, so the transfers do not gain.
+_FAST_MEMCPY = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={8 * MIB}"}
 
 
 @dataclass(frozen=True)
@@ -103,5 +107,5 @@ class Rig:
         if not self._workers:
             self.source = ""
             remote = hosts.connect(self.settings.connect) if self.settings.connect else None
-            self._workers = [Worker("sender", connection=remote), Worker("receiver")]
+            self._workers = [Worker("sender", connection=remote), Worker("receiver", _FAST_MEMCPY | os.environ)]
         return self._workers

@@ -82,7 +82,8 @@ def calls(rig: Rig) -> Iterator[Figure]:
 
 
 def _spread(times_ms: list[float]) -> dict[str, float | str]:
-    return {"p90_ms": float(np.percentile(times_ms, 90)), "max_ms": max(times_ms), "samples": len(times_ms)}
+    p90, p99 = np.percentile(times_ms, (90, 99)).tolist()
+    return {"p90_ms": p90, "p99_ms": p99, "max_ms": max(times_ms), "samples": len(times_ms)}
 
 
 @remote
