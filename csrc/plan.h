@@ -13,6 +13,7 @@
 #endif
 
 #define MAX_LOOPS 6
+#define READ_AHEAD 1024
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 typedef struct {
@@ -32,24 +33,27 @@ static Part read_part(const int64_t *word) {
     return p;
 }
 
-/* Stores that pass the cache by save the read of each destination line. They pay when a copy outgrows the cache. */
-static inline void copy_run(char *dst, const char *src, int64_t size, int streaming) {
+/* The hardware stops reading ahead at each page, and cannot guess where `next`, the following run, lies.
+ * Stores that pass the cache by save the read of each destination line. They pay when a copy outgrows the cache. */
+static inline void copy_run(char *dst, const char *src, int64_t size, const char *next, int streaming) {
 #ifdef __SSE2__
-    int64_t head = -(uintptr_t)dst & 63;
-    if (streaming && size >= (head ? 1024 : 64)) {
-        if (head) memcpy(dst, src, head);
-        for (dst += head, src += head, size -= head; size >= 64; dst += 64, src += 64, size -= 64) {
-            __m128i a = _mm_loadu_si128((const __m128i *)src), b = _mm_loadu_si128((const __m128i *)src + 1);
-            __m128i c = _mm_loadu_si128((const __m128i *)src + 2), d = _mm_loadu_si128((const __m128i *)src + 3);
-            _mm_stream_si128((__m128i *)dst, a);
-            _mm_stream_si128((__m128i *)dst + 1, b);
-            _mm_stream_si128((__m128i *)dst + 2, c);
-            _mm_stream_si128((__m128i *)dst + 3, d);
+    int64_t head = streaming ? -(uintptr_t)dst & 63 : 0, turn = size - MIN(size, READ_AHEAD), at = 0;
+    if (head && size < 1024) streaming = 0;
+    else if (head) memcpy(dst, src, at = head);
+    for (; at + 64 <= size; at += 64) {
+        __builtin_prefetch(at < turn ? src + at + READ_AHEAD : next + at - turn, 0, 2);
+        __m128i line[4];
+        for (int n = 0; n < 4; n++) line[n] = _mm_loadu_si128((const __m128i *)(src + at) + n);
+        for (int n = 0; n < 4; n++) {
+            if (streaming) _mm_stream_si128((__m128i *)(dst + at) + n, line[n]);
+            else _mm_storeu_si128((__m128i *)(dst + at) + n, line[n]);
         }
-        if (!size) return;
     }
-#endif
+    if (at < size) memcpy(dst + at, src + at, size - at);
+#else
+    __builtin_prefetch(next);
     memcpy(dst, src, size);
+#endif
 }
 
 /* A position in a part: a base, a pair and the outer loops. The innermost loop is one row. */
@@ -91,18 +95,17 @@ static void copy_part(const Part *p, int64_t offset, int64_t left, const char *d
         if (column == inner[0]) column = 0, next_row(p, &at);
         left -= moved, within = 0;
 
-        /* The hardware cannot guess where the next row lies, so ask for it while this one is copied. */
-        const char *ahead = left && !dense_src && !column ? row_address(p, &at, 0) : src;
-        if (!whole) copy_run(dst, src, moved, streaming);
+        const char *next = dense_src ? src + moved : left ? row_address(p, &at, 0) + column * src_step : src;
+        if (!whole) copy_run(dst, src, moved, next, streaming);
         else if (run == 1) COPY_WORDS(1);
         else if (run == 2) COPY_WORDS(2);
         else if (run == 4) COPY_WORDS(4);
         else if (run == 8) COPY_WORDS(8);
         else if (run == 16) COPY_WORDS(16);
-        else
-            for (int64_t n = 0; n < whole; n++) {
-                for (int64_t line = 0; line < MIN(run, 1024); line += 64) __builtin_prefetch(ahead + n * src_step + line);
-                copy_run(dst + n * dst_step, src + n * src_step, run, streaming);
+        else /* Short runs read ahead by several, into the next row. */
+            for (int64_t n = 0, lead = MIN(whole, (READ_AHEAD + run - 1) / run); n < whole; n++) {
+                const char *ahead = n + lead < whole ? src + (n + lead) * src_step : next + (n + lead - whole) * src_step;
+                copy_run(dst + n * dst_step, src + n * src_step, run, ahead, streaming);
             }
         if (dense_src) dense_src += moved;
         if (dense_dst) dense_dst += moved;

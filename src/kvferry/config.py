@@ -17,6 +17,7 @@ _WHOLE_NUMBERS = {
     "chunk_mb": (1, 1024),
     "copy_threads": (1, 256),
     "max_sms": (0, 4096),
+    "spin_ms": (0, 50),
 }
 _TEXTS = ("backend", "host", "advertise_host", "key", "planner", "nixl_plugin")
 _FLAGS = ("checksums", "allow_tcp_fallback", "direct", "bounded_replay_on_generation")
@@ -39,6 +40,7 @@ class TransceiverConfig:
     chunk_mb: int | None = None
     copy_threads: int | None = None
     max_sms: int | None = None
+    spin_ms: int | None = None
     checksums: bool = False
     allow_tcp_fallback: bool = True
     direct: bool = False
@@ -61,6 +63,10 @@ class TransceiverConfig:
                     raise UsageError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
             elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise UsageError(f"{name} must be a positive, finite number of seconds, not {value!r}")
+        if self.heartbeat_s < 0.25:
+            raise UsageError(
+                f"heartbeat_s must be at least 0.25, not {self.heartbeat_s}: healthy peers would be dropped"
+            )
         if self.chunk_mb and self.chunk_mb > self.staging_mb:
             raise UsageError(f"chunk_mb ({self.chunk_mb}) does not fit in staging_mb ({self.staging_mb})")
         if _is_wildcard(advertised := self.advertise_host or self.host):

@@ -19,7 +19,6 @@ Done = Callable[[Exception | None], None]
 """Told once that some work has ended, with its error if it failed."""
 
 TICK_S = 0.05
-_SPIN_S = 0.0005 if len(os.sched_getaffinity(0)) > 4 else 0.0  # an answer often comes sooner than a sleeper wakes
 _NAP_SHARE = 1 / 64
 
 
@@ -31,6 +30,8 @@ class Reactor:
     """
 
     def __init__(self) -> None:
+        self.spin_s = 0.0
+        """How long the driver stays awake after an event, without the GIL. A core that has slept answers slowly."""
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._epoll = select.epoll()
@@ -147,7 +148,7 @@ class Reactor:
                 if self._driver is None:
                     break
                 self._changed.wait(min(left, 1.0))
-            self._driver = threading.get_ident()
+            self._driver, self._active_at = threading.get_ident(), time.monotonic()
             self._standby.modify(self._epoll, 0)
         try:
             while not finished() and not self.closed and (left := deadline - time.monotonic()) > 0:
@@ -199,7 +200,9 @@ class Reactor:
                 epoll.poll(0.001, 1)
             elif nap > 0.0001 or not spin:
                 time.sleep(max(nap, 0.00005))
-        elif quiet >= _SPIN_S or not _native.spin(epoll.fileno(), min(limit, _SPIN_S - quiet)):
+        elif quiet < self.spin_s and spin == (self._driver is not None):
+            _native.spin(epoll.fileno(), min(limit, self.spin_s - quiet))
+        else:
             epoll.poll(min(limit, TICK_S), 1)
 
     def _poll_watches(self) -> None:

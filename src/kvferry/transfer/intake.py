@@ -73,7 +73,8 @@ class Intake:
         stats, supply = self.transfer.stats, self._supplies.get(peer) or _Supply()
         link: Link | None = peer.link
         way = (link.backend, link.inlet.transport) if link else (stats.backend, stats.transport)
-        return Report(supply.nbytes, supply.fragments, *way, stats.planner, stats.plan_s, stats.copy_s)
+        copy_s = stats.copy_s + (time.perf_counter() - self._copying_since if self._running else 0.0)
+        return Report(supply.nbytes, supply.fragments, *way, stats.planner, stats.plan_s, copy_s)
 
     def finish(self, error: KVFerryError | None) -> None:
         """A read that cannot be stopped keeps the transfer PENDING until it ends."""

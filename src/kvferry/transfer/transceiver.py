@@ -65,6 +65,7 @@ class Transceiver:
         leader_address = parse(leader) if rank else None
         facts = decode_small(encode_small("facts", {} if facts is None else facts))
         check_table(table, topology)
+        self._spin_s = _spin_s(config, table)
 
         with ExitStack() as undo:
             reactor = self._reactor = Reactor()
@@ -229,6 +230,7 @@ class Transceiver:
     def _transfer(self, request: str, kind: Literal["send", "receive"]) -> Transfer:
         if self._local.ledger.in_flight[kind] >= (limit := self._local.config.max_transfers):
             raise BusyError(f"this rank already has max_transfers ({limit}) {kind}s in flight")
+        self._reactor.spin_s = self._spin_s
         return Transfer(self._reactor, self._checked(request), kind)
 
     def _greet(self, channel: Channel, message: Message) -> Handler:
@@ -246,12 +248,21 @@ class Transceiver:
             self._membership.tick(now)
             self._sending.machine.tick(now)
             self._receiving.tick(now)
+            if not self._local.ledger.in_flight.total():
+                self._reactor.spin_s = 0.0
 
 
 def _own_address(config: TransceiverConfig, port: int, leader: Address | None) -> Address:
     incarnation = secrets.token_hex(8)
     host = (config.advertise_host or config.host).strip("[]")
     return Address(host, port, leader.instance if leader else incarnation, incarnation)
+
+
+def _spin_s(config: TransceiverConfig, table: PageTable) -> float:
+    """Only a GPU copy is so quick that waking a core shows, and only a large machine has a core to spare."""
+    if config.spin_ms is not None:
+        return config.spin_ms / 1000
+    return 0.005 if table.device is not None and len(os.sched_getaffinity(0)) > 4 else 0.0
 
 
 def _check_types(**arguments: tuple[object, type]) -> None:

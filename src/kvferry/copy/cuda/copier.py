@@ -41,7 +41,7 @@ class CudaCopier(Copier):
         self.device = ordinal
         self.reactor, self.gpu, self.function = reactor, device(ordinal), kernel.load(ordinal)
         sms = self.gpu.attribute("MULTIPROCESSOR_COUNT")
-        self.blocks = min(sms, (sms + 1) // 2 if max_sms is None else max_sms or sms)  # one block fills an SM
+        self.blocks = min(sms, sms - sms // 4 if max_sms is None else max_sms or sms)  # one block fills an SM
         with self.gpu:
             self._small, self._large = _Queue(self), _Queue(self)
 
