@@ -33,8 +33,7 @@ class Context:
     def __init__(self, config: TransceiverConfig, table: PageTable, reactor: Reactor, doorway: Doorway) -> None:
         self.config, self.table, self.reactor, self.doorway = config, table, reactor, doorway
         self.copier = _copier(config, table, reactor)
-        usual = min(_HOST_CHUNK if table.device is None else _GPU_CHUNK, (config.staging_mb << 20) // _MIN_SLOTS)
-        self.chunk_bytes = config.chunk_mb << 20 if config.chunk_mb else usual
+        self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}
         self._making = threading.Lock()
 
@@ -53,6 +52,12 @@ class Context:
     def close(self) -> None:
         self.copier.close()
         self._rings.clear()
+
+
+def chunk_bytes(config: TransceiverConfig, on_gpu: bool) -> int:
+    if config.chunk_mb:
+        return config.chunk_mb << 20
+    return min(_GPU_CHUNK if on_gpu else _HOST_CHUNK, (config.staging_mb << 20) // _MIN_SLOTS)
 
 
 def _copier(config: TransceiverConfig, table: PageTable, reactor: Reactor) -> Copier:

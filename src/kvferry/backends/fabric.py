@@ -35,6 +35,10 @@ def is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
+def is_slow(transport: str) -> bool:
+    return "tcp/" in transport or "emulation" in transport
+
+
 def routes(context: Context) -> tuple[str, ...]:
     """`ring` stages on the GPUs if both pools lie there. `host` is for a fabric that cannot reach GPU memory."""
     return ("ring",) if context.table.device is None else ("ring", "host")
@@ -95,12 +99,14 @@ class FabricInlet(Inlet):
         raise BackendError(f"the first read did not end within {timeout_s} s: check UCX_NET_DEVICES and the firewall")
 
     def accept(self, transport: str, on_gpu: bool, peer: tuple[str, int]) -> None:
+        """`transport` is just `UCX` where UCX did not tell."""
         self.transport = transport
-        over_tcp = "tcp/" in transport
-        if not over_tcp and "emulat" not in transport:
+        if transport == "UCX" and not self.context.config.allow_tcp_fallback:
+            raise BackendError("this build of UCX does not tell whether it uses TCP, and allow_tcp_fallback is off")
+        if not is_slow(transport):
             return
         if on_gpu:
             raise BackendError(f"UCX cannot read the sender's GPU memory, and would copy it by {transport}")
-        if over_tcp and not self.context.config.allow_tcp_fallback:
+        if "tcp/" in transport and not self.context.config.allow_tcp_fallback:
             raise BackendError(f"UCX reaches the sender only by {transport}, and allow_tcp_fallback is off")
         log.warning("UCX reaches %s:%d only by %s, which is slower than backend 'tcp'", *peer, transport)

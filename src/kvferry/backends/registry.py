@@ -35,7 +35,7 @@ def _load(name: str) -> type[Backend]:
             backend = entries[name].load()
         else:
             raise UsageError(f"unknown backend {name!r}; use auto, {', '.join(names())}")
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         raise BackendError(f"backend {name!r} cannot be loaded: {error}") from error
     return backend
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import msgspec
 
-from kvferry.backends import fabric, ucx_library
+from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.mapped import machine
+from kvferry.backends.ucx_library import UcxLibrary
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, PeerLostError
 from kvferry.planning.plan import TransferPlan
@@ -129,8 +130,9 @@ class _UcxInlet(fabric.FabricInlet):
         self._pipe = _Pipe(self._backend, sender.worker, self._link, sender.on_gpu)
         self.probe(0, self.context.ring("probe", sender.on_gpu))
         worker, endpoint = self._pipe.endpoint.worker_handle, self._pipe.endpoint.handle
-        found = [ucx.transport(worker, endpoint, sender.on_gpu) for ucx in ucx_library.loaded() if ucx.owns(endpoint)]
-        self.accept("".join(found) or "UCX", sender.on_gpu, peer)
+        library = UcxLibrary(self._backend.api.__file__ or "")
+        transport = library.transport(worker, endpoint, "rendezvous data fetch", sender.on_gpu)
+        self.accept(transport or "UCX", sender.on_gpu, peer)
         self.ring = self.context.ring("receive", sender.on_gpu)
 
     def read(self, copy: Copy, tag: int, done: Done) -> Cancel:

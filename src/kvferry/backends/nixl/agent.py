@@ -17,13 +17,13 @@ from kvferry.backends.fabric import IDLE_POLL_MS, current, ucx_defaults
 from kvferry.cache.blocks import Int64s
 from kvferry.errors import BackendError
 
-_PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
+PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
 
 
 def package() -> Any:
     """The build that the process already uses, else the one for torch's CUDA, else any."""
     cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or "?"
-    for name in sorted(_PACKAGES, key=lambda name: (name not in sys.modules, not name.endswith(cuda[:2]))):
+    for name in sorted(PACKAGES, key=lambda name: (name not in sys.modules, not name.endswith(cuda[:2]))):
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
@@ -97,9 +97,10 @@ class Agent:
     def transport(self, name: str, on_gpu: bool) -> str:
         if self._worker:
             ucx, worker = self._worker
+            handle = ucx.handle(worker)
             with self._lock:
                 for endpoint in self._endpoints[name] & self._all_endpoints():
-                    return ucx.transport(ucx.handle(worker), endpoint, on_gpu) or self._plugin
+                    return ucx.transport(handle, endpoint, "ucp_get", on_gpu) or self._plugin
         return self._plugin
 
     def read(self, name: str, pieces: Int64s, device: int | None, their_device: int | None) -> int:
@@ -126,6 +127,12 @@ class Agent:
                 self._release(handle)
         return bool(status == self._nixl.NIXL_SUCCESS)
 
+    def send(self, name: str, message: bytes) -> None:
+        self._agent.genNotif(name, message)
+
+    def received(self) -> list[bytes]:
+        return [message for messages in self._agent.getNotifs({}).values() for message in messages]
+
     def is_disconnect(self, error: Exception) -> bool:
         return isinstance(error, self._nixl.nixlRemoteDisconnectError)
 
@@ -138,7 +145,8 @@ class Agent:
 
     @cached_property
     def _worker(self) -> tuple[ucx_library.UcxLibrary, str] | None:
-        return next(((ucx, worker) for ucx in ucx_library.loaded() for worker in ucx.workers(self._name)), None)
+        copies = ucx_library.loaded("libplugin_UCX.so")
+        return next(((ucx, worker) for ucx in copies if (worker := ucx.worker(self._name))), None)
 
     def _all_endpoints(self) -> set[int]:
         return self._worker[0].endpoints(self._worker[1]) if self._worker else set()
