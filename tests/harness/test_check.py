@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -134,3 +135,11 @@ def test_a_hybrid_model_streams_between_gpu_pools(config):
     path = config("tensor_parallel_size: 2, enable_chunked_prefill: true", MTP)
     summary = rehearse(scenario(path, "qwen3-next", backend="auto", device="cuda")).summary()
     assert (summary["errors"], summary["backend"]) == ([], "cuda_ipc")
+
+
+def test_the_manuals_example_and_presets(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/check.md").read_text()
+    (tmp_path / "example.yaml").write_text(manual.split("```yaml")[1].split("```")[0])
+    assert plan(scenario(tmp_path / "example.yaml", None)).summary()["ok"]
+    starred = {name: bool(config.get("stand_in")) for name, config in PRESETS.items()}
+    assert {name: f"`{name}`\\*" in manual for name in PRESETS if f"`{name}`" in manual} == starred
