@@ -6,6 +6,8 @@ A message lands only in a slot that the receiver has posted for it. UCXX's own t
 import ctypes
 import importlib
 import secrets
+import time
+from collections import deque
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +18,7 @@ from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.mapped import machine
+from kvferry.backends.messages import WINDOW
 from kvferry.backends.ucx_library import UcxLibrary
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, PeerLostError
@@ -23,6 +26,7 @@ from kvferry.planning.plan import TransferPlan
 from kvferry.reactor import Done
 
 _SEQUENCE = (1 << 16) - 1  # these bits of a tag count chunks; the others name the link
+_CLOSE_S = 1.0
 _SETTINGS = {
     "CMA_MEMORY_INVALIDATE": "y",  # else UCX uses TCP within a host; a stale read is harmless, as it cannot commit
     "MAX_RNDV_RAILS": "2",  # UCX's own default, which importing ucxx would lower
@@ -86,6 +90,7 @@ class _Pipe:
     def __init__(self, backend: UcxBackend, worker: bytes, link: int, on_gpu: bool) -> None:
         self._backend, self._link, self._on_gpu = backend, link, on_gpu
         self._sequence = 0
+        self._recent: deque[Any] = deque(maxlen=WINDOW + 1)
         address = backend.api.UCXAddress.create_from_buffer(worker)
         self.endpoint = backend.worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
 
@@ -99,6 +104,7 @@ class _Pipe:
             memory = (ctypes.c_uint8 * nbytes).from_address(address)
         self._sequence += 1
         request = operation(self._backend.array(memory), api.UCXXTag(self._link | self._sequence & _SEQUENCE))
+        self._recent.append(request)
 
         def ended() -> bool:
             if not request.completed:
@@ -112,7 +118,18 @@ class _Pipe:
         return ended
 
     def close(self) -> None:
-        self._backend.context.reactor.chore(self.endpoint.close_blocking, lambda _: delattr(self, "endpoint"))
+        self._backend.context.reactor.chore(self._disconnect, lambda _: None)
+
+    def _disconnect(self) -> None:
+        """A cancelled send keeps the worker alive until it is counted, by a method that UCXX offers only in C++."""
+        self.endpoint.close_blocking()
+        deadline = time.monotonic() + _CLOSE_S
+        while time.monotonic() < deadline and not all(request.completed for request in self._recent):
+            time.sleep(0.001)
+        if count := getattr(ctypes.CDLL(self._backend.api.__file__), "_ZNK4ucxx8Endpoint16getCancelingSizeEv", None):
+            count(ctypes.c_void_p(self.endpoint.ucxx_ptr))
+        self._recent.clear()
+        del self.endpoint
 
 
 class _UcxInlet(fabric.FabricInlet):
