@@ -88,6 +88,7 @@ def test_listen_serves_only_a_caller_with_the_key():
         (["--row", "speed"], "no row 'speed'"),
         (["--row", "matmul"], "needs --device cuda"),
         (["--backend", "pigeon"], "pigeon"),
+        (["--row", "planning", "--backend", "tcp"], "no effect on planning"),
         (["--connect", "nowhere"], "HOST:PORT"),
         (["--listen", "127.0.0.1:0", "--size-mb", "1"], "no other option"),
     ],

@@ -55,6 +55,10 @@ def command(
             raise UsageError("--listen takes no other option: the machine that connects chooses what to measure")
         hosts.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
     chosen = suite.choose_rows(settings, [row.lower() for row in rows or ()] + ["compare"] * compare)
+    if backends and not any(suite.ROWS[row].by_backend for row in chosen):
+        raise UsageError(f"--backend has no effect on {' or '.join(chosen)}")
+    if cases and not {"bandwidth", "compare"} & set(chosen):
+        raise UsageError("--case has an effect only on --row bandwidth and --compare")
     usual = ["tcp"] if connect else ["cuda_ipc"] if settings.on_gpu else ["shm", "tcp"]
     report = suite.run(settings, [check_backend(name) for name in backends or usual], chosen, say)
     if as_json:
