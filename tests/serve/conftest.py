@@ -6,6 +6,9 @@ from kvferry.engines.transformers.settings import Source
 from kvferry.engines.transformers.text import Tokenizer
 from tests.engines.transformers import tiny
 
+pytest.importorskip("aiohttp")
+pytest.importorskip("prometheus_client")
+
 
 class Reference:
     """A tiny model on disk, and the text that transformers alone gives for a prompt."""

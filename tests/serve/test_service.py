@@ -4,12 +4,12 @@ import json
 import os
 import signal
 
-import openai
 import pytest
 
 from tests.engines.transformers import tiny
 from tests.serve.service import eventually, fetch, metric, serve, write
 
+openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 
 KEY = "a test key"

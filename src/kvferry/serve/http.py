@@ -62,8 +62,8 @@ class EventStream:
         with suppress(ConnectionError):
             try:
                 await producer
-            except KVFerryError as error:
-                if not self.response.prepared:
+            except Exception as error:
+                if isinstance(error, ConnectionError) or not self.response.prepared:
                     raise
                 await self.send(ApiError.of(error).body)
             await self.response.write_eof(b"data: [DONE]\n\n")
@@ -120,6 +120,10 @@ async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: 
         except Exception as error:
             return ApiError.of(error).response()
 
+    try:
+        listener.listen()
+    except OSError as error:
+        raise UsageError(f"cannot listen on {join_address(*listener.getsockname()[:2])}: {error}") from error
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)

@@ -64,7 +64,7 @@ def _surprises(options: Options, attached: list[Link]) -> Iterator[str]:
         if link.card.id != options.model:
             yield f"the {link} calls its model {link.card.id!r}, and gets the tokens of {options.model!r}"
     if options.deployment.service.schedule_style == "generation_first" and not all(link.embedded for link in attached):
-        yield "schedule_style is not applied, with no effect on results: with a vLLM worker, context goes first"
+        yield "schedule_style is not applied: with a vLLM worker, context goes first"
 
 
 def _front_end(options: Options, links: list[Link], max_requests: int) -> "FrontEnd":

@@ -9,7 +9,7 @@ from kvferry.serve.options import Options
 
 _FRONT_END = {
     "model", "hostname", "port", "max_retries", "schedule_style", "num_instances", "urls", "router.type",
-    "router.use_tokens", "revision", "trust_remote_code", "backend",
+    "router.use_tokens", "revision", "trust_remote_code",
 }  # fmt: skip
 _TRANSFER = {
     "cache_transceiver_config.backend", "cache_transceiver_config.transceiver_runtime",
@@ -26,13 +26,14 @@ _REFUSED_IN_WORKERS = {
     "kv_cache_config.max_attention_window": "it changes results, and neither engine has it; remove it",
     "kv_cache_config.sink_token_length": "it changes results, and neither engine has it; remove it",
     "sparse_attention_config": "it changes results, and neither engine has it; remove it",
+    "load_format": "the checkpoint's weights are always loaded; remove it",
     "enable_lora": "the front end serves no adapters; merge the adapter into the model",
     "lora_config": "the front end serves no adapters; merge the adapter into the model",
     "guided_decoding_backend": "the front end has no guided decoding; remove it",
     "reasoning_parser": "the front end does not separate reasoning from the answer; remove it",
     "env_overrides": "set these in the environment of kvferry serve, which the workers inherit",
 }
-_OFF = ("none", "", "0", "false", "no", "off")
+_OFF = ("none", "", "0", "false", "no", "off", "auto")
 
 
 def review(options: Options) -> list[str]:
@@ -65,9 +66,7 @@ def review(options: Options) -> list[str]:
     if idle and options.attach:
         notices.append(f"left to the attached workers: {', '.join(sorted(idle))}")
     elif idle:
-        notices.append(
-            f"not applied by the {options.engine} engine, with no effect on results: {', '.join(sorted(idle))}"
-        )
+        notices.append(f"not applied by the {options.engine} engine: {', '.join(sorted(idle))}")
     return notices
 
 

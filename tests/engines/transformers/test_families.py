@@ -16,10 +16,7 @@ from tests.engines.transformers import tiny
 
 @contextlib.contextmanager
 def pair(name, **settings):
-    ranks = [
-        Rank(Settings(Source(name), device="cpu", pool_tokens=256, tokens_per_block=size, **settings), 0)
-        for size in (8, 12)
-    ]
+    ranks = [Rank(Settings(Source(name), pool_tokens=256, tokens_per_block=size, **settings), 0) for size in (8, 12)]
     try:
         address = ranks[0].connect(None)
         ranks[1].connect(None)
@@ -63,10 +60,15 @@ def error_after(rank, cache, prompt, more, chunk=None):
     return max((forward([token], cache)[0] - forward([token], own)[0]).abs().max() for token in more)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_match_and_a_zeroed_cache_does_not(family, folder_of):
+@pytest.mark.parametrize(
+    ("family", "device", "dtype"),
+    [(family, "cpu", "float32") for family in tiny.FAMILIES]
+    + [("falcon_h1", "cpu", "bfloat16")]
+    + [pytest.param(f, "cuda", "bfloat16", marks=pytest.mark.gpu) for f in ("gemma3_text", "deepseek_v3", "falcon_h1")],
+)
+def test_logits_match_and_a_zeroed_cache_does_not(family, device, dtype, folder_of):
     tokens = random.Random(1).sample(range(256), 60)
-    with pair(folder_of(family)) as (prefill, decode, address):
+    with pair(folder_of(family), device=device, dtype=dtype) as (prefill, decode, address):
         for length, chunk in [(1, None), (2, None), (11, None), (12, None), (45, None), (45, 7), (41, 20)]:
             cache = hand_off(prefill, decode, address, tokens[:length], chunk)
             assert error_after(decode, cache, tokens[:length], tokens[-3:], chunk) < 1e-5, (length, chunk)

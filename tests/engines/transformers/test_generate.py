@@ -1,6 +1,7 @@
 """`kvferry generate`, as a user runs it."""
 
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
@@ -76,6 +77,14 @@ def test_aggregated_moves_nothing_and_agrees_with_transformers(folder_of):
     assert (result["bytes_moved"], result["backend"]) == (0, None)
 
 
+@pytest.mark.slow
+def test_ranks_can_be_spawned_as_they_are_for_cuda(folder_of, monkeypatch):
+    forked = in_process(folder_of("llama"))
+    spawn = multiprocessing.get_context("spawn")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: spawn)
+    assert in_process(folder_of("llama")).token_ids == forked.token_ids
+
+
 def test_an_answer_of_one_token_moves_nothing(folder_of):
     result = answer(QUESTION, Settings(Source(folder_of("llama")), device="cpu"), 1, lambda text: None)
     assert (len(result.token_ids), result.receipt) == (1, None)
@@ -85,6 +94,7 @@ def test_an_answer_of_one_token_moves_nothing(folder_of):
     ("arguments", "before", "status", "message"),
     [
         ([" "], "", 2, "the prompt is empty"),
+        ([b"\xff"], "", 2, "not valid UTF-8"),
         (["hi", "--device", "tpu"], "", 2, "use auto, cpu, cuda or cuda:N"),
         (["hi", "--backend", "pigeon"], "", 2, "pigeon"),
         (["hi", "--aggregated", "--backend", "tcp"], "", 2, "takes no --backend"),

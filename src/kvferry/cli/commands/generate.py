@@ -29,6 +29,8 @@ def command(
 
     if not prompt.strip():
         raise UsageError("the prompt is empty")
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise UsageError("the prompt is not valid UTF-8")
     if backend not in ("auto", *names()):
         raise UsageError(f"unknown backend {backend!r}; use auto, {', '.join(names())}")
     if aggregated and backend != "auto":

@@ -95,7 +95,8 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
     listed = split_address(urls[0]) if len(urls) == 1 else ("127.0.0.1", 0)
     if not (port := port or listed[1]):
         raise UsageError(f"--role needs --port, unless {role}_servers.urls has exactly one entry")
-    host = host or listed[0]
+    if (host := host or listed[0]) in ("0.0.0.0", "::") and options.disaggregated:
+        raise UsageError(f"other workers cannot dial {host}: give --host the address at which they reach this one")
     engine = vllm_engine if options.engine == "vllm" else transformers_engine
     variables, arguments = engine.command(options, role, host, port)
     if dry_run:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,8 @@ from kvferry.errors import KVFerryError, UsageError
 @contextmanager
 def loading(source: Source) -> Iterator[dict[str, Any]]:
     """Gives the arguments for `from_pretrained`, and turns its failures into one line."""
-    transformers.logging.disable_progress_bar()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
     except KVFerryError:

@@ -89,7 +89,7 @@ class Pool:
         data = part.data.float().contiguous()
         copies = [torch.empty_like(data) for _ in range(torch.distributed.get_world_size())]
         torch.distributed.all_gather(copies, data)
-        if all(_close(copy, copies[0]) for copy in copies):
+        if all(_close(copy, copies[0], 0.02) for copy in copies):
             return None
         if not part.axes.startswith("token head"):
             raise not_understood(self._model.config, f"tensor parallelism splits {part.role} of layer {part.layer}")
@@ -99,14 +99,15 @@ class Pool:
     def _check_round_trip(self, cache: Any, place: Place) -> None:
         """Refuse a model that keeps something in its cache which the pool would lose."""
         self.store(cache, place, 0, place.tokens)
-        if not _close(self._model.forward([6], self.load(place))[0], self._model.forward([6], cache)[0]):
+        copied, original = (self._model.forward([6], each)[0] for each in (self.load(place), cache))
+        if not _close(copied, original, math.sqrt(torch.finfo(self._model.module.dtype).eps) / 4):
             raise not_understood(self._model.config, "a copy of it gives other logits")
         for tensor in self._tensors:
             tensor[: len(place.blocks)].zero_()
 
 
-def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool((a.float() - b.float()).norm() <= 0.02 * b.float().norm())
+def _close(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
+    return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
 
 
 def _allocate(shapes: Iterable[tuple[int, ...]], dtypes: Iterable[torch.dtype], device: torch.device) -> list[Any]:
