@@ -74,6 +74,12 @@ def _serve():
             transfer = transfers[arguments[0]]
             pipe.send((transfer.wait(PATIENCE_S).name, type(transfer.error).__name__ if transfer.error else None))
             continue
+        if method == "fork":  # a last call: the new process lives until the pipe is closed
+            if os.fork():
+                signal.pause()
+            pipe.send(None)
+            pipe.poll(None)
+            os._exit(0)
         result = (getattr(rank, method, None) or getattr(rank.ferry, method))(*arguments, **options)
         if method in ("send", "receive"):
             transfers[result.id], result = result, None

@@ -1,11 +1,13 @@
 """Peers in processes of their own, which are killed, frozen and restarted."""
 
 import gc
+import os
+import signal
 
 import pytest
 
 import kvferry as kf
-from tests.transfer.rig import BLOCK, RECEIVED, done, failed, no_more, pending, port, resources, until
+from tests.transfer.rig import BLOCK, RECEIVED, done, failed, move, no_more, pending, port, resources, until
 
 DONE = ("DONE", None)
 
@@ -41,6 +43,17 @@ def test_a_killed_sender_fails_its_transfers_and_its_successor_on_the_port_works
     failed(receiver.receive("stale", child), kf.PeerLostError, "restarted")
     fetch(successor, receiver, "first")
     assert list(receiver.ferry.dump()["senders"]) == [successor.address]
+
+
+def test_a_fork_that_outlives_a_sender_keeps_neither_its_connections_nor_its_port(rank, process):
+    child, receiver = process(backend="tcp"), rank("tcp")
+    fetch(child, receiver, "first")
+    inc = receiver.receive("r", child)
+    child.call("fork")
+    os.kill(child.pid, signal.SIGKILL)
+    failed(inc, kf.PeerLostError)
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    move(rank("tcp", port=port(child.address)), receiver)
 
 
 def test_a_killed_receiver_frees_the_senders_blocks(rank, process, backend):

@@ -100,6 +100,10 @@ class Channel:
         self._inbox, self._outbox = bytearray(), bytearray()
         self.handler.lost(error)
 
+    def disown(self) -> None:
+        if self._socket:
+            self._socket.close()
+
     def _dropped(self, why: object) -> PeerLostError:
         return PeerLostError(f"lost the connection to {self.name}: {why}")
 

@@ -1,9 +1,11 @@
 """A rank's listening port and all its connections."""
 
 import logging
+import os
 import secrets
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -34,6 +36,7 @@ class Network:
         self._listening, self._ticked_at = False, time.monotonic()
         self.port: int = self._listener.getsockname()[1]
         self._resume()
+        _networks.add(self)
 
     def dial(self, address: Address, handler: Handler) -> Channel:
         channel = self._channel(str(address), handler, calling=True)
@@ -84,6 +87,12 @@ class Network:
         self._listener.close()
         for channel in self._channels:
             channel.close(reason)
+
+    def disown(self) -> None:
+        """In a fork, whose copies of the sockets would hide its parent's death and keep its port."""
+        self._listener.close()
+        for channel in self._channels:
+            channel.disown()
 
     def _channel(self, name: str, handler: Handler, calling: bool) -> Channel:
         channel = Channel(self._reactor, name, Handshake(self._key, calling), self._heartbeat_s, handler)
@@ -139,6 +148,17 @@ class _Stranger:
         del self._strangers[self.channel]
         level = logging.DEBUG if isinstance(error, PeerLostError) else logging.WARNING
         log.log(level, "turned away %s: %s", self.channel.name, error)
+
+
+_networks: weakref.WeakSet[Network] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for network in _networks:
+        network.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _listen(host: str, port: int) -> socket.socket:
