@@ -81,11 +81,11 @@ def test_a_fault_at_the_shortest_length_fails_the_sweep_and_spares_the_next_cell
 
 
 def test_the_worst_rank_counts(tmp_path):
-    fault = "flip generation 0 16,short context 1 16"
-    write_config(tmp_path, lengths=[16], sets={"a": watched(tmp_path, fault)}, parallel={"ctx_tp": 2, "gen_tp": 2})
+    fault = "raise generation 0 16,flip generation 1 16"
+    write_config(tmp_path, lengths=[16], sets={"a": watched(tmp_path, fault)}, parallel={"gen_tp": 2})
     assert sweep(tmp_path).returncode == 1
     assert rows(tmp_path / "out")["TCP", "a"]["status"] == "MISMATCH"
-    assert any("MissingDataError" in log.read_text() for log in (tmp_path / "out/logs").glob("*generation_rank1.log"))
+    assert any("on fire" in log.read_text() for log in (tmp_path / "out/logs").glob("*generation_rank0.log"))
 
 
 def test_a_backend_that_cannot_start_fails_every_length_in_one_launch(tmp_path):

@@ -27,7 +27,7 @@ test_matrix:
   combinations:                # NIXL, UCX, TCP, or on one host SHM and CUDA_IPC
     - {backend: NIXL}
     - {backend: TCP}
-  request_lengths: [128, 1024, 4096]  # in tokens; the longest decides which set is best
+  request_lengths: [128, 512, 2048]  # in tokens; the longest decides which set is best
   num_requests_per_length: 8
   warmup_requests: 2
 

@@ -46,6 +46,8 @@ def install():
         return table
 
     def faulty_verify(pool, request):
+        if strike(("raise",), request):
+            raise OSError("the bus is on fire")
         if strike(("flip",), request):
             pool.storage[np.flatnonzero(pool.storage != pool.before)[-1]] ^= 1
         return verify(pool, request)
