@@ -1,7 +1,7 @@
 from setuptools import Extension, setup
 
 native = Extension(
-    "kvferry._native",
+    "kvferry.native._native",
     ["csrc/module.c"],
     depends=["csrc/crew.h", "csrc/plan.h", "csrc/slots.h"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

@@ -1,4 +1,4 @@
-/* kvferry._native: the host copy loop, and the few steps of a request that are too slow in Python. */
+/* kvferry.native._native: the host copy loop, and the few steps of a request that are too slow in Python. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <poll.h>

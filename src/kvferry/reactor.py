@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from kvferry import _native
+from kvferry.native import _native
 
 log = logging.getLogger("kvferry")
 T = TypeVar("T")

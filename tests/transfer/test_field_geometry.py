@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kvferry as kf
-from kvferry import _native
 from kvferry.backends import mapped, shm
+from kvferry.native import _native
 from kvferry.planning import DryRun
 from tests import world
 from tests.transfer.rig import done, failed

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvferry import _native
 from kvferry.cache.layout import GroupLayout, View
 from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
 from kvferry.errors import UsageError
+from kvferry.native import _native
 
 Int64s = NDArray[np.int64]
 Tables = dict[str, Int64s]

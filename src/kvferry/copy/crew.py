@@ -3,8 +3,8 @@
 import os
 from enum import IntEnum
 
-from kvferry import _native
 from kvferry.copy.copier import Cancel, Copy, table
+from kvferry.native import _native
 from kvferry.reactor import Done, Reactor
 
 _STREAMING_BYTES = 4 << 20

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 
-from kvferry import _native
 from kvferry.copy.copier import Cancel, Copier, Copy, table
 from kvferry.copy.crew import Crew, Task
+from kvferry.native import _native
 from kvferry.reactor import Done, Reactor
 
 _INLINE_BYTES, _INLINE_FRAGMENTS = 128 << 10, 4096  # below both, a copy is quicker than waking a thread

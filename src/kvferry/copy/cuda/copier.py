@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvferry import _native
 from kvferry.copy.copier import Cancel, Copier, Copy, table
 from kvferry.copy.cuda import kernel
 from kvferry.copy.cuda.driver import call, cu, device, finished
 from kvferry.errors import BackendError
+from kvferry.native import _native
 from kvferry.reactor import Done, Reactor
 
 _SMALL_BYTES = 64 << 20  # copies up to this size have a stream of their own, and so never queue behind a large one

@@ -1,4 +1,4 @@
-# The source is in csrc/. Crews, jobs and addresses are raw pointers, and tables are trusted.
+# Crews, jobs and addresses are raw pointers, and tables are trusted.
 
 from typing import Any
 

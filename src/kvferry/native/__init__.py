@@ -1,0 +1,1 @@
+"""The compiled extension. Its source is in csrc/."""
