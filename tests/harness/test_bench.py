@@ -44,7 +44,7 @@ def test_every_row_that_a_host_can_run_gives_figures():
 def test_the_gpu_rows_give_figures():
     rows = ["--row", "bandwidth", "--row", "matmul", "--case", "tp8-tp1-nhd"]
     results = measured("--device", "cuda", *rows, "--size-mb", 256, "--repeats", 2, "--json")
-    assert [result["row"] for result in results] == ["bandwidth"] + ["matmul"] * 4
+    assert [result["row"] for result in results] == ["bandwidth"] * 2 + ["matmul"] * 4
 
 
 def test_wrong_bytes_or_a_dead_process_fail_one_row_and_the_next_still_runs(monkeypatch):

@@ -9,6 +9,7 @@ from kvferry import KVFerryError, TransceiverConfig
 from kvferry.harness.bench import hosts
 from kvferry.harness.bench.cases import CASES, Case
 from kvferry.harness.pool import Request
+from kvferry.harness.remote import remote
 from kvferry.harness.station import Instance, Outcome, Station, require_done
 from kvferry.harness.worker import Worker
 
@@ -90,6 +91,16 @@ class Rig:
         require_done(sent()[1])
         return seconds, outcomes
 
+    def back_to_back(self, request: Request, count: int) -> list[float]:
+        """The same for each of `count` transfers, with no pause between them in which a process could fall asleep."""
+        ids = [self.new_id() for _ in range(count)]
+        for id in ids:
+            self.sender.call(Station.send, id, request)
+        sent = self.sender.start(finish_all, ids)
+        seconds = self.receiver.call(_receive_all, ids, self.source, request)
+        sent()
+        return seconds
+
     def verify(self, request: Request) -> None:
         if faults := self.receiver.call(Station.faults, request):
             raise KVFerryError(f"wrong bytes arrived: {faults[0]}")
@@ -106,6 +117,19 @@ class Rig:
     def _started(self) -> list[Worker]:
         if not self._workers:
             self.source = ""
-            remote = hosts.connect(self.settings.connect) if self.settings.connect else None
-            self._workers = [Worker("sender", connection=remote), Worker("receiver", _FAST_MEMCPY | os.environ)]
+            connection = hosts.connect(self.settings.connect) if self.settings.connect else None
+            self._workers = [Worker("sender", connection=connection), Worker("receiver", _FAST_MEMCPY | os.environ)]
         return self._workers
+
+
+@remote
+def finish_all(station: Station, ids: list[str]) -> None:
+    for id in ids:
+        require_done(station.finish(id)[1])
+
+
+@remote
+def _receive_all(station: Station, ids: list[str], source: str, request: Request) -> list[float]:
+    timed = [station.timed_receive(id, source, request) for id in ids]
+    require_done([outcome for _, outcomes in timed for outcome in outcomes])
+    return [seconds for seconds, _ in timed]

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 
 import numpy as np
@@ -11,7 +11,7 @@ from kvferry import Status
 from kvferry.harness.bench.cases import CASES
 from kvferry.harness.bench.ceilings import ceiling
 from kvferry.harness.bench.figure import Figure
-from kvferry.harness.bench.rig import MIB, Rig
+from kvferry.harness.bench.rig import MIB, Rig, finish_all
 from kvferry.harness.pool import Request
 from kvferry.harness.remote import remote
 from kvferry.harness.station import POLL_S, Station, outcome_of, require_done
@@ -46,18 +46,30 @@ def bandwidth(rig: Rig, name: str) -> Iterator[Figure]:
     }
     target = shares[case.tiny_fragments] if shares and comparable else None
     yield Figure(f"{name}, share of the ceiling", 100 * plain / ours, "%", at_least=target, detail=detail)
+    if settings.on_gpu:  # a host copy is too long for a cold start to show
+        rig.warm_up(request)
+        ours = median(rig.back_to_back(request, len(rounds)))
+        rig.verify(request)
+        detail = detail | {"gb_s": outcome.nbytes / ours / 1e9, "ms": ours * 1e3}
+        yield Figure(f"{name}, back to back", 100 * plain / ours, "%", at_least=target, detail=detail)
 
 
 def latency(rig: Rig) -> Iterator[Figure]:
     case = CASES["same"]
     request = case.request(_LATENCY_MB * MIB)
     rig.open(case, request)
-    for name, busy, limit_ms in (("idle", False, 0.5), ("busy", True, 3.0)):
+    repeats = rig.settings.repeats or 100
+    modes: list[tuple[str, float, Callable[[], list[float]]]] = [
+        ("idle main threads", 0.5, lambda: [rig.transfer(request)[0] for _ in range(repeats)]),
+        ("back to back", 0.5, lambda: rig.back_to_back(request, repeats)),
+        ("busy main threads", 3.0, lambda: [rig.transfer(request, busy=True)[0] for _ in range(repeats)]),
+    ]
+    for name, limit_ms, run in modes:
         rig.warm_up(request)
-        times = [rig.transfer(request, busy)[0] * 1e3 for _ in range(rig.settings.repeats or 100)]
+        times = [seconds * 1e3 for seconds in run()]
         rig.verify(request)
         target = limit_ms if rig.settings.config.backend == "cuda_ipc" else None
-        yield Figure(f"16 MiB, {name} main threads", median(times), "ms", at_most=target, detail=_spread(times))
+        yield Figure(f"16 MiB, {name}", median(times), "ms", at_most=target, detail=_spread(times))
 
 
 def calls(rig: Rig) -> Iterator[Figure]:
@@ -74,6 +86,11 @@ def calls(rig: Rig) -> Iterator[Figure]:
         times["receive"].append(posted)
         times["the receiver's poll"] += polls
         times["the sender's poll"] += polled()
+    ids = [rig.new_id() for _ in times["send"]]
+    times["send, back to back"] = rig.sender.call(_timed_posts, ids, request, None)
+    times["receive, back to back"] = rig.receiver.call(_timed_posts, ids, request, rig.source)
+    for worker in (rig.receiver, rig.sender):
+        worker.call(finish_all, ids)
     rig.verify(request)
     for name, samples in times.items():
         target = 0.1 if request.tokens == _CALL_TOKENS else None
@@ -97,6 +114,11 @@ def _timed_post(station: Station, id: str, request: Request, source: str | None)
     elapsed = time.perf_counter() - began
     station.transfers[id] = {0: transfer}
     return elapsed * 1e3
+
+
+@remote
+def _timed_posts(station: Station, ids: list[str], request: Request, source: str | None) -> list[float]:
+    return [_timed_post(station, id, request, source) for id in ids]
 
 
 @remote
