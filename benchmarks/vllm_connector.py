@@ -77,8 +77,8 @@ def make_prompts(count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--prompts", type=int, choices=range(2, 5), default=3)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--prompts", type=int, choices=range(1, 5), default=2)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     if not VLLM:
         sys.exit(NO_VLLM)

@@ -146,11 +146,16 @@ def test_vllm_router(pair, tmp_path):
         service.kill()
 
 
-@pytest.mark.parametrize(
-    "flags",
-    ["--tensor-parallel-size=3", "--block-size=96", "--pipeline-parallel-size=2"],
-    ids=["tp3", "block96", "pp2"],
-)
+# On a CPU, vLLM makes a pipeline stage's input buffers only in its warm-up, which eager mode skips.
+WARM_UP = '--no-enforce-eager --compilation-config={"mode":2,"backend":"eager"} --max-num-batched-tokens=128'
+OTHERS = {
+    "tp3": "--tensor-parallel-size=3",
+    "block96": "--block-size=96",
+    "pp2": f"--pipeline-parallel-size=2 {WARM_UP}",
+}
+
+
+@pytest.mark.parametrize("flags", OTHERS.values(), ids=OTHERS)
 def test_both_directions(model, pair, aggregated, flags, tmp_path):
     with running(tmp_path, model, other=(ferry(), f"{FLAGS} {flags}")) as (other,):
         check(pair[0], other, aggregated)
