@@ -100,7 +100,9 @@ def test_a_refused_job(tmp_path, cluster):
 
 def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_path, cluster):
     checkout, repo = Path(__file__).resolve().parents[3], tmp_path / "repo"
-    shutil.copytree(checkout / "src", repo / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__"))
+    built = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+    for name in ("src", "csrc"):
+        shutil.copytree(checkout / name, repo / name, ignore=built)
     for path in filter(Path.is_file, checkout.iterdir()):
         shutil.copy(path, repo)
     write_config(tmp_path, lengths=[8], sets={"a": watched(tmp_path)}, environment={"kvferry_repo": str(repo)})
