@@ -1,8 +1,10 @@
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 import kvferry as kf
+from kvferry.engines.vllm.groups import read_groups
 from kvferry.errors import UsageError
 
 torch = pytest.importorskip("torch", reason="vLLM's caches are torch tensors")
@@ -119,6 +121,11 @@ def test_an_unknown_state_is_refused(kind):
 def test_an_unknown_kind_of_group_is_refused():
     with pytest.raises(UsageError, match="CircularBufferSpec"):
         groups_of((type("CircularBufferSpec", (), {})(), ["model.layers.0.attn"]))
+
+
+def test_groups_of_another_vllm_version_are_refused():
+    with pytest.raises(UsageError, match=r"use vLLM 0\.32"):
+        read_groups(SimpleNamespace(kv_cache_groups=[SimpleNamespace(kv_cache_specs={})]))
 
 
 def test_fp8_has_a_dtype_and_scales():

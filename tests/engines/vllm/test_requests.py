@@ -109,7 +109,7 @@ def test_an_offer_that_nobody_takes_gives_its_blocks_back(start):
 
 
 def test_a_queued_request_holds_its_offer(start):
-    prefill, decode = start(timeout_s=1, heartbeat_s=0.1), start(timeout_s=1, heartbeat_s=0.1)
+    prefill, decode = start(timeout_s=1), start(timeout_s=1)
     request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
     decode.step()
     time.sleep(1.5)
@@ -153,6 +153,15 @@ def test_a_full_transceiver_fails_one_request(start):
     prefill.prefill("first", PROMPT)
     prefill.prefill("second", PROMPT)
     assert prefill.sent == ["second"]
+
+
+def test_a_load_that_cannot_start_gives_up_the_offer_it_held(start):
+    prefill, decode = start(), start(max_transfers=1)
+    decode.admit(decode.add("stuck", PROMPT, TicketOffice("key", 60).issue("x", prefill.scheduler.address, PROMPT)))
+    request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
+    decode.step()
+    decode.admit(request)
+    assert (decode.run_until("d"), prefill.run_until("p")) == ("failed", "declined")
 
 
 @pytest.mark.parametrize("fault", ["forged", "missing", "stale", "replayed", "role"])

@@ -151,12 +151,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     wait_for_layer_load = save_kv_layer = wait_for_save = start_load_kv
 
-    # vLLM's configuration and its API server.
-
-    @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """Asked by newer vLLMs, whose growable cache lies in memory that CUDA IPC cannot export."""
-        return base.KVCacheAccess.LEGACY_IPC
+    # The API server.
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:

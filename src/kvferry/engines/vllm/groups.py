@@ -40,6 +40,8 @@ class Group:
 def read_groups(kv_cache_config: Any) -> list[Group]:
     groups = []
     for index, group in enumerate(kv_cache_config.kv_cache_groups):
+        if not hasattr(group, "kv_cache_spec"):
+            raise UsageError("KVFerryConnector does not know how this vLLM describes its cache groups: use vLLM 0.32")
         by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
         specs = {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
         for spec in specs.values():

@@ -1,6 +1,7 @@
 """A worker's half: runs each step's orders on one Transceiver, and reports each transfer's end once."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,16 +41,15 @@ class Worker:
                 self._requests[getattr(self.ferry, kind)(**arguments | {"blocks": blocks})] = request
             except KVFerryError as error:
                 self._end(request, kind, "failed", error)
+                if kind == "receive":  # or an offer that it holds would stay alive for ever
+                    self._tell(self.ferry.decline, arguments["id"], arguments["source"])
         for request, reason in orders.refusals.items():
             self._end(request, "receive", "refused", reason)
         for transfer in [transfer for transfer, request in self._requests.items() if request in orders.cancels]:
             transfer.cancel()
         for tell, tickets in ((self.ferry.hold, orders.holds), (self.ferry.decline, orders.declines)):
             for ticket in tickets:
-                try:
-                    tell(ticket.id, ticket.source)
-                except KVFerryError as error:
-                    logger.warning("Could not %s offer %s: %s", tell.__name__, ticket.id, error)
+                self._tell(tell, ticket.id, ticket.source)
 
     def poll(self) -> list[set[str]]:
         """The requests whose sends have ended, those whose loads have, and those of the latter that failed."""
@@ -67,6 +67,12 @@ class Worker:
                 self._end(request, transfer.kind, "failed", transfer.error)
         ended, self._ended = self._ended, {name: set() for name in self._ended}
         return list(ended.values())
+
+    def _tell(self, tell: Callable[[str, str], None], id: str, source: str) -> None:
+        try:
+            tell(id, source)
+        except KVFerryError as error:
+            logger.warning("Could not %s offer %s: %s", tell.__name__, id, error)
 
     def _end(self, request: str, kind: str, outcome: str, error: object = None, **stats: object) -> None:
         if error:
