@@ -30,8 +30,8 @@ _CLOSE_S = 1.0
 _SETTINGS = {
     "CMA_MEMORY_INVALIDATE": "y",  # else UCX uses TCP within a host; a stale read is harmless, as it cannot commit
     "MAX_RNDV_RAILS": "2",  # UCX's own default, which importing ucxx would lower
+    "MEMTYPE_CACHE": "n",  # it can take GPU memory for host memory; ucxx sets this only after UCX has loaded
     "RNDV_THRESH": "8192",
-    "WARN_UNUSED_ENV_VARS": "n",  # importing ucxx sets one that UCX does not know
 }
 
 

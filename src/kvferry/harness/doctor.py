@@ -27,7 +27,7 @@ FORMAT = 1
 _LIBRARIES = "kvferry numpy torch cuda-bindings nixl-cu12 nixl-cu13 ucxx-cu12 ucxx-cu13 ucxx libucx-cu12 libucx-cu13"
 _NEEDS = {"nixl": PACKAGES, "ucx": ("ucxx",)}
 _REQUEST = Request(128)  # 16 MiB
-_TIMEOUT_S = 20.0
+_TIMEOUT_S, _PATIENCE_S = 20.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -93,26 +93,24 @@ def limits() -> dict[str, str]:
 
 
 def trials(gpu_count: int) -> Iterator[Trial]:
-    """Between two processes, which are replaced after a failure. GPU trials go from the first GPU to the last."""
+    """Each between two new processes. GPU trials go from the first GPU to the last."""
     on_host = [Trial(name, "host", "absent", "") for name in names() if name != "cuda_ipc"]
     on_gpu = [Trial(name, "gpu", "absent", "") for name in (names() if gpu_count else ["cuda_ipc"])]
-    workers: list[Worker] = []
-    try:
-        for trial in on_host + on_gpu:
-            if reason := _absence(trial, gpu_count):
-                yield replace(trial, detail=reason)
-                continue
-            devices = ("cpu", "cpu") if trial.memory == "host" else ("cuda:0", f"cuda:{gpu_count - 1}")
-            workers = workers or [Worker(name, timeout_s=3 * _TIMEOUT_S) for name in ("sender", "receiver")]
-            try:
-                yield _move(trial, devices, *workers)
-            except KVFerryError as error:
-                while workers:
-                    workers.pop().kill()
-                yield replace(trial, status="failed", detail=str(error))
-    finally:
-        for worker in workers:
-            worker.close()
+    for trial in on_host + on_gpu:
+        if reason := _absence(trial, gpu_count):
+            yield replace(trial, detail=reason)
+            continue
+        devices = ("cpu", "cpu") if trial.memory == "host" else ("cuda:0", f"cuda:{gpu_count - 1}")
+        try:
+            with Worker("sender", timeout_s=_PATIENCE_S) as one, Worker("receiver", timeout_s=_PATIENCE_S) as other:
+                trial = _move(trial, devices, one, other)
+            if codes := [
+                worker.process.returncode for worker in (one, other) if worker.process and worker.process.returncode
+            ]:
+                raise KVFerryError(f"the bytes arrived, but a process exited with status {codes[0]}")
+        except KVFerryError as error:
+            trial = replace(trial, status="failed", detail=str(error))
+        yield trial
 
 
 def _absence(trial: Trial, gpu_count: int) -> str | None:
@@ -136,8 +134,6 @@ def _move(trial: Trial, devices: tuple[str, str], sender: Worker, receiver: Work
     require_done(sender.call(Station.finish, "doctor")[1])
     if faults := receiver.call(Station.faults, _REQUEST):
         raise KVFerryError(f"wrong bytes arrived: {faults[0]}")
-    for worker in (receiver, sender):
-        worker.call(Station.close)
     return replace(trial, status="ok", detail=outcome.transport or "", bytes_verified=outcome.nbytes)
 
 

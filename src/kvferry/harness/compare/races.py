@@ -20,8 +20,8 @@ from kvferry.harness.side import Side
 log = logging.getLogger("kvferry")
 
 KIB = 1024
-_LARGE = {f"block{block}": Case(LLAMA, Side(block=block), Side(block=block)) for block in (128, 512, 2048, 8192)}
-"""Fragments of 256 KiB to 16 MiB. They run when no case is named."""
+_LARGE = {f"block{block}": Case(LLAMA, Side(block=block), Side(block=block)) for block in (512, 8192)}
+"""`same` with fragments of 1 MiB and 16 MiB. They run with it."""
 _DIRECT_FROM = 32 * KIB
 
 
@@ -29,7 +29,9 @@ def compare(rig: Rig) -> Iterator[Figure]:
     """Each figure is kvferry's speed as a multiple of another contender's."""
     package()
     settings = rig.settings
-    cases = {name: CASES[name] for name in settings.cases} | (_LARGE if settings.cases == tuple(CASES) else {})
+    cases: dict[str, Case] = {}
+    for name in settings.cases:
+        cases |= {name: CASES[name]} | (_LARGE if name == "same" else {})
     usual_mb = 1024 if settings.on_gpu else 256
     nbytes = (settings.size_mb or usual_mb) * MIB
     for name, case in cases.items():

@@ -1,0 +1,97 @@
+"""Direct reads, plugins, and what NIXL is shown."""
+
+import time
+
+import numpy as np
+import pytest
+
+import kvferry as kf
+from kvferry.backends.nixl.agent import PACKAGES, Agent
+from kvferry.backends.nixl.read import batches
+from kvferry.planning import TransferPlan
+from tests import world
+from tests.backends.support import LARGE, hide, needs_nixl, receiver_link, stall
+from tests.transfer.rig import PATIENCE_S, failed, move, pending
+
+
+def test_batches_merge_neighbours_up_to_a_size_and_not_across_a_border():
+    plan = TransferPlan.from_fragments([0, 10, 20, 30, 40, 90], [100, 110, 120, 130, 140, 150], [10] * 6)
+    assert [rows.tolist() for rows in batches(plan, 40, np.array([120]))] == [
+        [[0, 100, 20], [20, 120, 20]],
+        [[40, 140, 10], [90, 150, 10]],
+    ]
+    scattered = TransferPlan.from_fragments(np.arange(1300) * 2, np.arange(1300), np.ones(1300))
+    assert [len(rows) for rows in batches(scattered, 1 << 20, np.array([]))] == [512, 512, 276]
+
+
+@needs_nixl
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_a_random_deployment_read_directly(seed):
+    model, sending, receiving, request = world.random_world(seed + 300)
+    with (
+        world.instance(model, sending, backend="nixl", direct=True) as senders,
+        world.instance(model, receiving, backend="nixl", direct=True, checksums=bool(seed % 2)) as receivers,
+    ):
+        moved = [t.stats for t in world.transfer(senders, receivers, request) if t.stats.nbytes]
+    assert moved and all(stats.transport.endswith(", direct") for stats in moved)
+
+
+@needs_nixl
+@pytest.mark.parametrize(
+    ("direct", "said"), [("sender", "receiver has not set direct"), ("receiver", "sender has not")]
+)
+def test_unless_both_set_direct_no_pool_is_registered_and_the_log_says_why(direct, said, rank, monkeypatch, caplog):
+    registered, register = [], Agent.register
+    monkeypatch.setattr(Agent, "register", lambda a, spans, d: (registered.extend(spans), register(a, spans, d)))
+    sender, receiver = rank("nixl", direct=direct == "sender"), rank("nixl", direct=direct == "receiver")
+    assert "direct" not in move(sender, receiver).stats.transport and said in caplog.text
+    pools = [sender.pool.ctypes.data, receiver.pool.ctypes.data]
+    assert registered and not any(begin <= pool < begin + size for begin, size in registered for pool in pools)
+
+
+@needs_nixl
+def test_a_chunk_outside_the_senders_ring_is_not_read(pair):
+    sender, receiver = pair("nixl")
+    move(sender, receiver)
+    with pytest.raises(kf.ProtocolError, match="outside the memory that it exposes"):
+        receiver_link(receiver).inlet.locate(sender.pool.ctypes.data, 1)
+
+
+@needs_nixl
+@pytest.mark.parametrize(("plugin", "said"), [("ABSENT", "one of .*UCX"), ("POSIX", "POSIX plugin")])
+def test_a_plugin_that_cannot_carry_transfers_fails_at_start_up(plugin, said, rank):
+    with pytest.raises(kf.BackendError, match=said):
+        rank("auto", nixl_plugin=plugin)
+
+
+def test_direct_under_auto_needs_nixl_at_start_up(rank, monkeypatch):
+    hide(monkeypatch, *PACKAGES)
+    with pytest.raises(kf.BackendError, match="pip install"):
+        rank("auto", direct=True)
+
+
+@pytest.mark.slow
+@needs_nixl
+@pytest.mark.parametrize("fate", ["thaws", "dies"])
+def test_a_cancelled_direct_read_stays_pending_until_it_has_ended(fate, process, rank, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    sender, receiver = process(backend="nixl", direct=True, **LARGE), rank("nixl", direct=True, **LARGE)
+    got = stall(sender, receiver, "r", monkeypatch)
+    got.cancel()
+    pending(got)
+    sender.kill() if fate == "dies" else sender.thaw()
+    assert got.wait(PATIENCE_S) is kf.Status.CANCELLED
+    receiver.scribble(range(8))
+    time.sleep(0.3)  # time for late bytes to land
+    assert receiver.clean()
+
+
+@pytest.mark.slow
+@needs_nixl
+def test_a_sender_killed_during_a_direct_read(process, rank, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    sender, receiver = process(backend="nixl", direct=True, **LARGE), rank("nixl", direct=True, **LARGE)
+    got = stall(sender, receiver, "r", monkeypatch)
+    sender.kill()
+    failed(got, kf.PeerLostError)
+    move(rank("nixl", direct=True, **LARGE), receiver)
