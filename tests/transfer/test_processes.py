@@ -101,6 +101,15 @@ def test_a_frozen_receiver_never_reports_blocks_that_were_reused_meanwhile(rank,
     serve(sender, child, "after")
 
 
+def test_a_rank_that_its_peer_gave_up_on_is_told_who_said_so(pair):
+    sender, receiver = pair(heartbeat_s=1.0)
+    out, inc = sender.send("r", streaming=True), receiver.receive("r", sender)
+    until(lambda: sender.ferry.receivers_waiting("r"))
+    with sender.ferry._reactor:  # as good as frozen
+        failed(inc, kf.PeerLostError, f"{sender.address} is frozen")
+    failed(out, kf.PeerLostError, f"{receiver.address} has hung up, saying: {sender.address} is frozen")
+
+
 def test_a_short_freeze_loses_nothing(rank, process):
     child, receiver = process(backend="tcp"), rank("tcp")
     child.call("send", "r")

@@ -5,6 +5,7 @@ from tests.transfer.soak.supervisor import Supervisor
 from tests.transfer.soak.worker import Job, Worker
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("requests", "every"), [(1000, 300), pytest.param(6000, 550, marks=pytest.mark.slow)])
 def test_a_short_soak(requests, every):
     supervisor = Supervisor(seed=1)

@@ -116,6 +116,7 @@ def test_one_ranks_progress_keeps_the_whole_request_alive(instance, rank):
 def test_a_stream_that_stops_times_out_and_says_why(rank):
     sender, receiver = rank(timeout_s=0.2), rank()
     inc = receiver.receive("r", sender)
+    until(lambda: sender.ferry.receivers_waiting("r"))
     out = sender.send("r", streaming=True)
     out.advance(tokens=BLOCK)
     for transfer in (out, inc):

@@ -164,7 +164,9 @@ class Channel:
             message = messages.decode(inbox[4 : 4 + size])
             del inbox[: 4 + size]
             if type(message) is Bye:
-                self.close(message.fault.error())
+                error = message.fault.error()
+                about_us = isinstance(error, PeerLostError) and self.name not in str(error)
+                self.close(PeerLostError(f"{self.name} has hung up, saying: {error}") if about_us else error)
             elif type(message) is not Beat:
                 self.handler.handle(message)
 
