@@ -5,7 +5,8 @@ import math
 import os
 import secrets
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
 from pathlib import Path
 
 from kvferry.errors import UsageError
@@ -23,7 +24,7 @@ _TEXTS = ("backend", "host", "advertise_host", "key", "planner", "nixl_plugin")
 _FLAGS = ("checksums", "allow_tcp_fallback", "direct", "bounded_replay_on_generation")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TransceiverConfig:
     """How one rank listens, copies and gives up. docs/configuration.md describes every field."""
 
@@ -33,6 +34,7 @@ class TransceiverConfig:
     key: str | None = field(default=None, repr=False)
     timeout_s: float = 60.0
     planner: str | None = None
+    _: KW_ONLY
     advertise_host: str | None = None
     heartbeat_s: float = 10.0
     max_transfers: int = 16384
@@ -59,8 +61,9 @@ class TransceiverConfig:
                     raise UsageError(f"{name} must be True or False, not {value!r}")
             elif name in _WHOLE_NUMBERS:
                 low, high = _WHOLE_NUMBERS[name]
-                if type(value) is not int or not low <= value <= high:
+                if not isinstance(value, Integral) or isinstance(value, bool) or not low <= int(value) <= high:
                     raise UsageError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+                object.__setattr__(self, name, int(value))
             elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise UsageError(f"{name} must be a positive, finite number of seconds, not {value!r}")
         if self.heartbeat_s < 0.25:

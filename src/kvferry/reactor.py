@@ -62,6 +62,11 @@ class Reactor:
         finally:
             self._lock.release()
 
+    @property
+    def entered(self) -> bool:
+        """Whether this thread is already inside the reactor, as it may be in a signal handler."""
+        return self._driver == threading.get_ident() or bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
     def register(self, fd: int, handler: Callable[[int], object]) -> None:
         """Call `handler` with the epoll events whenever `fd` is readable."""
         self._epoll.register(fd, select.EPOLLIN)
@@ -140,27 +145,28 @@ class Reactor:
     def run_until(self, finished: Callable[[], bool], timeout: float | None) -> None:
         """Drive the loop on this thread, or sleep while another caller does."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        with self._lock:
-            self.step()
-            while True:
-                if finished() or self.closed or (left := deadline - time.monotonic()) <= 0:
-                    return
-                if self._driver is None:
-                    break
-                self._changed.wait(min(left, 1.0))
-            self._driver, self._active_at = threading.get_ident(), time.monotonic()
-            self._standby.modify(self._epoll, 0)
         try:
+            with self._lock:
+                self.step()
+                while True:
+                    if finished() or self.closed or (left := deadline - time.monotonic()) <= 0:
+                        return
+                    if self._driver is None:
+                        break
+                    self._changed.wait(min(left, 1.0))
+                self._driver, self._active_at = threading.get_ident(), time.monotonic()
+                self._standby.modify(self._epoll, 0)
             while not finished() and not self.closed and (left := deadline - time.monotonic()) > 0:
                 self._pause(self._epoll, left, spin=True)
                 self.step()
         finally:
-            with self._lock:
-                self._driver = None
-                self._standby.modify(self._epoll, select.EPOLLIN)
-                self._changed.notify_all()
-                if self._watches:
-                    self._wake()
+            if self._driver == threading.get_ident():
+                with self._lock:
+                    self._standby.modify(self._epoll, select.EPOLLIN)
+                    self._driver = None
+                    self._changed.notify_all()
+                    if self._watches:
+                        self._wake()
 
     def stop(self) -> None:
         """End the loop and wait for its threads. Call it without the lock."""
@@ -168,7 +174,7 @@ class Reactor:
             self.closed = True
             os.eventfd_write(self._bell, 1)
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._driver in (None, threading.get_ident()))
+            self._changed.wait_for(lambda: self._driver is None)
             self._chores.add(self._thread)
         while self._chores:  # the end of one chore may start another
             with self._lock:

@@ -24,7 +24,7 @@ def assert_planner_parity(
     """Raise AssertionError unless `planner` moves exactly the default planner's bytes, from the same addresses.
 
     `senders` is one DP group. The requests are seeded: any length that fits, shuffled and consecutive slots, prefix
-    hits and `stop`. No memory is touched.
+    hits, blocks of -1, and streamed pieces. No memory is touched.
     """
     ours, default = DryRun(senders, receiver, planner, describer), DryRun(senders, receiver, DefaultTransferPlanner)
     rng = np.random.default_rng(seed)
@@ -33,13 +33,21 @@ def assert_planner_parity(
         tokens = int(rng.integers(1, room + 1))
         start, stop = sorted(rng.integers(0, tokens + 1, 2).tolist())
         start, stop = (start if rng.random() < 0.5 else 0), (stop if rng.random() < 0.25 else tokens)
-        request = ({s.rank: _tables(s, rng) for s in senders}, _tables(receiver, rng), tokens, start, stop, exclude)
-        plans, expected = ours.plans(*request), default.plans(*request)
+        begin = int(rng.integers(0, stop + 1)) if rng.random() < 0.25 else 0
+        some = frozenset(layer for layer in sorted(receiver.layout.layers) if rng.random() < 0.5)
+        layers = some if ours.planner.by_layer and rng.random() < 0.25 else None
+        holes = rng.choice([0, 0.3])
+        wanted_blocks = {
+            name: np.where(rng.random(len(t)) < holes, -1, t) for name, t in _tables(receiver, rng).items()
+        }
+        request = ({sender.rank: _tables(sender, rng) for sender in senders}, wanted_blocks, tokens)
+        piece = {"token_range": (begin, stop), "dst_start_token": start, "dst_excluded": exclude, "layers": layers}
+        plans, expected = ours._plans(*request, **piece), default._plans(*request, **piece)
         for rank in sorted(plans.keys() | expected.keys()):
             got, wanted = (_runs([of[rank]] if rank in of else []) for of in (plans, expected))
             if not np.array_equal(got, wanted):
                 raise AssertionError(
-                    f"{ours.planner_id} differs from the default for tokens {start} to {stop} of {tokens} from rank "
+                    f"{ours.planner_id} differs from the default for {tokens} tokens, {piece}, from rank "
                     f"{rank}: {got[2].sum()} bytes in {got.shape[1]} runs, not {wanted[2].sum()} in {wanted.shape[1]}"
                 )
 

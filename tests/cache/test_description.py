@@ -85,6 +85,8 @@ def test_other_mistakes_name_their_cause(make, cause):
         ({"blocks": {"g": [0]}}, "has 1 blocks, but 9 tokens need 2"),
         ({"blocks": {"g": [1, 1]}}, "slot 1 twice"),
         ({"blocks": {"g": [0.5, 1]}}, "whole numbers"),
+        ({"blocks": {"g": {0, 1}}}, "it is a set"),
+        ({"blocks": {"g": np.array([True, False])}}, "it is a mask"),
         ({"blocks": {"h": [0, 1]}}, "names group 'h'"),
         ({"blocks": [0, 1]}, "maps group names"),
         ({"exclude": [("g", "value")]}, "exclude names"),
@@ -108,6 +110,28 @@ def test_interleaved_buffers_do_not_overlap_and_groups_may_alias():
     pool = keys((4, 2, 8, 12))
     halves = kf.LayerGroup("a", [key(pool[..., :6]), key(pool[..., 6:], role="value")])
     assert len(kf.PageTable([halves, kf.LayerGroup("b", [key(pool, layer=4)])]).layout.regions) == 1
+
+
+def test_aliased_groups_cannot_receive_into_one_slot():
+    pool = keys()
+    table = kf.PageTable([kf.LayerGroup(name, [key(pool, layer=n)]) for n, name in enumerate("ab")])
+    with kf.Transceiver(table, model="m") as ferry, pytest.raises(ValueError, match="slot 2 twice, in one storage"):
+        ferry.receive("r", source=ferry.address, blocks={"a": [2], "b": [2]}, tokens=8)
+
+
+def test_numbers_and_names_may_come_from_numpy():
+    one, config = np.int64(1), kf.TransceiverConfig("shm", "127.0.0.1", np.int64(0))
+    shards = {"head": np.array([0, 2])}
+    with (
+        open_rank(key(shards=shards, dtype=np.float16), topology=kf.Topology(tp=one), config=config) as sender,
+        open_rank(key(role=np.str_("key"))) as receiver,
+    ):
+        request = {"id": np.str_("r"), "blocks": {"g": one}, "tokens": one, "exclude": None}
+        sent = sender.send(streaming=True, **request)
+        sent.advance(layers=np.array(4))
+        assert receiver.receive(source=sender.address, **request).wait(20) is sent.wait(20) is kf.Status.DONE
+        with pytest.raises(ValueError, match="aux came after"):
+            sent.advance(aux={"first_token": one})
 
 
 def test_read_only_and_broadcast_memory_can_be_sent_but_not_received_into():

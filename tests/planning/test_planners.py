@@ -194,12 +194,32 @@ def test_the_example_planner_has_parity_and_streams(backend):
         assert (got.stats.planner, got.stats.nbytes) == ("example.whole_blocks", (56 - 3) * 4 * 48)
 
 
-def test_parity_catches_a_planner_that_ignores_prefix_hits():
+CARELESS = {
+    "prefix hits": lambda a: (*a[:6], 0),
+    "streamed chunks": lambda a: (*a[:4], (0, a[4][1]), *a[5:]),
+    "layers": lambda a: (*a[:3], [replace(rows, layers=None) for rows in a[3]], *a[4:]),
+    "missing blocks": lambda a: (*a[:3], [replace(rows, slots=abs(rows.slots)) for rows in a[3]], *a[4:]),
+}
+
+
+def test_targets_must_be_ranks():
+    class Muddled(kf.DefaultTransferPlanner):
+        planner_id = "test.muddled"
+
+        def targets(self, group):
+            return group
+
+    with pytest.raises(kf.PeerIncompatibleError, match=r"some of the ranks \[0\]"):
+        DryRun([info(dep(1))], info(dep(1)), Muddled)
+
+
+@pytest.mark.parametrize("mangle", CARELESS.values(), ids=CARELESS)
+def test_parity_catches_a_planner_that_ignores(mangle):
     class Careless(kf.DefaultTransferPlanner):
         planner_id = "test.careless"
 
         def pair(self, *arguments):
-            return super().pair(*arguments[:-1], 0)
+            return super().pair(*mangle(arguments))
 
     with pytest.raises(AssertionError, match=r"test\.careless differs"):
         assert_planner_parity(Careless, [info(dep(1))], info(dep(1)))

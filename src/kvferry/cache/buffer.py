@@ -4,6 +4,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from kvferry.cache.array import Array, inspect
 from kvferry.cache.layout import Axis, BufferLayout, Form
 from kvferry.errors import UsageError
@@ -54,10 +56,10 @@ def _form(array: Array, names: list[str], shards: Mapping[str, tuple[int, int]],
     for name, shard in shards.items():
         if name not in names or name in ("block", "token"):
             raise UsageError(f"shards names {name!r}, which is not one of its axes besides block and token")
-        if not isinstance(shard, Sequence) or len(shard) != 2:
+        if np.shape(shard) != (2,):
             raise UsageError(f"the shard of {name!r} must be (first index, total), not {shard!r}")
     axes = {name: _axis(name, array, names, shards.get(name)) for name in sorted(set(names))}
-    label = str(dtype or array.dtype).removeprefix("torch.")
+    label = str(np.dtype(dtype) if isinstance(dtype, type) else dtype or array.dtype).removeprefix("torch.")
     block, token = axes.pop("block"), axes.pop("token", None)
     return Form(_DTYPE_ALIASES.get(label, label), array.itemsize, block, token, tuple(axes.values()))
 
@@ -71,5 +73,5 @@ def _axis(name: str, array: Array, names: list[str], shard: tuple[int, int] | No
             size *= count
             outer = digits.pop()[0] if digits and digits[-1][1] == count * stride else 1
             digits.append((outer * count, stride))
-    start, total = map(operator.index, shard or (0, size))
+    start, total = map(operator.index, (0, size) if shard is None else shard)
     return Axis(name, tuple(digits) or ((1, 0),), start, total)

@@ -34,5 +34,6 @@ def _place(buffer: Buffer) -> str:
 
 def _writable(buffer: Buffer) -> bool:
     form = buffer._layout.form
-    broadcast = form.extent and any(count > 1 and not stride for count, stride in form.digits)
-    return buffer._array.writable and not broadcast
+    broadcast = any(count > 1 and not stride for count, stride in form.digits)
+    overlaps_itself = form.extent and (broadcast or form.extent < form.block.size * form.row_bytes)
+    return buffer._array.writable and not overlaps_itself

@@ -1,6 +1,8 @@
 """How an instance spreads a model over its ranks."""
 
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
 from kvferry.errors import UsageError
 
@@ -22,12 +24,13 @@ class Topology:
     cp_interleave: int | None = None
 
     def __post_init__(self) -> None:
-        sizes = {"tp": self.tp, "pp": self.pp, "cp": self.cp}
+        sizes: dict[str, Any] = {"tp": self.tp, "pp": self.pp, "cp": self.cp}
         if self.cp_interleave is not None:
             sizes["cp_interleave"] = self.cp_interleave
         for name, size in sizes.items():
-            if type(size) is not int or not 1 <= size < 1 << 31:
+            if not isinstance(size, Integral) or isinstance(size, bool) or not 1 <= size < 1 << 31:
                 raise UsageError(f"Topology {name} must be a whole number of at least 1, not {size!r}")
+            object.__setattr__(self, name, int(size))
         if not isinstance(self.attention_dp, bool):
             raise UsageError(f"Topology attention_dp must be True or False, not {self.attention_dp!r}")
         if self.size > MAX_RANKS:

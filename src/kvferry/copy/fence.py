@@ -4,15 +4,17 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from kvferry.cache.page_table import PageTable
 from kvferry.errors import UsageError
 
 Fence = Callable[[], bool]
 """True once the work that it stands for has finished."""
 
 
-def fence(stream: Any, device: int | None) -> Fence | None:
+def fence(stream: Any, table: PageTable) -> Fence | None:
     """`stream` is a CUDA stream, or an event: anything else with `query()`. None means that nothing is queued."""
-    if stream is None and device is None:
+    device = table.device
+    if device is None and (stream is None or not table.layout.groups):
         return None
     if hasattr(stream, "record_event"):
         stream = stream.record_event()

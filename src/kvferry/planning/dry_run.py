@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kvferry.cache.blocks import Int64s
 from kvferry.cache.layout import View
@@ -47,17 +48,17 @@ class DryRun:
         exclude: Collection[View] = (),
     ) -> dict[int, TransferPlan]:
         """What the receiver reads from each target. `src_blocks` is indexed by sending rank."""
+        span = (0, tokens if stop is None else stop)
+        return self._plans(
+            src_blocks, dst_blocks, tokens, token_range=span, dst_start_token=start, dst_excluded=exclude
+        )
+
+    def _plans(
+        self, src_blocks: Any, dst_blocks: Mapping[str, Int64s], tokens: int, **piece: Any
+    ) -> dict[int, TransferPlan]:
         return {
             src.rank: plan_transfer(
-                self._describer,
-                self.planner,
-                src,
-                src_blocks[src.rank],
-                dst_blocks,
-                tokens,
-                token_range=(0, tokens if stop is None else stop),
-                dst_start_token=start,
-                dst_excluded=exclude,
+                self._describer, self.planner, src, src_blocks[src.rank], dst_blocks, tokens, **piece
             )
             for src in self._sources
         }

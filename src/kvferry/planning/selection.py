@@ -31,10 +31,11 @@ def accept(
         try:
             planners[name].check_peer(peer, described[name])
             accepted.append(name)
-        except ValueError as error:
+        except Exception as error:
+            refused = isinstance(error, ValueError)
             if not accepted and name == common[-1]:
-                raise
-            log.info("planner %s declines %s: %s", name, peer.name, error)
+                raise ValueError(error if refused else f"planner {name} failed: {error!r}") from error
+            log.log(logging.INFO if refused else logging.ERROR, "planner %s declines %s: %r", name, peer.name, error)
     return accepted
 
 
@@ -46,7 +47,10 @@ def select(
         if all(name in names for names in accepted):
             try:
                 skipped = unmatched(planner.local, group)
-                return Selection(planner, frozenset(planner.targets(group)), skipped)
+                targets, ranks = frozenset(planner.targets(group)), {info.rank for info in group}
+                if not targets <= ranks:
+                    raise ValueError(f"planner {name}: targets must give some of the ranks {sorted(ranks)}")
+                return Selection(planner, targets, skipped)
             except Exception as error:  # a planner's own bug must cost only this peer's requests
                 raise PeerIncompatibleError(str(error) if isinstance(error, ValueError) else repr(error)) from error
     raise PeerIncompatibleError(f"planner differs: the sender's ranks accept {accepted}, the receiver {list(planners)}")

@@ -76,12 +76,13 @@ class Intake:
         copy_s = stats.copy_s + (time.perf_counter() - self._copying_since if self._running else 0.0)
         return Report(supply.nbytes, supply.fragments, *way, stats.planner, stats.plan_s, copy_s)
 
-    def finish(self, error: KVFerryError | None) -> None:
-        """A read that cannot be stopped keeps the transfer PENDING until it ends."""
+    def finish(self, error: KVFerryError | None) -> bool:
+        """False if a read cannot be stopped, which keeps the transfer PENDING until it ends."""
         self._error = error
         self._running = {key: cancel for key, cancel in self._running.items() if not cancel()}
         if not self._running:
             self._end()
+        return not self._running
 
     def _plan(self, route: ReadyRoute, src: RankInfo, stock: Stock, piece: Piece) -> TransferPlan:
         wish, began = self._wish, time.perf_counter()

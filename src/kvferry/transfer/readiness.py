@@ -26,6 +26,11 @@ def count(name: str, value: Any, most: int = 1 << 40) -> int:
     raise UsageError(f"{name} must lie between 0 and {most}, not {value!r}")
 
 
+def refuse_late_aux(offered: dict[str, Any], aux: dict[str, Any] | None) -> None:
+    if aux and encode_small("aux", offered | aux) != encode_small("aux", offered):
+        raise UsageError("aux came after the advance() that made all of this rank's layers ready; give it by then")
+
+
 class Readiness:
     """A call that raises changes nothing."""
 
@@ -52,8 +57,7 @@ class Readiness:
             raise UsageError("advance() needs tokens, layers, blocks or aux")
         upto = self._tokens if tokens is None else count("tokens", tokens, self._tokens)
         if self._ready is None:
-            if aux and self.aux | aux != self.aux:
-                raise UsageError("aux came after the advance() that completed this rank's offer; give it by then")
+            refuse_late_aux(self.aux, aux)
             return None
         ready = self._ready
         if tokens is not None or layers is not None:
@@ -65,7 +69,7 @@ class Readiness:
     def _own(self, layers: int | Iterable[int] | None) -> Iterable[int]:
         if layers is None:
             return self._layers
-        if isinstance(layers, Iterable):
+        if isinstance(layers, Iterable) and getattr(layers, "ndim", 1):
             return self._layers.intersection(count("a layer", layer) for layer in layers)
         below = count("layers", layers)
         return [layer for layer in self._layers if layer < below]

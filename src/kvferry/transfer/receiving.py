@@ -13,7 +13,7 @@ from kvferry.transfer.messages import Report, Stock
 from kvferry.transfer.peer import Peer
 from kvferry.transfer.receiver import Incoming, Receiver, Sending
 from kvferry.transfer.source import ReadyRoute, Source
-from kvferry.transfer.transfer import Transfer
+from kvferry.transfer.transfer import Status, Transfer
 from kvferry.transfer.wish import Wish
 
 
@@ -25,6 +25,7 @@ class Receiving:
         self._intakes: dict[Incoming, Intake] = {}
         self._addresses: dict[Incoming, Address] = {}
         self._fences: dict[Incoming, Fence] = {}
+        self._draining: list[Transfer] = []
 
     def receive(self, transfer: Transfer, source: Address, wish: Wish, hint: int | None, ready: Fence | None) -> None:
         local, machine, key = self._local, self.machine, (source.instance, transfer.id)
@@ -94,7 +95,13 @@ class Receiving:
         if intake := self._intakes.pop(inc, None):
             del self._addresses[inc]
             intake.transfer._cancel = None
-            intake.finish(error)
+            if not intake.finish(error):
+                self._draining = [other for other in self._draining if other.status is Status.PENDING]
+                self._draining.append(intake.transfer)
+
+    def drained(self) -> bool:
+        """Whether every read that could not be cancelled has ended."""
+        return all(transfer.status is not Status.PENDING for transfer in self._draining)
 
     def _find(self, inc: Incoming, address: Address, hint: int | None) -> None:
         if address.instance not in self.sources:

@@ -49,7 +49,7 @@ class Sending:
         self.machine.check_unused(request)
         send = _Send(transfer, Readiness(local.checker, local.identity.info.layout.layers, tokens, exclude))
         stock = send.readiness.begin(blocks, aux, streaming)
-        ready = fence(stream, local.context.table.device)
+        ready = fence(stream, local.context.table)
         transfer._cancel = partial(self._cancel, request)
         transfer._advance = partial(self._advance, send) if streaming else None
         self._sends[request] = send
@@ -101,7 +101,7 @@ class Sending:
         self.machine.fail(request, error, time.monotonic())
 
     def _advance(self, send: _Send, tokens: Any, layers: Any, blocks: Any, aux: Any, stream: Any) -> None:
-        ready = fence(stream, self._local.context.table.device)
+        ready = fence(stream, self._local.context.table)
         if stock := send.readiness.advance(tokens, layers, blocks, aux):
             self._queue(send, ready, stock)
 

@@ -3,6 +3,7 @@
 import atexit
 import os
 import secrets
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -101,7 +102,7 @@ class Transceiver:
             with reactor:
                 self._membership.tick(time.monotonic())
             reactor.start(self._tick)
-            self._undo, self._pid = undo.pop_all(), os.getpid()
+            self._undo, self._pid, self._closing = undo.pop_all(), os.getpid(), threading.RLock()
         atexit.register(self.close)  # native threads must not outlive the memory that they copy
 
     def send(
@@ -145,12 +146,14 @@ class Transceiver:
         """
         address, table = parse(source), self._local.context.table
         if table._unwritable:
-            raise UsageError(f"cannot receive into {table._unwritable}: it is read-only or broadcast")
+            raise UsageError(
+                f"cannot receive into {table._unwritable}: it is read-only or broadcast, or overlaps itself"
+            )
         wish = Wish(self._local.checker, blocks, tokens, start, stop, exclude)
         hint = None if source_dp_rank is None else count("source_dp_rank", source_dp_rank)
         with self._reactor:
             transfer = self._transfer(id, "receive")
-            self._receiving.receive(transfer, address, wish, hint, fence(stream, table.device))
+            self._receiving.receive(transfer, address, wish, hint, fence(stream, table))
         return transfer
 
     def hold(self, id: str, source: str) -> None:
@@ -197,28 +200,41 @@ class Transceiver:
             return self._local.ledger.metrics(f'rank="{self._local.identity.info.rank}"')
 
     def close(self) -> None:
-        """Cancel what is pending, tell the peers, and let go of all memory."""
+        """Cancel what is pending, tell the peers, and let go of all memory.
+
+        From a signal handler that interrupted another call of this Transceiver, it finishes just after that call.
+        """
         if os.getpid() != self._pid:
             return
-        local = self._local
-        with self._reactor:
-            if local.network.closed:
+        if self._reactor.entered:
+            threading.Thread(target=self.close, name="kvferry-close", daemon=False).start()
+            return
+        with self._closing:
+            if self._local.network.closed:
                 return
-            self._membership.close()
-            self._sending.close()
-            self._receiving.close()
-            local.network.close(self._farewell)
-        self._reactor.run_until(lambda: not local.ledger.in_flight.total(), None)  # reads that cannot be cancelled
-        self._reactor.stop()
-        with self._reactor:
-            self._undo.close()
-        atexit.unregister(self.close)
+            try:
+                with self._reactor:
+                    self._local.network.closed = True
+                    self._membership.close()
+                    self._sending.close()
+                    self._receiving.close()
+            finally:
+                self._shut_down()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _shut_down(self) -> None:
+        with self._reactor:
+            self._local.network.close(self._farewell)
+        self._reactor.run_until(self._receiving.drained, None)
+        self._reactor.stop()
+        with self._reactor:
+            self._undo.close()
+        atexit.unregister(self.close)
 
     def _checked(self, request: str) -> str:
         if self._local.network.closed:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.reactor import Reactor
+from kvferry.transfer.readiness import refuse_late_aux
 
 
 class Status(enum.Enum):
@@ -85,6 +86,8 @@ class Transfer:
         with self._reactor:
             if self.status is Status.PENDING:
                 self._advance(tokens, layers, blocks, aux, stream)
+            elif self.status is Status.DONE:
+                refuse_late_aux(self.aux, aux)
 
     def __await__(self) -> Generator[Any, None, Status]:
         """Cancelling the awaiting task does not cancel the transfer."""

@@ -35,8 +35,8 @@ class Wish:
         self.excluded = checker.views(exclude)
         given, self.tables = checker.tables(blocks), Tables()
         for group in checker.live(self.excluded):
-            slots = self.tables[group.name] = checker.covering(group, given, self.stop)
-            checker.refuse_repeats(group, slots, self.start, self.tokens)
+            self.tables[group.name] = checker.covering(group, given, self.stop)
+        checker.refuse_repeats(self.tables, self.start, self.tokens)
 
     def withheld(self, ours: CacheLayout, theirs: CacheLayout, stock: Stock) -> list[tuple[int, str]]:
         """Optional buffers that the sender excludes and this rank wants. Any other raises."""

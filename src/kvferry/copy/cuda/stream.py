@@ -34,6 +34,6 @@ def _handle(stream: Any, ordinal: int) -> int:
         return int(cupy.cuda.get_current_stream(ordinal).ptr) if cupy else 0
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    if hasattr(stream, "__int__"):
-        return int(stream)
+    if hasattr(handle := getattr(stream, "ptr", stream), "__int__"):
+        return int(handle)
     raise UsageError(f"stream must be a CUDA stream, its handle, or an event with query(), not {stream!r}")
