@@ -38,6 +38,10 @@ def test_an_unknown_or_broken_one_is_named(site, rank):
         rank("other")
     with pytest.raises(kf.BackendError, match=r"'broken' cannot be loaded.*Absent"):
         rank("broken")
+    with (site / "procmem-1.0.dist-info/entry_points.txt").open("a") as entries:
+        entries.write("inlet = procmem:ProcMemInlet\n")
+    with pytest.raises(kf.BackendError, match="not a subclass"):
+        rank("inlet")
 
 
 def test_doctor_tries_every_backend_and_fails_for_the_one_that_does_not_work(site):

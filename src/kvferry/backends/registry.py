@@ -27,7 +27,6 @@ def names() -> list[str]:
 
 
 def _load(name: str) -> type[Backend]:
-    backend: type[Backend]
     try:
         if name in _BUILT_IN:
             backend = getattr(importlib.import_module(f"kvferry.backends.{name}"), _BUILT_IN[name])
@@ -37,6 +36,8 @@ def _load(name: str) -> type[Backend]:
             raise UsageError(f"unknown backend {name!r}; use auto, {', '.join(names())}")
     except (ImportError, AttributeError) as error:
         raise BackendError(f"backend {name!r} cannot be loaded: {error}") from error
+    if not (isinstance(backend, type) and issubclass(backend, Backend)):
+        raise BackendError(f"the entry point of backend {name!r} is not a subclass of kvferry.backends.Backend")
     return backend
 
 

@@ -20,8 +20,8 @@ from kvferry.harness.side import Side
 log = logging.getLogger("kvferry")
 
 KIB = 1024
-_LARGE = {f"block{block}": Case(LLAMA, Side(block=block), Side(block=block)) for block in (512, 8192)}
-"""`same` with fragments of 1 MiB and 16 MiB. They run with it."""
+_LARGE = {f"block{block}": Case(LLAMA, Side(block=block), Side(block=block)) for block in (512, 2048, 8192)}
+"""`same` with fragments of 1, 4 and 16 MiB. They run with it."""
 _DIRECT_FROM = 32 * KIB
 
 
