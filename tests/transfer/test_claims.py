@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import kvferry as kf
@@ -22,6 +23,24 @@ def test_an_id_sent_twice_raises_and_harms_nothing(pair):
 def test_a_bad_id_raises(rank, request_id):
     with pytest.raises(kf.UsageError, match="an id is a string"):
         rank().send(request_id, fill=False)
+
+
+@pytest.mark.parametrize("text", [np.str_, type("Name", (str,), {})])
+def test_ids_and_names_may_be_of_a_subclass_of_str(stack, text):
+    pools, ferries = np.arange(32, dtype=np.uint8).reshape(2, 2, 2, 4), []
+    for pool in pools:
+        buffers = [
+            kf.Buffer(pool[0], [text("block"), "token"], 0, text("key")),
+            kf.Buffer(pool[1], "block token", 0, "v"),
+        ]
+        table = kf.PageTable([kf.LayerGroup(text("full"), buffers)])
+        ferries.append(
+            stack.enter_context(kf.Transceiver(table, model=text("m"), config=kf.TransceiverConfig(backend="tcp")))
+        )
+    options = {"blocks": {text("full"): [0, 1]}, "tokens": 8, "exclude": [(text("full"), text("v"))]}
+    inc = ferries[1].receive(text("r"), source=text(ferries[0].address), **options)
+    done(ferries[0].send(text("r"), **options), inc)
+    assert np.array_equal(pools[0, 0], pools[1, 0])
 
 
 def test_a_local_duplicate_fails_alone(pair):

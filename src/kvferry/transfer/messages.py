@@ -187,7 +187,16 @@ class Renew(Message, tag=15):
 _Control = Beat | Bye | Roster | Join | Hello | Welcome | Open | Opened
 _Request = Ask | Offer | Commit | Held | Failed | Abort | Withdraw | Renew
 _decoder = msgspec.msgpack.Decoder(_Control | _Request | Gather | Packed | Release | Digest)
-encode = msgspec.msgpack.encode
+
+
+def _plain(value: object) -> str:
+    """An id or a name may be of a subclass of str, such as numpy's."""
+    if not isinstance(value, str):
+        raise TypeError(f"a message cannot hold a {type(value).__name__}")
+    return str.__str__(value)
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
 def decode(frame: bytes | bytearray) -> Message:
