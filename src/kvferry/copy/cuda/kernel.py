@@ -1,10 +1,10 @@
 """Builds the copy kernel at run time. `python -m kvferry.copy.cuda.kernel` checks that it compiles, with no GPU."""
 
+import os
+import subprocess
+import sys
 from functools import cache
-from importlib.resources import files
 from typing import Any
-
-from cuda.bindings import nvrtc
 
 from kvferry.copy.cuda.driver import call, cu, device
 from kvferry.errors import BackendError
@@ -14,24 +14,16 @@ THREADS = 512
 
 @cache
 def compile_for(architecture: int) -> bytes:
-    source = files(__package__).joinpath("kernel.cu").read_bytes()
-    try:
-        program = call(nvrtc.nvrtcCreateProgram, source, b"kernel.cu", 0, [], [])
-    except RuntimeError as error:
+    """In a child process, which takes NVRTC's 70 MB away with it."""
+    command = [sys.executable, "-m", "kvferry.copy.cuda.compiler", str(architecture)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
+    _, magic, rest = result.stdout.partition(b"\x7fELF")  # start-up hooks may have printed first
+    if result.returncode or not magic:
         raise BackendError(
-            "NVRTC, which builds the copy kernel, is missing: pip install 'cuda-toolkit[nvrtc]'"
-        ) from error
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{architecture}".encode()])
-        if status:
-            output = b" " * call(nvrtc.nvrtcGetProgramLogSize, program)
-            call(nvrtc.nvrtcGetProgramLog, program, output)
-            raise BackendError(f"the copy kernel does not compile for sm_{architecture}:\n{output.decode()}")
-        cubin = b" " * call(nvrtc.nvrtcGetCUBINSize, program)
-        call(nvrtc.nvrtcGetCUBIN, program, cubin)
-        return bytes(cubin)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+            f"cannot build the copy kernel for sm_{architecture}: {result.stderr.decode(errors='replace')}"
+        )
+    return magic + rest
 
 
 @cache
