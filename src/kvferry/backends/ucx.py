@@ -22,7 +22,6 @@ from kvferry.backends.messages import WINDOW
 from kvferry.backends.ucx_library import UcxLibrary
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, PeerLostError
-from kvferry.planning.plan import TransferPlan
 from kvferry.reactor import Done
 
 _SEQUENCE = (1 << 16) - 1  # these bits of a tag count chunks; the others name the link
@@ -103,7 +102,10 @@ class _Pipe:
         else:
             memory = (ctypes.c_uint8 * nbytes).from_address(address)
         self._sequence += 1
-        request = operation(self._backend.array(memory), api.UCXXTag(self._link | self._sequence & _SEQUENCE))
+        try:
+            request = operation(self._backend.array(memory), api.UCXXTag(self._link | self._sequence & _SEQUENCE))
+        except api.UCXError as error:
+            raise PeerLostError(f"the UCX connection to the peer broke: {error}") from error
         self._recent.append(request)
 
         def ended() -> bool:
@@ -165,24 +167,12 @@ class _UcxOutlet(Outlet):
     def __init__(self, backend: UcxBackend, peer: _Greeting) -> None:
         context, on_gpu = backend.context, peer.on_gpu and backend.reaches_gpu
         super().__init__(msgspec.msgpack.encode(_Reply(backend.address, on_gpu)), context.ring("send", on_gpu))
-        self._reactor, probe = context.reactor, context.ring("probe", on_gpu)
-        self._pipe = _Pipe(backend, peer.worker, peer.link, on_gpu)
-        self._sending: set[Callable[[], bool]] = set()
-        with self._reactor:
-            self.post(Copy(TransferPlan(), 0, probe.nbytes, src=probe.address), 0, lambda _: None)
+        self._pipe, probe = _Pipe(backend, peer.worker, peer.link, on_gpu), context.ring("probe", on_gpu)
+        self._pipe.start(self._pipe.endpoint.tag_send, probe.address, probe.nbytes)
 
-    def post(self, copy: Copy, tag: int, done: Done) -> Cancel:
-        ended = self._pipe.start(self._pipe.endpoint.tag_send, copy.src, copy.nbytes)
-
-        def report(error: Exception | None) -> None:
-            self._sending.remove(ended)
-            done(error)
-
-        self._sending.add(ended)
-        self._reactor.watch(ended, report)
-        return lambda: False
+    def post(self, copy: Copy, tag: int, done: Done) -> None:
+        """The receiver sees a failure too, so nobody watches the send."""
+        self._pipe.start(self._pipe.endpoint.tag_send, copy.src, copy.nbytes)
 
     def close(self) -> None:
-        for ended in self._sending:
-            self._reactor.unwatch(ended)
         self._pipe.close()
