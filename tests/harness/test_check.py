@@ -107,6 +107,59 @@ def test_wrong_bytes_fail_the_check(config, monkeypatch):
     assert "layer 0 key" in error and "wrong" in error
 
 
+@pytest.mark.parametrize(
+    ("cache", "starts"),
+    [
+        ("", [0, 67]),
+        ("enable_partial_reuse: false", [0, 64]),
+        ("enable_block_reuse: true", [67]),
+        ("enable_block_reuse: false", [0]),
+    ],
+)
+def test_block_reuse_is_on_unless_the_file_turns_it_off(config, cache, starts):
+    case = scenario(config(generation=f"kv_cache_config: {{{cache}}}"), "tinyllama")
+    assert [request.start for request, _, _ in case.trips] == starts
+    assert len(plan(case).reads) == 1
+
+
+def test_wrong_bytes_after_a_prefix_hit_fail_the_check(config, monkeypatch):
+    monkeypatch.setattr(Scenario, "sent", property(lambda self: replace(self.request, seed=0, start=0)))
+    findings = rehearse(scenario(config(), "tinyllama"))
+    assert len(findings.reads) == 1 and "wrong" in findings.errors[0]
+
+
+def test_a_prompt_too_short_for_a_hit_gets_a_notice(config):
+    path = config(top="kv_cache_config: {enable_block_reuse: true, enable_partial_reuse: false}")
+    assert "needs more --tokens" in scenario(path, "tinyllama", 64).notices[-1]
+
+
+@pytest.mark.parametrize("old", ["kv_cache_dtype: fp8", "pytorch_backend_config: {kv_cache_dtype: FP8}"])
+def test_the_old_spellings_of_the_cache_dtype_count(config, old):
+    assert "dtype differs" in plan(scenario(config(old), "tinyllama")).errors[0]
+    both = scenario(config("kv_cache_config: {tokens_per_block: 64}", top=old), "tinyllama", 64)
+    assert plan(both).summary()["bytes_moved"] == 64 * TINY // 2 and "kv_cache_dtype" not in str(both.notices)
+    with pytest.raises(UsageError, match="kv_cache_dtype: is fp8, but"):
+        load_deployment(config(f"{old}, kv_cache_config: {{dtype: nvfp4}}"))
+
+
+def test_unknown_keys_are_not_called_harmless(config):
+    path = config("model_kwargs: {num_hidden_layers: 4}, print_iter_log: true, router: {track_routed_blocks: true}")
+    harmless, unknown = scenario(path, "tinyllama").notices
+    assert harmless.endswith("transfer: print_iter_log, router.track_routed_blocks")
+    assert "does not know" in unknown and unknown.endswith(": model_kwargs")
+
+
+def test_a_suggestion_means_what_was_written(config):
+    with pytest.raises(UsageError, match=r"(?s)mean context_parallel_size.*mean tokens_per_block"):
+        load_deployment(config("cp_size: 2", "kv_cache_config: {block_size: 64}"))
+
+
+def test_both_sides_stages_are_reported_at_once(config):
+    path = config("pipeline_parallel_size: 23", "pipeline_parallel_size: 2, pp_partition: [1, 1]")
+    with pytest.raises(UsageError, match=r"(?s)context_servers.pipeline_par.*generation_servers.pp_partition"):
+        scenario(path, "tinyllama")
+
+
 def test_a_deployment_too_large_to_run_can_be_planned(config):
     path = config("tensor_parallel_size: 8", "tensor_parallel_size: 16")
     huge = scenario(path, "deepseek-v3", 2**20)
@@ -119,7 +172,7 @@ def test_a_deployment_too_large_to_run_can_be_planned(config):
     ("context", "flags", "words"),
     [
         ("", [], "names no model"),
-        ("pipeline_parallel_size: 23", ["--model", "tinyllama"], "context_servers: 22 layers cannot fill 23"),
+        ("pipeline_parallel_size: 23", ["--model", "tinyllama"], "context_servers.pipeline_parallel_size: 22 layers"),
         ("", ["--model", "tinyllama", "--device", "tpu"], "cpu, cuda"),
         ("", ["--model", "tinyllama", "--backend", "pigeon", "--plan-only"], "pigeon"),
     ],

@@ -28,6 +28,8 @@ class Deployment:
     """Key path -> value, for each typed key that the file sets. An inherited key has its top-level path."""
     inert: dict[str, object]
     """The same for the keys that have no field here."""
+    guessed: frozenset[str] = frozenset()
+    """The paths in `inert` that are not known at all."""
 
     def transceiver_config(self, servers: Servers) -> TransceiverConfig:
         block = servers.cache_transceiver_config
@@ -66,7 +68,8 @@ def read_deployment(document: dict[str, object], source: str, backend: str | Non
     running = {name: s for name, s in zip(SECTIONS, (context, generation), strict=True) if s.num_instances}
     chosen = _backend(reader, running, backend, notices)
     reader.finish(source)
-    return Deployment(service, context, generation, chosen, tuple(dict.fromkeys(notices)), reader.given, reader.inert)
+    told = tuple(dict.fromkeys(notices))
+    return Deployment(service, context, generation, chosen, told, reader.given, reader.inert, frozenset(reader.guessed))
 
 
 def _section(reader: Reader, name: str, written: object, shared: dict[str, object], inherited: Servers) -> Servers:
@@ -88,7 +91,20 @@ def _section(reader: Reader, name: str, written: object, shared: dict[str, objec
     if servers.urls and "num_instances" not in keys:
         servers = replace(servers, num_instances=len(servers.urls))
     _check_section(reader, name, servers)
-    return servers
+    return _with_old_dtype(reader, name, servers)
+
+
+def _with_old_dtype(reader: Reader, name: str, servers: Servers) -> Servers:
+    cache = servers.kv_cache_config
+    for key, dtype in (
+        ("kv_cache_dtype", servers.kv_cache_dtype),
+        ("pytorch_backend_config.kv_cache_dtype", servers.pytorch_backend_config.kv_cache_dtype),
+    ):
+        if cache.dtype == "auto":
+            cache = replace(cache, dtype=dtype)
+        elif dtype not in ("auto", cache.dtype):
+            reader.error(join(name, key), f"is {dtype}, but another key makes the cache's dtype {cache.dtype}")
+    return replace(servers, kv_cache_config=cache)
 
 
 def _check_section(reader: Reader, name: str, servers: Servers) -> None:

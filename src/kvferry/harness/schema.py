@@ -6,6 +6,7 @@ keys of a `dict` keep theirs. A null reads as if the key were absent. A dataclas
 
 - `ALIASES`: other spellings of its keys;
 - `INERT`: keys that are known, but have no field;
+- `SLIPS`: wrong keys that look like no right one, or like the wrong one, each with the key that is meant;
 - `OPEN = True`: unknown keys are inert too, unless they look like a slip for a known one.
 """
 
@@ -45,6 +46,8 @@ class Reader:
         """Key path -> the value read, for every leaf that has a field."""
         self.inert: dict[str, object] = {}
         """Key path -> the text as written, for every accepted key that has no field."""
+        self.guessed: set[str] = set()
+        """The paths in `inert` that nothing names: an OPEN dataclass let them in."""
 
     def error(self, path: str, text: str) -> None:
         self.errors.setdefault(path, text)
@@ -88,12 +91,15 @@ class Reader:
             self.error(path, "unknown key")
         elif key in inert:
             self.inert[path] = value
+        elif meant := getattr(cls, "SLIPS", {}).get(key):
+            self.error(path, f"unknown key; did you mean {meant}?")
         elif homes := [name for name, hint in hints.items() if key in _hints(_without_none(hint))]:
             self.error(path, f"belongs under {' or '.join(homes)}")
         elif near := nearest(key, [*hints, *inert, *getattr(cls, "ALIASES", ())], 0.85 if is_open else 0.7):
             self.error(path, f"unknown key; did you mean {near}?")
         elif is_open:
             self.inert[path] = value
+            self.guessed.add(path)
         else:
             self.error(path, f"unknown key; the keys here are {', '.join(hints)}")
 

@@ -8,6 +8,7 @@ from kvferry.harness.schema import Count, Positive, Range
 Fraction = Annotated[float, Range(0, 1)]
 Ranks = Annotated[int, Range(1, 1024)]
 BlockSize = Annotated[int, Range(1, 65536)]
+CacheDtype = Literal["auto", "fp8", "nvfp4", "bfloat16", "float16", "float32"]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -25,7 +26,7 @@ class Router:
 @dataclass(frozen=True)
 class KvCache:
     tokens_per_block: BlockSize = 32
-    dtype: Literal["auto", "fp8", "nvfp4", "bfloat16", "float16", "float32"] = "auto"
+    dtype: CacheDtype = "auto"
     mamba_ssm_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
@@ -34,6 +35,7 @@ class KvCache:
     free_gpu_memory_fraction: Fraction | None = None
 
     OPEN: ClassVar = True
+    SLIPS: ClassVar = {"block_size": "tokens_per_block", "kv_cache_dtype": "dtype"}
     INERT: ClassVar = _names("""
         attention_dp_events_gather_period_ms copy_on_partial_reuse cross_kv_cache_fraction event_buffer_max_size
         host_cache_size max_gpu_total_bytes max_util_for_resume onboard_blocks secondary_offload_min_priority
@@ -45,7 +47,7 @@ class CacheTransceiver:
     backend: Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI", "auto", "shm", "cuda_ipc", "tcp"] | None = None
     transceiver_runtime: Literal["PYTHON", "CPP", "auto"] = "PYTHON"
     kv_transfer_timeout_ms: Positive = 60_000
-    kv_cache_bounce_size_mb: Count = 0
+    kv_cache_bounce_size_mb: Annotated[int, Range(0, 2**20)] = 0
     enable_pipelined_transfer: bool = False
 
     INERT: ClassVar = _names("""
@@ -81,6 +83,15 @@ class CudaGraphs:
 
 
 @dataclass(frozen=True)
+class PytorchBackend:
+    """Where older files keep engine keys."""
+
+    kv_cache_dtype: CacheDtype = "auto"
+
+    OPEN: ClassVar = True
+
+
+@dataclass(frozen=True)
 class Servers:
     """`context_servers` or `generation_servers`, with what it inherits from the top level."""
 
@@ -98,6 +109,9 @@ class Servers:
     moe_expert_parallel_size: Annotated[int, Range(-1, 1024)] | None = None
     speculative_config: Speculative | None = None
     kv_cache_config: KvCache = KvCache()
+    kv_cache_dtype: CacheDtype = "auto"
+    """An old spelling, which `load_deployment` carries over to `kv_cache_config.dtype`."""
+    pytorch_backend_config: PytorchBackend = PytorchBackend()
     cache_transceiver_config: CacheTransceiver = CacheTransceiver()
     enable_chunked_prefill: bool = False
     max_batch_size: Positive | None = None
@@ -112,15 +126,22 @@ class Servers:
 
     OPEN: ClassVar = True
     ALIASES: ClassVar = {"tp_size": "tensor_parallel_size", "pp_size": "pipeline_parallel_size"}
+    SLIPS: ClassVar = {
+        "tp": "tensor_parallel_size",
+        "pp": "pipeline_parallel_size",
+        "cp_size": "context_parallel_size",
+        "ep_size": "moe_expert_parallel_size",
+        "attention_dp": "enable_attention_dp",
+    }
     INERT: ClassVar = _names("""
         allreduce_strategy attention_dp_config attn_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
         batch_wait_timeout_ms build_config checkpoint_format cuda_graph_batch_sizes cuda_graph_max_batch_size
         cuda_graph_padding_enabled enable_autotuner enable_iter_perf_stats enable_iter_req_stats
-        enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency env_overrides
+        enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency enable_overlap_scheduler
         gpus_per_node guided_decoding_backend load_format lora_config max_beam_width max_input_len
         moe_cluster_parallel_size moe_config moe_tensor_parallel_size num_postprocess_workers nvfp4_gemm_config
         peft_cache_config perf_metrics_max_requests print_iter_log reasoning_parser return_perf_metrics revision
-        sampler_type scheduler_config served_model_name skip_tokenizer_init sparse_attention_config stream_interval
+        sampler_type scheduler_config served_model_name skip_tokenizer_init stream_interval
         tokenizer tokenizer_mode torch_compile_config""")
 
     @property

@@ -9,9 +9,9 @@ from kvferry.harness.dry_plan import DryPlan, DryRank
 
 
 def plan(scenario: Scenario) -> Findings:
-    findings, request = Findings(scenario, moved=False), scenario.request
+    findings = Findings(scenario, moved=False)
     sender = cache(lambda rank: DryRank(scenario.sending, rank, scenario.sent, "context"))
-    for trip, (senders, receivers) in enumerate(scenario.routes):
+    for trip, (request, senders, receivers) in enumerate(scenario.trips):
         for rank in receivers:
             receiver = DryRank(scenario.receiving, rank, request, "generation")
             try:
@@ -25,7 +25,8 @@ def plan(scenario: Scenario) -> Findings:
             shares = {number: each.nbytes for number, each in plans.items()}
             nbytes, fragments = sum(shares.values()), sum(each.fragment_count for each in plans.values())
             backend = scenario.receiving.config.backend
-            findings.reads.append(Read(trip, rank, shares, nbytes, fragments, dry.planner, backend))
+            if trip < len(scenario.routes):
+                findings.reads.append(Read(trip, rank, shares, nbytes, fragments, dry.planner, backend))
             if nbytes < (wanted := receiver.pool.nbytes(request)):
                 findings.errors.append(f"generation rank {rank} wants {wanted} bytes, but its plans move {nbytes}")
     return findings

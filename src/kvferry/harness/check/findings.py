@@ -93,5 +93,6 @@ def _describe_request(scenario: Scenario) -> str:
         f"streamed in chunks of {scenario.chunk}": scenario.chunk,
         "generation first": scenario.generation_first,
         f"{trips} trips to reach every DP group": trips > 1,
+        f"then once more with the first {scenario.second_hit} already cached": scenario.second_hit,
     }
     return ", ".join(text for text, holds in facts.items() if holds)

@@ -48,10 +48,10 @@ def rehearse(scenario: Scenario) -> Findings:
         generation = _Processes("generation", scenario.receiving, stack)
         source = context.open()
         generation.open()
-        for trip, (senders, receivers) in enumerate(scenario.routes):
+        for trip, (request, senders, receivers) in enumerate(scenario.trips):
             context.each(Station.choose, senders)
             generation.each(Station.choose, receivers)
-            trip_scenario = replace(scenario, request=replace(scenario.request, seed=trip))
+            trip_scenario = replace(scenario, request=request)
             _post(trip_scenario, f"check-{trip}", context, generation, source)
             _collect(trip_scenario, f"check-{trip}", context, generation, findings)
             if findings.errors:
@@ -85,8 +85,7 @@ def _collect(scenario: Scenario, id: str, context: _Processes, generation: _Proc
     for got in sorted(received, key=lambda outcome: outcome.rank):
         if got.error or got.aux != _AUX:
             findings.errors.append(f"generation rank {got.rank}: {got.error or f'aux arrived as {got.aux}'}")
-        else:
-            trip = scenario.request.seed
+        elif (trip := scenario.request.seed) < len(scenario.routes):
             findings.reads.append(Read(trip, got.rank, got.peers, got.nbytes, got.fragments, got.planner, got.backend))
     if findings.errors:
         return

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from kvferry.errors import UsageError
 from kvferry.harness.deployment import SECTIONS, Deployment
 from kvferry.harness.pool import Request
+from kvferry.harness.schema import Reader
 from kvferry.harness.serving_keys import Servers
 from kvferry.harness.side import Side
 from kvferry.harness.station import Instance
@@ -16,10 +17,11 @@ from kvferry.models.resolve import CacheOptions, geometry_of, load_config
 _LEAST_CHUNKS = 3
 _AFFECTING = re.compile(
     r"""model | dtype | schedule_style | bounded_replay_on_generation | num_instances | enable_chunked_prefill
-    | (tensor|pipeline|context)_parallel_size | pp_partition | enable_attention_dp
+    | (tensor|pipeline|context)_parallel_size | pp_partition | enable_attention_dp | (.*\.)?kv_cache_dtype
     | (cp|speculative|cache_transceiver)_config\..* | kv_cache_config\.(?!max_tokens|free_gpu).*""",
     re.VERBOSE,
 )
+_NO_CACHE_KEYS = ("router.", "cuda_graph_config.", "pytorch_backend_config.")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ class Scenario:
     """The tokens in a prefill chunk, if the transfer streams."""
     generation_first: bool
     notices: tuple[str, ...]
+    second_hit: int = 0
+    """The tokens already cached when the request travels once more. 0: it does not."""
+
+    @property
+    def trips(self) -> list[tuple[Request, list[int], list[int]]]:
+        """Each request, whose seed is the trip's number, with its sending and its receiving ranks."""
+        routes = self.routes
+        trips = [(replace(self.request, seed=number), *route) for number, route in enumerate(routes)]
+        if self.second_hit:
+            trips.append((replace(self.request, seed=len(routes), start=self.second_hit), *routes[0]))
+        return trips
 
     @property
     def routes(self) -> list[tuple[list[int], list[int]]]:
@@ -60,10 +73,12 @@ def build_scenario(deployment: Deployment, model: str | None, tokens: int, devic
             pp_partition=(),
             enable_attention_dp=False,
         )
+    reader = Reader()
     sending, receiving = (
-        _instance(deployment, name, servers, config, tokens, device)
+        _instance(reader, deployment, name, servers, config, tokens, device)
         for name, servers in zip(SECTIONS, (context, generation), strict=True)
     )
+    reader.finish(f"with {config.name}, the file")
     if sending.geometry.stand_in:
         notices.append(f"the preset {config.name} has stand-in dimensions: its family is right, its sizes may not be")
     if max(context.num_instances, generation.num_instances) > 1:
@@ -73,11 +88,16 @@ def build_scenario(deployment: Deployment, model: str | None, tokens: int, devic
             notices.append(f"{name} speculates with {kind}; a draft cache is checked only for MTP")
 
     layers = sending.geometry.layers
+    # Block reuse is on by default. A file that does not ask for it gets the whole request moved first, and then a hit.
+    hit = _prefix_hit(generation, tokens)
+    asked = any(f"{path}kv_cache_config.enable_block_reuse" in deployment.given for path in ("", f"{SECTIONS[1]}."))
     request = Request(
         tokens,
-        start=_prefix_hit(deployment, tokens),
+        start=hit if asked else 0,
         absent_layers=tuple(range(layers + context.mtp_layers, layers + generation.mtp_layers)),
     )
+    if asked and not hit and generation.kv_cache_config.enable_block_reuse:
+        notices.append(f"a third of {tokens} tokens is too short for a prefix hit, so block reuse needs more --tokens")
     if context.mtp_layers != generation.mtp_layers:
         counts = f"{context.mtp_layers} on context, {generation.mtp_layers} on generation"
         notices.append(f"MTP layers differ ({counts}), so those that one side lacks do not move")
@@ -85,14 +105,18 @@ def build_scenario(deployment: Deployment, model: str | None, tokens: int, devic
         request = _replayed(request, receiving.geometry.groups)
     streams = context.enable_chunked_prefill or context.cache_transceiver_config.enable_pipelined_transfer
     chunk = min(context.max_num_tokens or tokens, -(-tokens // _LEAST_CHUNKS)) if streams else None
-    if unused := _keys_without_effect(deployment, streams):
+    unknown = {key for key in map(_bare, deployment.guessed) if not key.startswith(_NO_CACHE_KEYS)}
+    if unused := [key for key in _keys_without_effect(deployment, streams) if key not in unknown]:
         notices.append(f"these keys do not affect the transfer: {', '.join(unused)}")
+    if unknown:
+        notices.append(f"the check does not know these keys, and leaves them out: {', '.join(sorted(unknown))}")
     generation_first = deployment.service.schedule_style == "generation_first"
-    return Scenario(sending, replace(receiving, salt=1), request, chunk, generation_first, tuple(notices))
+    second_hit = hit if not asked and hit < (request.stop or tokens) else 0
+    return Scenario(sending, replace(receiving, salt=1), request, chunk, generation_first, tuple(notices), second_hit)
 
 
 def _instance(
-    deployment: Deployment, name: str, servers: Servers, config: ModelConfig, tokens: int, device: str
+    reader: Reader, deployment: Deployment, name: str, servers: Servers, config: ModelConfig, tokens: int, device: str
 ) -> Instance:
     cache = servers.kv_cache_config
     options = CacheOptions(
@@ -114,14 +138,13 @@ def _instance(
     try:
         side.check(geometry)
     except UsageError as error:
-        raise UsageError(f"{name}: {error}") from None
+        reader.error(f"{name}.{'pp_partition' if servers.pp_partition else 'pipeline_parallel_size'}", str(error))
     return Instance(geometry, side, tokens, device, deployment.transceiver_config(servers))
 
 
-def _prefix_hit(deployment: Deployment, tokens: int) -> int:
-    """A third of the prompt, where the file turns block reuse on. Partial reuse ends it inside a block."""
-    key, generation = "kv_cache_config.enable_block_reuse", deployment.generation
-    if not (deployment.given.get(key) or deployment.given.get(f"generation_servers.{key}")):
+def _prefix_hit(generation: Servers, tokens: int) -> int:
+    """A third of the prompt, where block reuse is on. Partial reuse ends it inside a block."""
+    if not generation.kv_cache_config.enable_block_reuse:
         return 0
     hit, block = tokens // 3, generation.tokens_per_block
     return min(hit | 1, tokens - 1) if generation.kv_cache_config.enable_partial_reuse else hit // block * block
@@ -135,12 +158,13 @@ def _replayed(request: Request, groups: tuple[CacheGroup, ...]) -> Request:
     return replace(request, stop=stop, exclude=exclude)
 
 
-def _keys_without_effect(deployment: Deployment, streams: bool) -> list[str]:
-    def bare(path: str) -> str:
-        return re.sub(rf"^({'|'.join(SECTIONS)})\.|\[\d+\]", "", path)
+def _bare(path: str) -> str:
+    return re.sub(rf"^({'|'.join(SECTIONS)})\.|\[\d+\]", "", path)
 
-    typed = {key for key in map(bare, deployment.given) if not _AFFECTING.fullmatch(key)}
+
+def _keys_without_effect(deployment: Deployment, streams: bool) -> list[str]:
+    typed = {key for key in map(_bare, deployment.given) if not _AFFECTING.fullmatch(key)}
     if any(servers.use_cuda_graph is not None for servers in (deployment.context, deployment.generation)):
         typed.add("use_cuda_graph" if "use_cuda_graph" in typed else "cuda_graph_config")
     typed = {key for key in typed if not key.startswith("cuda_graph_config.")}
-    return sorted({*map(bare, deployment.inert), *typed} - ({"max_num_tokens"} if streams else set()))
+    return sorted({*map(_bare, deployment.inert), *typed} - ({"max_num_tokens"} if streams else set()))
