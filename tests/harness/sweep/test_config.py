@@ -194,3 +194,9 @@ def test_gpus_are_asked_for_where_slurm_hands_them_out(tmp_path, monkeypatch, sl
     plan = loaded.plan
     script = batch_script(plan, plan.cluster, loaded.root, submit.asks_for_gpus(plan, plan.cluster))
     assert ("#SBATCH --gpus-per-node=2" in script) == asks
+
+
+def test_a_serving_file_is_sent_to_check(tmp_path):
+    (tmp_path / "disagg.yaml").write_text("model: m\ngeneration_servers: {}\n")
+    with pytest.raises(UsageError, match="for `kvferry check`"):
+        load_sweep(tmp_path / "disagg.yaml", local=True)

@@ -156,3 +156,17 @@ def test_gpu_memory(tmp_path):
     assert done.returncode == 0, done.stdout
     row = rows(tmp_path / "out")["CUDA_IPC", "plain"]
     assert (row["memory"], row["selected_transport"], row["num_samples"]) == ("cuda", "cuda_ipc", 6)
+
+
+def test_a_rerun_may_correct_or_drop_what_never_ran(tmp_path):
+    broken = {"PYTHONHOME": str(tmp_path / "nowhere")}
+    write_config(tmp_path, lengths=[16], sets={"typo": broken}, kv_cache={"num_layers": 3})
+    assert kvferry(tmp_path, "sweep", "--local").returncode == 1
+    write_config(tmp_path, lengths=[16], sets={"good": {}, "typo": broken, "hopeless": broken})
+    assert kvferry(tmp_path, "sweep", "--local").returncode == 1
+    write_config(tmp_path, lengths=[16], sets={"good": {}, "typo": {}})
+    done = kvferry(tmp_path, "sweep", "--local")
+    assert (done.returncode, "has 1 of 2 cells" in done.stdout) == (0, True)
+    assert {name: row["env"] for (_, name), row in rows(tmp_path / "out").items()} == {"good": {}, "typo": {}}
+    write_config(tmp_path, lengths=[16], sets={"good": {}})
+    assert "set 'typo' is changed or gone" in kvferry(tmp_path, "sweep", "--local").stderr

@@ -32,6 +32,8 @@ class Loaded:
 def load_sweep(path: Path, local: bool, work_dir: Path | None = None) -> Loaded:
     reader, notices = Reader(), list[str]()
     document = reader.fold(load_yaml(path), "", {})
+    if "generation_servers" in document and "test_matrix" not in document:
+        raise UsageError(f"{path} is a serving file, for `kvferry check`; `kvferry sweep --init` writes a sweep's")
     if local:
         document.pop("slurm", None)
     file = reader.read(File, document)

@@ -13,11 +13,6 @@ from kvferry.harness.sweep.site import Site
 from kvferry.harness.sweep.store import Store
 
 
-def settled(store: Store) -> set[tuple[str, str, int]]:
-    """The cells that a rerun keeps. Wrong bytes stay on record: a lucky retry would not make them right."""
-    return {key for key, cell in store.cells().items() if cell.status in ("PASS", "MISMATCH")}
-
-
 class Runner:
     def __init__(self, plan: Plan, site: Site, store: Store, interrupt: Interrupt) -> None:
         self._plan, self._site, self._store, self._interrupt = plan, site, store, interrupt
@@ -26,7 +21,7 @@ class Runner:
     def run(self) -> None:
         """Returns early, with every process ended, when interrupted."""
         plan = self._plan
-        kept = settled(self._store)
+        kept = self._store.settled()
         total, done = len(list(plan.cells())), len(kept)
         if kept:
             say(f"Resuming: {self._store.root} has {done} of {total} cells. Another --work-dir starts afresh.")

@@ -46,6 +46,10 @@ class Store:
         cells = (self._decode(line, _Stored[Cell], f"{name}, line {n},") for n, line in lines if line.strip())
         return {cell.key: cell for cell in cells if cell is not None}
 
+    def settled(self) -> dict[tuple[str, str, int], Cell]:
+        """The cells that a rerun keeps. Wrong bytes stay on record: a lucky retry would not make them right."""
+        return {key: cell for key, cell in self.cells().items() if cell.status in ("PASS", "MISMATCH")}
+
     def read(self, path: Path) -> bytes | None:
         name = path.relative_to(self.root)
         try:
@@ -70,14 +74,23 @@ class Store:
             except OSError:
                 pass  # Some cluster file systems have no locks.
             self.check(plan)
+            if not self.settled() and (earlier := self.plan()) and plan.conflicts(earlier):
+                with self._writing():
+                    journal.truncate(0)  # It holds only the failures of settings that have been corrected since.
             self.write(self.plan_path.name, msgspec.json.format(_encode(plan)).decode() + "\n")
             yield
 
     def check(self, plan: Plan) -> None:
-        """Refuses to mix the results of two different sweeps."""
-        if not self.cells():
+        """Refuses to mix the results of two different sweeps. What has no settled cell may change or go."""
+        if not (cells := self.settled().values()):
             return
-        earlier = self.plan()
+        if earlier := self.plan():
+            earlier = msgspec.structs.replace(
+                earlier,
+                sets=tuple(old for old in earlier.sets if any(cell.set == old for cell in cells)),
+                backends=tuple(old for old in earlier.backends if any(cell.backend == old for cell in cells)),
+                lengths=tuple(old for old in earlier.lengths if any(cell.length == old for cell in cells)),
+            )
         reasons = plan.conflicts(earlier) if earlier else self.problems[-1:]
         if reasons:
             raise UsageError(

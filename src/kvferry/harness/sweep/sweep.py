@@ -8,7 +8,7 @@ from kvferry.harness.sweep.config import Loaded
 from kvferry.harness.sweep.interrupt import Interrupt
 from kvferry.harness.sweep.plan import label
 from kvferry.harness.sweep.report import report
-from kvferry.harness.sweep.runner import Runner, settled
+from kvferry.harness.sweep.runner import Runner
 from kvferry.harness.sweep.site import LocalSite
 from kvferry.harness.sweep.store import Store
 from kvferry.harness.sweep.submit import preview, submit
@@ -18,7 +18,7 @@ def run_sweep(loaded: Loaded) -> int:
     """The exit status: 0 if every cell passed, else 1, or 128 plus the signal that ended the sweep."""
     plan, store = loaded.plan, Store(loaded.root)
     with Interrupt() as interrupt:
-        if plan.cluster and len(settled(store)) < len(list(plan.cells())):
+        if plan.cluster and len(store.settled()) < len(list(plan.cells())):
             passed = submit(plan, plan.cluster, store, interrupt)
         else:  # A Slurm sweep with nothing left to run needs no job.
             with store.claim(plan):
