@@ -88,7 +88,7 @@ def _restore_attention(layer: Any, roles: Mapping[str, torch.Tensor], tokens: in
         keys, values = roles["key"], roles["value"]
     else:
         return
-    layer.update(keys.transpose(0, 1)[None].contiguous(), values.transpose(0, 1)[None].contiguous())
+    layer.update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
     if layer.is_sliding:
         layer.cumulative_length = tokens
     if "indexer_k" in roles and hasattr(layer, "compressed_states"):
