@@ -91,7 +91,10 @@ class _Pipe:
         self._sequence = 0
         self._recent: deque[Any] = deque(maxlen=WINDOW + 1)
         address = backend.api.UCXAddress.create_from_buffer(worker)
-        self.endpoint = backend.worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
+        try:
+            self.endpoint = backend.worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
+        except backend.api.UCXError as error:
+            raise BackendError(f"UCX finds no way to the peer ({error}): check `host` and UCX_NET_DEVICES") from error
 
     def start(self, operation: Callable[[Any, Any], Any], address: int, nbytes: int) -> Callable[[], bool]:
         """Both ends number their messages alike. The result is true once this one has ended, or raises."""

@@ -80,7 +80,12 @@ class Agent:
         """The peer's name. A link that is still ending shares its connection with the next one to the same peer."""
         with self._lock, current(self._device):
             before = self._all_endpoints()
-            name: str = self._agent.loadRemoteMD(metadata).decode()
+            try:
+                name: str = self._agent.loadRemoteMD(metadata).decode()
+            except Exception as error:
+                raise BackendError(
+                    f"NIXL finds no way to the peer ({error}): check its devices on both sides"
+                ) from error
             self._links[name] += 1
             self._endpoints[name] = self._all_endpoints() - before or self._endpoints.get(name, set())
         return name

@@ -21,7 +21,7 @@ class NixlBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.routes = ("pool",) * context.config.direct + (*fabric.routes(context), "mail")
-        self._agents, self._mailbox = Agents(context), Mailbox()
+        self._agents, self._mailbox = Agents(context), Mailbox(context.chunk_bytes)
 
     def inlet(self, route: str) -> Inlet:
         if route == "mail":
