@@ -47,6 +47,11 @@ def test_a_plan_stays_factored_however_small_its_fragments():
     assert (result.fragment_count, [len(part.src) for part in result.parts]) == (4 * 8 * 2, [4])
 
 
+def test_a_prefix_hit_inside_a_block_leaves_one_run_a_head():
+    sizes = plan([rank(buffer())], rank(buffer()), start=3)[0].fragments()[2]
+    assert sorted(sizes.tolist()) == [5 * 4 * 2] * 2 + [2 * 8 * 4 * 2] * 3
+
+
 def replicas(tp):
     return [world.Rank(MLA, world.Side(kf.Topology(tp=tp)), n).info for n in range(tp)]
 

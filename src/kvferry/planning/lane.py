@@ -2,9 +2,9 @@
 
 from kvferry.cache.blocks import Int64s
 from kvferry.errors import MissingDataError
-from kvferry.planning.plan import Part
+from kvferry.planning.plan import MAX_LOOPS, Nest, Part
 from kvferry.planning.strides import offsets
-from kvferry.planning.template import Locator, Match, Template, compile_template
+from kvferry.planning.template import Locator, Match, Template, compile_template, merge_loops
 from kvferry.planning.tiling import Side, Tiling
 
 
@@ -58,7 +58,8 @@ class Lane:
         parts = []
         for (src_locator, dst_locator), nests in self._templates[tile].items():
             pairs = _locate(src_locator, src, src_row), _locate(dst_locator, dst, dst_row)
-            parts += [Part(nest, *pairs) for nest in nests]
+            new = [Part(nest, *pairs) for nest in nests]
+            parts += [_fold(part, src_locator, dst_locator) for part in new] if tile < self._tile else new
         return parts
 
     def _state(self, src: Int64s, dst: Int64s) -> list[Part]:
@@ -80,6 +81,15 @@ class Lane:
         return MissingDataError(
             f"the sender lacks wanted data: group {self._src.name!r} of rank {self._src_rank} {why}"
         )
+
+
+def _fold(edge: Part, src: Locator, dst: Locator) -> Part:
+    """An edge's entries follow each other in one block, so on plain token axes they are a loop, which may merge."""
+    nest = edge.nest
+    if not src.token or not dst.token or len(src.token.digits + dst.token.digits) > 2 or len(nest.loops) == MAX_LOOPS:
+        return edge
+    loops, run = merge_loops([*nest.loops, (len(edge.src), src.token.digits[0][1], dst.token.digits[0][1])], nest.run)
+    return Part(Nest(nest.src, nest.dst, loops, run), edge.src[:1], edge.dst[:1])
 
 
 def _locate(locator: Locator, slots: Int64s, rows: Int64s) -> Int64s:

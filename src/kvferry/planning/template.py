@@ -35,7 +35,7 @@ def compile_template(matches: Iterable[Match], tile: int) -> Template:
     lanes: dict[tuple[Locator, Locator], _Runs] = defaultdict(lambda: defaultdict(list))
     for (src_form, dst_form, box), bases in alike.items():
         starts, loops = _intersect(src_form, dst_form, box, tile)
-        merged, run = _merge_loops(loops, dst_form.itemsize)
+        merged, run = merge_loops(loops, dst_form.itemsize)
         runs = lanes[_locator(src_form, tile), _locator(dst_form, tile)][merged]
         runs += [(dst + dst_start, src + src_start, run) for src, dst in bases for src_start, dst_start in starts]
     return {locators: _nests(_merge_neighbours(runs)) for locators, runs in lanes.items()}
@@ -56,7 +56,7 @@ def _intersect(src: Form, dst: Form, box: Box, tile: int) -> tuple[list[tuple[in
     return starts, [loop for _, loops in walks for loop in loops]
 
 
-def _merge_loops(loops: Iterable[Loop], run: int) -> tuple[tuple[Loop, ...], int]:
+def merge_loops(loops: Iterable[Loop], run: int) -> tuple[tuple[Loop, ...], int]:
     """Order the loops so that writes go forward, and join those that continue each other on both sides."""
     merged = [(run, 1, 1)]
     for count, src_stride, dst_stride in sorted(loops, key=lambda loop: loop[2]):
@@ -79,7 +79,7 @@ def _merge_neighbours(runs: _Runs) -> _Runs:
                     dst, src, before = joined.pop()
                     run += before
                 joined.append((dst, src, run))
-            shapes = {run: _merge_loops(loops, run) for run in {piece[2] for piece in joined}}
+            shapes = {run: merge_loops(loops, run) for run in {piece[2] for piece in joined}}
             for dst, src, run in joined:
                 result[shapes[run][0]].append((dst, src, shapes[run][1]))
         if sum(map(len, result.values())) == sum(map(len, runs.values())):
