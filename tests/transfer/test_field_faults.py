@@ -139,7 +139,7 @@ def test_07_bytes_of_an_abandoned_request_never_land_in_its_successors_blocks(ra
     tap.rule = lambda message, _: type(message).__name__ == "Packed" and (chunks.update("c") or chunks["c"] == 2)
     slow.send("a")
     inc = receiver.receive("a", slow)
-    until(lambda: not receiver.clean())
+    until(lambda: chunks["c"] >= 2 and not receiver.clean())
     inc.cancel() if ending == "cancel" else failed(inc, kf.TransferTimeoutError)
     move(other, receiver, "b")
     tap.release()
