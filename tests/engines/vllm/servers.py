@@ -70,7 +70,9 @@ class Service:
         environment = os.environ | ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         with self.log.open("w") as out:
-            self.process = subprocess.Popen(command, env=environment, stdout=out, stderr=out, start_new_session=True)
+            self.process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=out, process_group=0
+            )
 
     def signal(self, number):
         if self.process.returncode is None:
