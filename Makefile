@@ -4,6 +4,7 @@ PROMPT ?= Why is the sky blue?
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 
 .PHONY: run test test-slow test-vllm test-gpu lint
@@ -12,10 +13,10 @@ run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
 
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(PARALLEL)
 
 test-slow: $(VENV)/.fabrics
-	$(BIN)/pytest -m "slow and not vllm"
+	$(PARALLEL) -m "slow and not vllm"
 
 # Needs a `vllm` executable on PATH, or named by KVFERRY_VLLM.
 test-vllm: $(VENV)/.test
