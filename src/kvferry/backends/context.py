@@ -46,7 +46,8 @@ class Context:
             if (purpose, on_gpu) not in self._rings:
                 slots = (self.config.staging_mb << 20) // self.chunk_bytes
                 shape = (1, PROBE_BYTES) if purpose == "probe" else (slots, self.chunk_bytes)
-                self._rings[purpose, on_gpu] = Ring(self.copier, *shape, on_gpu)
+                shareable = self.table.device is not None or self.config.backend not in ("nixl", "ucx")
+                self._rings[purpose, on_gpu] = Ring(self.copier, *shape, on_gpu, shareable)
             return self._rings[purpose, on_gpu]
 
     def close(self) -> None:

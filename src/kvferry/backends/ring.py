@@ -1,24 +1,29 @@
 """Bounded staging memory, shared out so that a peer that stalls cannot take it all."""
 
+import mmap
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.cache.memory import shared_array
 from kvferry.copy.copier import Copier
 
 
 class Ring:
-    """`nbytes` at `address`, on GPU `device` or else in shareable host memory. It is freed when nobody refers to it.
+    """`nbytes` at `address`, on GPU `device` or else in host memory. It is freed when nobody refers to it.
 
     Half of the slots are kept for peers that hold none, so every peer moves on while others are frozen.
     """
 
-    def __init__(self, copier: Copier, slots: int, slot_bytes: int, on_gpu: bool) -> None:
+    def __init__(self, copier: Copier, slots: int, slot_bytes: int, on_gpu: bool, shareable: bool = True) -> None:
         self.nbytes, self.slot_bytes = slots * slot_bytes, slot_bytes
         self.device = copier.device if on_gpu else None
         if self.device is None:
-            array = shared_array(self.nbytes, populate=False)
+            array = shared_array(self.nbytes, populate=False) if shareable else _huge_pages(self.nbytes)
             self.address: int = array.ctypes.data
             weakref.finalize(self, _unpin, copier.reach(self.address, self.nbytes), array).atexit = False
         else:
@@ -57,6 +62,15 @@ class Ring:
     @property
     def slots_in_use(self) -> int:
         return len(self._owners)
+
+
+def _huge_pages(nbytes: int) -> NDArray[np.uint8]:
+    """Quicker to register, and for another process to read. Kernels seldom give them for shareable memory."""
+    mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    mapping.madvise(mmap.MADV_DONTFORK)  # after a fork, a write would move a page away from the device that pinned it
+    return np.frombuffer(mapping, np.uint8)
 
 
 def _unpin(undo: Callable[[], None], array: object) -> None:
