@@ -1,4 +1,6 @@
 import pytest
+import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -39,3 +41,16 @@ def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
     tiny.build("llama").save_pretrained(tmp_path)
     with pytest.raises(UsageError, match="tokenizer"):
         Tokenizer(Source(str(tmp_path)))
+
+
+@pytest.mark.parametrize("prompt", ["a", "世界"])
+def test_a_run_of_byte_fallback_tokens_keeps_its_characters(tmp_path, prompt):
+    """Such a tokenizer, like Llama 2's, spoils a whole run of byte tokens that begins inside a character."""
+    vocabulary = {"a": 0} | {f"<0x{byte:02X}>": byte + 1 for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    tokenizer = Tokenizer(Source(str(tmp_path)))
+    stream, text = TextStream(tokenizer, tokenizer.encode(prompt)), "世界世a🙂\n\na"
+    assert "".join(stream.push(token, None) for token in tokenizer.encode(text)) == text

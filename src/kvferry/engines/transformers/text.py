@@ -47,7 +47,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
         self._decode = tokenizer.decode
         self._stop = stop
-        self._context = list(prompt[-_CONTEXT_TOKENS:])  # a token's text can depend on those before it
+        self._context = self._tail(prompt)
         self._tokens: list[int] = []
         self._text = ""
         self.stopped = False
@@ -59,7 +59,7 @@ class TextStream:
         new = self._decode(self._context + self._tokens)[len(self._decode(self._context)) :]
         if finish_reason or not new.endswith("\ufffd") or len(self._tokens) >= _MAX_HELD_TOKENS:
             self._text += new
-            self._context, self._tokens = (self._context + self._tokens)[-_CONTEXT_TOKENS:], []
+            self._context, self._tokens = self._tail(self._context + self._tokens), []
 
         text = self._text
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
@@ -69,3 +69,9 @@ class TextStream:
         certain = len(text) if finish_reason else next(doubtful, len(text))
         self._text = text[certain:]
         return text[:certain]
+
+    def _tail(self, tokens: Sequence[int]) -> list[int]:
+        """The last few, on which the next token's text can depend. Half a character would spoil the bytes after it."""
+        last = list(tokens[-_CONTEXT_TOKENS:])
+        tails = (last[start:] for start in range(len(last)))
+        return next((tail for tail in tails if not self._decode(tail).startswith("\ufffd")), last)
