@@ -44,6 +44,23 @@ def test_all_that_cannot_be_honoured_is_listed_with_its_way_out(options):
     assert "conversation" in problems["context_servers.router.type"]
 
 
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"kv_cache_dtype": "fp8"},
+        {"kv_cache_dtype": "fp8", "kv_cache_config": {"dtype": "auto"}},
+        {"pytorch_backend_config": {"kv_cache_dtype": "fp8"}, "kv_cache_dtype": "auto"},
+    ],
+)
+def test_the_old_spelling_of_the_cache_dtype_counts(options, old):
+    with pytest.raises(UsageError, match=r"generation_servers\.(pytorch_backend_config\.)?kv_cache_dtype: "):
+        review(options(old, old))
+    on_vllm = options(old, old, "vllm")
+    assert "dtype" not in " ".join(review(on_vllm))
+    for worker in plan(on_vllm, []):
+        assert (str(worker).count("--kv-cache-dtype"), "--kv-cache-dtype fp8" in str(worker)) == (1, True)
+
+
 def test_what_only_tunes_speed_is_listed_once(options):
     both = {"speculative_config": {"decoding_type": "MTP"}, "max_batch_size": 3, "enable_lora": False}
     *_, notice = review(options(both, both, disable_overlap_scheduler=True))

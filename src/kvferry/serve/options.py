@@ -8,6 +8,7 @@ from kvferry.harness.deployment import Deployment
 from kvferry.harness.serving_keys import Servers
 
 ROLES = ("context", "generation")
+_OLD_DTYPE_KEYS = ("kv_cache_dtype", "pytorch_backend_config.kv_cache_dtype")
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,15 @@ class Options:
         """Key -> its path in the file and its value, for what the file says that applies to one role."""
         others = tuple(f"{other}_servers" for other in ROLES if other != role)
         keys = (self.deployment.given | self.deployment.inert).items()
-        return {
+        written = {
             path.removeprefix(f"{role}_servers.").partition("[")[0]: (path.partition("[")[0], value)
             for path, value in keys
             if not path.startswith(others)
         }
+        for key in _OLD_DTYPE_KEYS:
+            if (old := written.pop(key, None)) and old[1] != "auto":
+                written["kv_cache_config.dtype"] = old
+        return written
 
     def source(self, role: str) -> Source:
         _, revision = self.written(role).get("revision", ("", None))
