@@ -136,6 +136,7 @@ def test_dry_run_prints_vllms_own_flags(tmp_path):
         ([], "no model is named"),
         (["--model", "m", "--attach"], "--attach needs the address of every worker"),
         (["--model", "m", "--role", "context"], "--role needs --port"),
+        (["--model", "m", "--role", "context", "--max-requests", "2"], "is for the front end"),
         (["--model", "m", "--role", "context", "--port", "1", "--host", "0.0.0.0"], "cannot dial 0.0.0.0"),
         (["--model", "m", "serve.yaml"], "'serve.yaml' is not expected"),
     ],

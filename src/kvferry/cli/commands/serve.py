@@ -38,7 +38,9 @@ def command(
     role: Annotated[Role | None, typer.Option(help="Run just one worker, for a front end to attach to.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the workers' commands, and stop.")] = False,
     api_key: Annotated[str | None, typer.Option(envvar="KVFERRY_API_KEY", help="Require this bearer token.")] = None,
-    max_requests: Annotated[int, typer.Option(min=1, help="Requests in flight; further ones get 429.")] = 256,
+    max_requests: Annotated[
+        int | None, typer.Option(min=1, help="Requests in flight, by default 256; further ones get 429.")
+    ] = None,
     vllm_arguments: Annotated[list[str] | None, typer.Argument(help="After --: more flags for vllm serve.")] = None,
 ) -> None:
     """Start context workers, generation workers and an OpenAI-compatible front end."""
@@ -60,6 +62,8 @@ def command(
         raise UsageError("--device is for workers that the transformers engine starts")
     if attach and (role or dry_run):
         raise UsageError("--attach starts no worker, so it goes with neither --role nor --dry-run")
+    if role and max_requests:
+        raise UsageError("--max-requests is for the front end, which --role does not start")
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
         raise UsageError("the API key must be printable ASCII, and not empty")
     one_of_each: dict[str, object] = {"context_servers": {}, "generation_servers": {}}
@@ -81,7 +85,7 @@ def command(
         print("\n".join(f"# {worker.role} worker at {worker.address}\n{worker}" for worker in workers))
     else:
         listener = bind(host or deployment.service.hostname, deployment.service.port if port is None else port)
-        run_until_signalled(run_service(options, workers, listener, max_requests))
+        run_until_signalled(run_service(options, workers, listener, max_requests or 256))
 
 
 def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
