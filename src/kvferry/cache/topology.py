@@ -28,7 +28,7 @@ class Topology:
         if self.cp_interleave is not None:
             sizes["cp_interleave"] = self.cp_interleave
         for name, size in sizes.items():
-            if not isinstance(size, Integral) or isinstance(size, bool) or not 1 <= size < 1 << 31:
+            if not isinstance(size, Integral) or isinstance(size, bool) or not 1 <= int(size) < 1 << 31:
                 raise UsageError(f"Topology {name} must be a whole number of at least 1, not {size!r}")
             object.__setattr__(self, name, int(size))
         if not isinstance(self.attention_dp, bool):

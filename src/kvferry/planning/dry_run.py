@@ -54,7 +54,7 @@ class DryRun:
         )
 
     def _plans(
-        self, src_blocks: Any, dst_blocks: Mapping[str, Int64s], tokens: int, **piece: Any
+        self, src_blocks: Any, dst_blocks: Mapping[str, Int64s], tokens: int, /, **piece: Any
     ) -> dict[int, TransferPlan]:
         return {
             src.rank: plan_transfer(

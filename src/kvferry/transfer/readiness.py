@@ -69,7 +69,7 @@ class Readiness:
     def _own(self, layers: int | Iterable[int] | None) -> Iterable[int]:
         if layers is None:
             return self._layers
-        if isinstance(layers, Iterable) and getattr(layers, "ndim", 1):
+        if isinstance(layers, Iterable) and getattr(layers, "ndim", None) != 0:
             return self._layers.intersection(count("a layer", layer) for layer in layers)
         below = count("layers", layers)
         return [layer for layer in self._layers if layer < below]
