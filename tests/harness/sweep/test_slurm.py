@@ -114,17 +114,19 @@ def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_
         assert first == wheel.with_name(env["ROLE"])
         assert (first / "kvferry/harness/sweep/rank.py").exists()
 
-    # No container runtime here: a stand-in for srun notes pyxis's options and enters an environment of its own.
+    # No container runtime here: a stand-in for srun notes pyxis's options and enters the node's own environment.
     image, tools = tmp_path / "image", tmp_path / "tools"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", image], check=True)
-    (packages,) = image.glob("lib/*/site-packages")
-    (packages / "base.pth").write_text(sysconfig.get_path("purelib"))
+    for node in ("n1", "n2"):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", image / node], check=True)
+        (packages,) = (image / node).glob("lib/*/site-packages")
+        (packages / "base.pth").write_text(sysconfig.get_path("purelib"))
     tools.mkdir()
     (tools / "srun").write_text(
         f"""#!/bin/sh
 echo "$@" >> {tmp_path}/calls
+for word; do case $word in --nodelist=*) node=${{word#*=}};; esac; done
 for word; do shift; case $word in --container-*) ;; *) set -- "$@" "$word";; esac; done
-PATH={image}/bin:$PATH exec {shutil.which("srun")} "$@"
+PATH={image}/$node/bin:$PATH exec {shutil.which("srun")} "$@"
 """
     )
     (tools / "srun").chmod(0o755)
