@@ -10,12 +10,11 @@ from kvferry.backends.backend import Outlet
 from kvferry.backends.checksum import Checksums
 from kvferry.backends.context import Context
 from kvferry.backends.messages import WINDOW, Bounds, Digest, Gather, Message, Packed, Release
-from kvferry.copy.copier import Cancel, Copy
+from kvferry.copy.copier import NO_PLAN, Cancel, Copy
 from kvferry.errors import ProtocolError
 from kvferry.planning.plan import TransferPlan
 
 _MAX_GATHERS = 1 << 18
-_NO_PLAN = TransferPlan()
 
 
 @dataclass(eq=False, slots=True)
@@ -133,7 +132,7 @@ class Packer:
     def _lend(self, chunk: _Chunk) -> None:
         tag, copy, slot = next(self._tags), chunk.copy, chunk.copy.dst
         self._lent[tag] = chunk
-        dense = Copy(_NO_PLAN, 0, copy.nbytes, src=slot) if slot else copy
+        dense = Copy(NO_PLAN, 0, copy.nbytes, src=slot) if slot else copy
         cancel = self._outlet.post(dense, tag, partial(self._finished, chunk))
         chunk.cancel = None if slot else cancel
         self._tell(Packed(chunk.gather.read, tag, copy.nbytes, slot))

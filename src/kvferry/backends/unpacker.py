@@ -8,12 +8,10 @@ from functools import partial
 from kvferry.backends.backend import Inlet
 from kvferry.backends.context import Context
 from kvferry.backends.messages import WINDOW, Message, Packed, Release
-from kvferry.copy.copier import Cancel, Copy
+from kvferry.copy.copier import NO_PLAN, Cancel, Copy
 from kvferry.errors import BackendError, ProtocolError
 from kvferry.planning.plan import TransferPlan
 from kvferry.reactor import TICK_S, Done
-
-_NO_PLAN = TransferPlan()
 
 
 @dataclass(eq=False, slots=True)
@@ -103,7 +101,7 @@ class Unpacker:
 
     def _fill_slot(self, chunk: _Chunk, source: int) -> None:
         """The slot stays taken until the read has ended, whatever becomes of the request or the link."""
-        copy = Copy(_NO_PLAN, 0, chunk.message.nbytes, source, chunk.slot)
+        copy = Copy(NO_PLAN, 0, chunk.message.nbytes, source, chunk.slot)
         try:
             self._inlet.read(copy, chunk.message.tag, partial(self._landed, chunk))
         except Exception:

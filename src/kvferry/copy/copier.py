@@ -11,6 +11,9 @@ Cancel = Callable[[], bool]
 """Stops some work. True: it touches no memory any more, and its `done` will not be called.
 False: it cannot be stopped, and `done` will be called when it ends. Call it only before `done` was."""
 
+NO_PLAN = TransferPlan()
+"""For a copy whose two sides are both dense."""
+
 
 class Copy(NamedTuple):
     """Bytes [begin, end) of a plan. A `src` or `dst` other than 0 replaces that side with a dense buffer."""
