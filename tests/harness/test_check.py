@@ -93,6 +93,16 @@ def test_bounded_replay_leaves_the_tail_and_the_windows_alone(config):
     assert (summary["ok"], summary["bytes_moved"]) == (True, 96 * 18 * 2 * 8 * 64 * 2)
 
 
+def test_bounded_replay_says_when_it_leaves_nothing_to_move(config):
+    path = config(top="bounded_replay_on_generation: true\nkv_cache_config: {max_attention_window: [64]}")
+    assert any("leaves nothing to move" in notice for notice in scenario(path, "tinyllama").notices)
+
+
+def test_cuda_ipc_without_a_gpu_device_is_a_wrong_flag(config):
+    with pytest.raises(UsageError, match="--device cuda"):
+        rehearse(scenario(config(), "tinyllama", backend="cuda_ipc"))
+
+
 @pytest.mark.parametrize("flags", [[], ["--plan-only"]])
 def test_caches_that_do_not_line_up_fail_and_say_why(config, flags):
     result = kvferry("check", config("kv_cache_config: {dtype: fp8}"), "--model", "tinyllama", "--json", *flags)

@@ -41,6 +41,9 @@ class _Processes:
 
 
 def rehearse(scenario: Scenario) -> Findings:
+    sides = (scenario.sending, scenario.receiving)
+    if any(side.device == "cpu" and side.config.backend == "cuda_ipc" for side in sides):
+        raise UsageError("backend cuda_ipc needs the pools on a GPU: add --device cuda, or pass --backend shm")
     _require_room(scenario)
     findings = Findings(scenario, moved=True)
     with ExitStack() as stack:

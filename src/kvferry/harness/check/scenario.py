@@ -103,6 +103,8 @@ def build_scenario(deployment: Deployment, model: str | None, tokens: int, devic
         notices.append(f"MTP layers differ ({counts}), so those that one side lacks do not move")
     if deployment.service.bounded_replay_on_generation:
         request = _replayed(request, receiving.geometry.groups)
+        if all(group.window for group in receiving.geometry.groups):
+            notices.append("warning: every cache has a window, so bounded_replay_on_generation leaves nothing to move")
     streams = context.enable_chunked_prefill or context.cache_transceiver_config.enable_pipelined_transfer
     chunk = min(context.max_num_tokens or tokens, -(-tokens // _LEAST_CHUNKS)) if streams else None
     unknown = {key for key in map(_bare, deployment.guessed) if not key.startswith(_NO_CACHE_KEYS)}
