@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -88,6 +89,21 @@ def test_a_worker_that_cannot_start_stops_the_service(llama, tmp_path):
         command, capture_output=True, text=True, check=False
     )  # which waits for the workers' pipes too
     assert (done.returncode, "does not divide" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_a_worker_with_a_frozen_rank_leaves_the_rotation_and_returns(llama, tmp_path):
+    config = {"context_servers": {}, "generation_servers": {"num_instances": 2}}
+    with serve("-c", write(tmp_path, config), "--model", llama.folder) as service:
+        pid = service.workers("generation")[0]["pid"]
+        rank = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1])
+        os.kill(rank, signal.SIGSTOP)
+        try:
+            assert [service.complete("Frozen", 6) for _ in range(2)] == [llama.text("Frozen", 6)] * 2
+            assert [worker["healthy"] for worker in service.workers("generation")] == [False, True]
+        finally:
+            os.kill(rank, signal.SIGCONT)
+        eventually(lambda: all(worker["healthy"] for worker in service.workers()))
+        eventually(service.idle, 5)
 
 
 async def storm(service, expected, kill):

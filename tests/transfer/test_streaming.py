@@ -113,6 +113,17 @@ def test_one_ranks_progress_keeps_the_whole_request_alive(instance, rank):
     assert receiver.holds("r")
 
 
+def test_an_advance_with_nothing_new_renews_both_sides(rank):
+    sender, receiver = rank(timeout_s=1.5), rank(timeout_s=1.5)
+    out, inc = sender.send("r", streaming=True), receiver.receive("r", sender)
+    for _ in range(8):
+        time.sleep(0.25)
+        out.advance(tokens=0)
+    assert receiver.clean()
+    out.advance(tokens=2 * BLOCK)
+    done(inc, out)
+
+
 def test_a_stream_that_stops_times_out_and_says_why(rank):
     sender, receiver = rank(timeout_s=0.2), rank()
     inc = receiver.receive("r", sender)

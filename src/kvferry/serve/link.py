@@ -130,7 +130,10 @@ class Link:
         raise WorkerError(f"the {self} failed: {message}")
 
     async def _get(self, path: str) -> bytes:
-        async with self._session.get(path, raise_for_status=True) as response:
+        async with self._session.get(path) as response:
+            if not response.ok:
+                body = await response.text(errors="replace")
+                raise aiohttp.ClientError(f"{path} answers {response.status}: {body:.200}")
             return await response.read()
 
     async def _unless_down(self, answer: Awaitable[T]) -> T:

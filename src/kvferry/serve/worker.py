@@ -16,7 +16,9 @@ from kvferry.engines.transformers.engine import Engine, Offer, Receipt, Token
 from kvferry.engines.transformers.settings import Sampling, Settings
 from kvferry.errors import UsageError
 from kvferry.serve import api
-from kvferry.serve.http import EventStream, json_response, read_object, run_until_signalled, serving
+from kvferry.serve.http import ApiError, EventStream, json_response, read_object, run_until_signalled, serving
+
+_FROZEN_S = 10.0
 
 
 class _Request(api.SamplingFields, kw_only=True):
@@ -88,6 +90,9 @@ class Worker:
         return json_response({"object": "list", "data": [card]})
 
     async def _health(self, _: web.Request) -> web.Response:
+        for number, rank in enumerate(self._engine.ranks):
+            if rank.silent_s > _FROZEN_S:
+                raise ApiError(503, f"rank {number} is frozen", "worker_failed")
         return json_response({"status": "ok"})
 
     async def _metrics(self, _: web.Request) -> web.Response:

@@ -80,6 +80,7 @@ class Transfer:
 
         The first `tokens` tokens (by default all) are ready in `layers` (by default all): global layer numbers, or a
         count of layers from 0. `blocks` replaces the tables that it names. Give `aux` by the call that completes it.
+        Until then every call renews both sides' `timeout_s`, even one with `tokens=0`.
         """
         if not self._advance:
             raise UsageError(f"request {self.id!r}: advance() is only for a send with streaming=True")

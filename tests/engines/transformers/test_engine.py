@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from kvferry import Topology
+from kvferry import Topology, TransceiverConfig
 from kvferry.engines.transformers.engine import Engine, HandoffError, Offer, Token
 from kvferry.engines.transformers.settings import Sampling, Settings, Source
 from kvferry.errors import KVFerryError, UsageError
@@ -78,6 +78,16 @@ def test_requests_queue_for_a_small_pool_and_sample_as_one_process_does(folder_o
         assert len({tuple(tokens) for tokens in split}) == len(samplings)
 
     run(scenario, folder_of("llama"), Topology(), Topology(), pool_tokens=64, max_batch_size=2)
+
+
+def test_a_prefill_that_queues_past_the_timeout_keeps_its_receiver(folder_of):
+    async def scenario(context, generation):
+        async with context.replicas[0].prefilling:  # as a long prompt would
+            queued = asyncio.create_task(hand_off(context, generation, PROMPT, Sampling(4), early=True))
+            await asyncio.sleep(3)
+        assert await queued == await ids(context.generate(PROMPT, Sampling(4)))
+
+    run(scenario, folder_of("llama"), Topology(), Topology(), transfer=TransceiverConfig(timeout_s=2))
 
 
 def test_a_withdrawn_offer_and_a_dead_rank_are_errors(folder_of):

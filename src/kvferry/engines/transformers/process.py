@@ -9,6 +9,7 @@ import pickle
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,6 +21,7 @@ from kvferry.engines.transformers.settings import Settings
 from kvferry.errors import KVFerryError
 
 log = logging.getLogger(__name__)
+_PULSE_S = 1.0
 
 
 class RankProcess:
@@ -36,6 +38,12 @@ class RankProcess:
         self._rank = rank
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._heard_at = time.monotonic()
+
+    @property
+    def silent_s(self) -> float:
+        """A rank has a pulse even in the midst of a long call, so only a frozen one stays silent."""
+        return time.monotonic() - self._heard_at
 
     async def start(self) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -65,6 +73,7 @@ class RankProcess:
             while True:
                 size = int.from_bytes(await reader.readexactly(4))
                 number, result = pickle.loads(await reader.readexactly(size))
+                self._heard_at = time.monotonic()
                 if (future := self._calls.pop(number, None)) and not future.done():
                     (future.set_exception if isinstance(result, KVFerryError) else future.set_result)(result)
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -87,7 +96,7 @@ def _serve(channel: socket.socket, parent: int, level: int, settings: Settings, 
     logging.getLogger("kvferry").setLevel(level)
     lock = threading.Lock()
 
-    def reply(call: int, result: Any) -> None:
+    def reply(call: int | None, result: Any) -> None:
         if isinstance(result, Future):
             result.add_done_callback(lambda future: reply(call, future.result()))
             return
@@ -95,7 +104,15 @@ def _serve(channel: socket.socket, parent: int, level: int, settings: Settings, 
         with lock:
             channel.sendall(len(data).to_bytes(4) + data)
 
-    rank = None
+    def pulse() -> None:
+        while True:
+            time.sleep(min(_PULSE_S, settings.transfer.timeout_s / 4) if settings.transfer else _PULSE_S)
+            reply(None, None)
+            if rank:
+                rank.renew()
+
+    rank: Rank | None = None
+    threading.Thread(target=pulse, name="kvferry-pulse", daemon=True).start()
     calls = channel.makefile("rb")
     while calls.peek(1):
         call, method, arguments = pickle.load(calls)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import kvferry as kf
@@ -11,6 +12,8 @@ from kvferry.engines.transformers.model import Model
 from kvferry.engines.transformers.pool import Place, Pool
 from kvferry.engines.transformers.sampler import sample
 from kvferry.engines.transformers.settings import Sampling, Settings
+
+_AT_ONCE = SimpleNamespace(query=lambda: True)  # an event that has passed
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class _Request:
     published: int = 0
     generated: list[int] = field(default_factory=list)
     transfer: kf.Transfer | None = None
+    streams: bool = False
     held_at: str | None = None
     began: float = 0.0
 
@@ -91,8 +95,15 @@ class Rank:
 
     def offer(self, id: str, place: Place) -> None:
         """Open the transfer before the prefill, so that each chunk can leave as soon as it is published."""
-        blocks = self.pool.blocks(place)
-        self._requests[id].transfer = self._ferry.send(id, blocks=blocks, tokens=place.tokens, streaming=True)
+        request = self._requests[id]
+        request.transfer = self._ferry.send(id, blocks=self.pool.blocks(place), tokens=place.tokens, streaming=True)
+        request.streams = True
+
+    def renew(self) -> None:
+        """Keep receivers from timing out while their prefill queues or runs. Any thread may call it."""
+        for id, request in self._requests.copy().items():
+            if request.streams and request.transfer and self._ferry.receivers_waiting(id):
+                request.transfer.advance(tokens=0, stream=_AT_ONCE)
 
     def unasked(self, id: str) -> bool:
         """Whether an open offer still waits for its receivers."""
