@@ -1,65 +1,10 @@
 /* Threads that run plans without ever taking the GIL: between memories, or between memory and a socket. */
-#include <errno.h>
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
-#define SLICE (1 << 20)      /* what a thread copies before it turns to the next job */
-#define BOUNCE (256 << 10)   /* small enough to stay in the cache between packing and sending */
-#define MAX_THREADS 256
-
-enum { COPY, SEND, RECEIVE };
-
-typedef struct Job {
-    struct Job *next, *previous;
-    int64_t begin, end, cursor;
-    char *src, *dst; /* dense sides, or NULL */
-    int streaming, busy, cancelled, queued, error;
-    int64_t table[];
-} Job;
-
-typedef struct {
-    pthread_mutex_t lock;
-    pthread_cond_t work, idle;
-    pthread_t threads[MAX_THREADS];
-    int kind, socket, bell, started, limit, stopping;
-    Job *queue;                  /* a ring */
-    Job *finished, **last;       /* a list, oldest first */
-    char *bounce;
-} Crew;
-
-static void enqueue(Crew *crew, Job *job) {
-    Job *head = crew->queue ? crew->queue : (crew->queue = job->previous = job);
-    job->next = head, job->previous = head->previous;
-    job->previous->next = job, head->previous = job;
-    job->queued = 1;
-}
-
-static void dequeue(Crew *crew, Job *job) {
-    if (crew->queue == job) crew->queue = job->next == job ? NULL : job->next;
-    job->previous->next = job->next, job->next->previous = job->previous;
-    job->queued = 0;
-}
-
-static void finish(Crew *crew, Job *job) {
-    if (!crew->finished) eventfd_write(crew->bell, 1);
-    job->next = NULL, *crew->last = job, crew->last = &job->next;
-}
-
-/* Entered and left with the lock. While `busy`, a job may touch the caller's memory. */
-static void touch(Crew *crew, Job *job, int64_t at, int64_t size, char *src, char *dst) {
-    job->busy++;
-    pthread_mutex_unlock(&crew->lock);
-    if (!src && job->src) src = job->src + (at - job->begin);
-    if (!dst && job->dst) dst = job->dst + (at - job->begin);
-    copy_range(job->table, at, at + size, src, dst, job->streaming);
-    pthread_mutex_lock(&crew->lock);
-    if (!--job->busy && job->cancelled) pthread_cond_broadcast(&crew->idle);
-}
+#include "job.h"
+#include "stream.h"
 
 /* Jobs take turns by the slice, so a small one never waits for the whole of a large one. */
 static void copy_slice(Crew *crew, Job *job) {
@@ -69,31 +14,6 @@ static void copy_slice(Crew *crew, Job *job) {
     else crew->queue = job->next;
     touch(crew, job, at, size, NULL, NULL);
     if (!job->queued && !job->busy) finish(crew, job);
-}
-
-/* Returns 0 or an errno. */
-static int move(Crew *crew, char *at, int64_t size) {
-    int error = 0, sending = crew->kind == SEND;
-    pthread_mutex_unlock(&crew->lock);
-    while (size && !error) {
-        ssize_t moved = sending ? send(crew->socket, at, size, MSG_NOSIGNAL) : recv(crew->socket, at, size, MSG_WAITALL);
-        if (moved > 0) at += moved, size -= moved;
-        else if (moved == 0) error = ECONNRESET;
-        else if (errno != EINTR) error = errno;
-    }
-    pthread_mutex_lock(&crew->lock);
-    return error;
-}
-
-/* A cancelled job lets go of the caller's memory at once, but still moves as many bytes: the stream has no frames. */
-static void stream_slice(Crew *crew, Job *job) {
-    int64_t at = job->cursor, size = MIN(BOUNCE, job->end - at);
-    char *dense = crew->kind == SEND ? job->src : job->dst; /* a staging slot, which outlives a cancel */
-    if (!dense && crew->kind == SEND && !job->cancelled) touch(crew, job, at, size, NULL, crew->bounce);
-    job->error = move(crew, dense ? dense + (at - job->begin) : crew->bounce, size);
-    if (!dense && crew->kind == RECEIVE && !job->cancelled && !job->error) touch(crew, job, at, size, crew->bounce, NULL);
-    job->cursor += size;
-    if (job->cursor == job->end || job->error) dequeue(crew, job), finish(crew, job);
 }
 
 static void *work(void *argument) {
@@ -150,9 +70,11 @@ static PyObject *submit(PyObject *self, PyObject *args) {
     job->cancelled = !size && !src && !dst; /* it has nowhere to put its bytes */
     memcpy(job->table, table, size);
     pthread_mutex_lock(&crew->lock);
-    enqueue(crew, job);
+    if (crew->kind != COPY && !crew->queue) stream_at_once(crew, job);
+    int ended = job->cursor == end;
+    (ended ? finish : enqueue)(crew, job);
     pthread_mutex_unlock(&crew->lock);
-    (end - begin > SLICE ? pthread_cond_broadcast : pthread_cond_signal)(&crew->work);
+    if (!ended) (end - begin > SLICE ? pthread_cond_broadcast : pthread_cond_signal)(&crew->work);
     return PyLong_FromVoidPtr(job);
 }
 
@@ -192,6 +114,15 @@ static PyObject *collect(PyObject *self, PyObject *handle) {
         free(job);
     }
     return list;
+}
+
+static PyObject *refusal(PyObject *self, PyObject *handle) {
+    Crew *crew = PyLong_AsVoidPtr(handle);
+    if (!crew) return NULL;
+    pthread_mutex_lock(&crew->lock);
+    int error = crew->refusal;
+    pthread_mutex_unlock(&crew->lock);
+    return PyLong_FromLong(error);
 }
 
 static PyObject *close_crew(PyObject *self, PyObject *handle) {

@@ -53,6 +53,7 @@ static PyMethodDef methods[] = {
     {"submit", submit, METH_VARARGS},
     {"cancel", cancel, METH_VARARGS},
     {"collect", collect, METH_O},
+    {"refusal", refusal, METH_O},
     {"close", close_crew, METH_O},
     {"copy", copy, METH_VARARGS},
     {"alignments", alignments, METH_VARARGS},

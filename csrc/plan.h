@@ -8,6 +8,7 @@
  */
 #include <stdint.h>
 #include <string.h>
+#include <sys/uio.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
@@ -128,6 +129,24 @@ static void copy_range(const int64_t *table, int64_t begin, int64_t end, const c
 #ifdef __SSE2__
     if (streaming) _mm_sfence();
 #endif
+}
+
+/* Lists one side of bytes [begin, end), up to the first part with runs below `shortest`. Returns the count. */
+static int list_runs(const int64_t *table, int64_t begin, int64_t end, int to, int64_t shortest, struct iovec *runs, int most) {
+    int count = 0;
+    for (int64_t first = 0; begin < end;) {
+        Part p = read_part(table);
+        while (begin < MIN(end, first + p.nbytes)) {
+            if (p.run < shortest || count == most) return count;
+            int64_t n = (begin - first) / p.run, address = (begin - first) % p.run, size = MIN(p.run - address, end - begin);
+            for (int d = p.depth - 1; d >= 0; d--) address += n % p.loops[3 * d] * p.loops[3 * d + 1 + to], n /= p.loops[3 * d];
+            address += (to ? p.dst_bases : p.src_bases)[n / p.pairs] + (to ? p.dst_offsets : p.src_offsets)[n % p.pairs];
+            runs[count++] = (struct iovec){(void *)address, size};
+            begin += size;
+        }
+        first += p.nbytes, table += p.words;
+    }
+    return count;
 }
 
 static int64_t any_bits(const int64_t *words, int64_t count, int step) {

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kvferry.backends.context import Context
+from kvferry.backends.messages import WINDOW
 from kvferry.backends.ring import Ring
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.reactor import Done
@@ -25,6 +26,8 @@ class Inlet(ABC):
     """Whether the sender packs chunks. If not, `read` gets whole plans whose source is the sender's pool."""
     ring: Ring | None = None
     """If set, each chunk is read into a slot of it and unpacked from there. If not, `read` also unpacks."""
+    max_chunks: int = WINDOW
+    """The most chunks that the sender may have under way."""
 
     @abstractmethod
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
@@ -48,6 +51,9 @@ class Inlet(ABC):
 
 class Outlet:
     """The sender's end of a link. As it stands, it is right for any receiver that pulls."""
+
+    max_chunks: int = WINDOW
+    """The most chunks under way, if they are small. It must not exceed the inlet's."""
 
     def __init__(self, reply: bytes, ring: Ring | None = None) -> None:
         self.reply = reply

@@ -16,7 +16,7 @@ Number = Annotated[int, Meta(ge=0, le=1 << 62)]
 Count = Annotated[int, Meta(ge=1, le=1 << 62)]
 
 WINDOW = 4
-"""Chunks that a link has between being packed and being released."""
+"""Full chunks that a link has between being packed and being released."""
 
 
 class Message(Struct, array_like=True, gc=False):

@@ -53,7 +53,7 @@ class Packer:
         self._lent: dict[int, _Chunk] = {}  # by tag, until the receiver releases it
         self._sums: dict[str, dict[int, Cancel]] = defaultdict(dict)
         self._tags = itertools.count()
-        self._gathers = 0
+        self._gathers = self._bytes_out = 0
 
     def gather(self, message: Gather) -> None:
         plan = self._bounds.plan(message.parts)
@@ -104,7 +104,7 @@ class Packer:
     def _pack(self) -> None:
         try:
             ring = self._outlet.ring
-            while self._turns and len(self._packing) + len(self._lent) < WINDOW:
+            while self._turns and self._has_room():
                 if (slot := ring.take(self._pack) if ring else 0) is None:
                     break
                 chunk = self._next_chunk(slot)
@@ -116,10 +116,15 @@ class Packer:
         except Exception as error:
             self._broken(error)
 
+    def _has_room(self) -> bool:
+        chunks = len(self._packing) + len(self._lent)
+        return chunks < self._outlet.max_chunks and self._bytes_out <= (WINDOW - 1) * self._chunk_bytes
+
     def _next_chunk(self, slot: int) -> _Chunk:
         request, gathers = next(iter(self._turns.items()))
         gather = gathers[0]
         begin, gather.at = gather.at, min(gather.at + self._chunk_bytes, gather.plan.nbytes)
+        self._bytes_out += gather.at - begin
         if gather.at == gather.plan.nbytes:
             gathers.popleft()
             self._gathers -= 1
@@ -161,5 +166,6 @@ class Packer:
 
     def _free(self, chunk: _Chunk) -> None:
         self._stop(chunk)
+        self._bytes_out -= chunk.copy.nbytes
         if self._outlet.ring:
             self._outlet.ring.give(chunk.copy.dst)

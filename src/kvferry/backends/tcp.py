@@ -1,7 +1,7 @@
 """Any two machines: chunks follow each other on one socket a link, with no framing of their own.
 
-Native threads pack, send, receive and unpack host pools in pieces that stay in the cache. GPU pools pass through a
-ring of pinned memory.
+Native threads move a host pool's long runs in place, and pack its short ones in pieces that stay in the cache. GPU
+pools pass through a ring of pinned memory.
 """
 
 import socket
@@ -12,6 +12,8 @@ from kvferry.copy.copier import Cancel, Copy
 from kvferry.copy.crew import Crew, Task
 from kvferry.errors import ProtocolError
 from kvferry.reactor import Done
+
+_MAX_CHUNKS = 64  # with no slot to fill, small requests need not wait for each other's round trips
 
 
 class TcpBackend(Backend):
@@ -36,7 +38,7 @@ class _Pipe:
 
 
 class _TcpInlet(Inlet):
-    staged, transport = True, "tcp"
+    staged, transport, max_chunks = True, "tcp", _MAX_CHUNKS
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -65,6 +67,8 @@ class _TcpOutlet(Outlet):
         self._pipe: _Pipe | None = None
         ring = None if context.table.device is None else context.ring("send")
         super().__init__(context.doorway.expect(self._adopt), ring)
+        if not ring:
+            self.max_chunks = _MAX_CHUNKS
 
     def _adopt(self, connection: socket.socket) -> None:
         self._pipe = _Pipe(self._context, Task.SEND, connection)

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvferry.backends.backend import Inlet
 from kvferry.backends.context import Context
-from kvferry.backends.messages import WINDOW, Message, Packed, Release
+from kvferry.backends.messages import Message, Packed, Release
 from kvferry.copy.copier import NO_PLAN, Cancel, Copy
 from kvferry.errors import BackendError, ProtocolError
 from kvferry.planning.plan import TransferPlan
@@ -51,7 +51,7 @@ class Unpacker:
     def packed(self, message: Packed) -> None:
         read = self._reads.get(message.read)
         left = read.plan.nbytes - read.announced if read else message.nbytes
-        if self._borrowed >= WINDOW or message.nbytes > min(left, self._context.chunk_bytes):
+        if self._borrowed >= self._inlet.max_chunks or message.nbytes > min(left, self._context.chunk_bytes):
             raise ProtocolError("the sender packed more than it was asked for")
         self._borrowed += 1
         self._announced.append(_Chunk(message, read.announced if read else 0))

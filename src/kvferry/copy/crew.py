@@ -1,11 +1,14 @@
 """Native threads that run copies without the GIL."""
 
+import logging
 import os
 from enum import IntEnum
 
 from kvferry.copy.copier import Cancel, Copy, table
 from kvferry.native import _native
 from kvferry.reactor import Done, Reactor
+
+log = logging.getLogger("kvferry")
 
 _STREAMING_BYTES = 4 << 20
 
@@ -27,6 +30,7 @@ class Crew:
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._handle = _native.open(task, threads, socket, self._bell)
         self._waiting: dict[int, Done] = {}
+        self._in_place = task is Task.SEND
         reactor.register(self._bell, self._collect)
 
     def start(self, copy: Copy, done: Done) -> Cancel:
@@ -69,6 +73,9 @@ class Crew:
     def _collect(self, _: int) -> None:
         for job, errno in _native.collect(self._handle):
             self._report(job, OSError(errno, os.strerror(errno)) if errno else None)
+        if self._in_place and (errno := _native.refusal(self._handle)):
+            self._in_place = False
+            log.warning("tcp packs what it could send in place: vmsplice or its pipe failed: %s", os.strerror(errno))
 
     def _report(self, job: int, error: Exception | None) -> None:
         if report := self._waiting.pop(job, None):
