@@ -56,6 +56,7 @@ static PyObject *open_crew(PyObject *self, PyObject *args) {
     return PyLong_FromVoidPtr(crew);
 }
 
+/* Returns the job, or 0 if it has already ended well. */
 static PyObject *submit(PyObject *self, PyObject *args) {
     long long handle, begin, end, src, dst;
     const char *table;
@@ -72,9 +73,10 @@ static PyObject *submit(PyObject *self, PyObject *args) {
     pthread_mutex_lock(&crew->lock);
     if (crew->kind != COPY && !crew->queue) stream_at_once(crew, job);
     int ended = job->cursor == end;
-    (ended ? finish : enqueue)(crew, job);
+    if (!ended) enqueue(crew, job);
     pthread_mutex_unlock(&crew->lock);
-    if (!ended) (end - begin > SLICE ? pthread_cond_broadcast : pthread_cond_signal)(&crew->work);
+    if (ended) return free(job), PyLong_FromLong(0);
+    (end - begin > SLICE ? pthread_cond_broadcast : pthread_cond_signal)(&crew->work);
     return PyLong_FromVoidPtr(job);
 }
 

@@ -6,8 +6,8 @@
 
 #include "plan.h"
 
+#include "checks.h"
 #include "crew.h"
-#include "slots.h"
 
 static PyObject *copy(PyObject *self, PyObject *args) {
     long long begin, end, src, dst;
@@ -61,6 +61,7 @@ static PyMethodDef methods[] = {
     {"pack_slots", pack_slots, METH_O},
     {"stray_slot", stray_slot, METH_VARARGS},
     {"repeated_slot", repeated_slot, METH_VARARGS},
+    {"inside", inside, METH_VARARGS},
     {NULL},
 };
 

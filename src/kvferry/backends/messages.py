@@ -1,6 +1,5 @@
 """What the two ends of a link say to each other. Tags 20 to 39 of the wire protocol are theirs."""
 
-import math
 from typing import Annotated
 
 import numpy as np
@@ -8,6 +7,7 @@ from msgspec import Meta, Struct
 
 from kvferry.cache.layout import CacheLayout
 from kvferry.errors import ProtocolError
+from kvferry.native import _native
 from kvferry.planning.plan import MAX_LOOPS, Nest, Part, TransferPlan
 
 MAX_ID_LENGTH = 512
@@ -66,8 +66,7 @@ class Bounds:
     """Checks a peer's plan against the memory that this rank registered."""
 
     def __init__(self, layout: CacheLayout) -> None:
-        self._starts = np.array([0, *(start for start, _ in layout.regions)], np.int64)
-        self._ends = np.array([0, *(start + size for start, size in layout.regions)], np.int64)
+        self._edges = np.array([(start, start + size) for start, size in layout.regions], np.int64).tobytes()
 
     def plan(self, parts: list[SourcePart]) -> TransferPlan:
         """A plan that can only be packed: its destination half means nothing."""
@@ -79,16 +78,11 @@ class Bounds:
     def _part(self, part: SourcePart) -> Part:
         if not part.bases or not part.offsets or len(part.bases) % 8 or len(part.offsets) % 8:
             raise ProtocolError("the receiver sent a malformed plan")
+        extent, runs = part.run, 1
+        for count, stride in part.loops:
+            extent, runs = extent + (count - 1) * stride, runs * count
+        if max(extent, runs) >= 1 << 60 or not _native.inside(self._edges, part.bases, part.offsets, extent):
+            raise ProtocolError("the receiver asked for bytes outside the registered pools")
         bases, offsets = np.frombuffer(part.bases, np.int64), np.frombuffer(part.offsets, np.int64)
-        extent = part.run + sum((count - 1) * stride for count, stride in part.loops)
-        high = int(offsets.view(np.uint64).max())  # unsigned, so that a negative number is a huge one
-        if max(high, int(bases.view(np.uint64).max()), extent, math.prod(n for n, _ in part.loops)) < 1 << 60:
-            low = int(offsets.min())
-            flat = len(bases) == 1  # as from_fragments makes it, with each offset in any region
-            if self._inside(bases + low, high - low + extent) or (flat and self._inside(bases + offsets, extent)):
-                loops = tuple((count, stride, 0) for count, stride in part.loops)
-                return Part(Nest(bases, bases, loops, part.run), offsets, offsets)
-        raise ProtocolError("the receiver asked for bytes outside the registered pools")
-
-    def _inside(self, addresses: np.ndarray, size: int) -> bool:
-        return bool((addresses + size <= self._ends[self._starts.searchsorted(addresses, "right") - 1]).all())
+        loops = tuple((count, stride, 0) for count, stride in part.loops)
+        return Part(Nest(bases, bases, loops, part.run), offsets, offsets)

@@ -53,7 +53,10 @@ class Crew:
                 _native.cancel(self._handle, job)
             return True
 
-        self._waiting[job] = report
+        if job:
+            self._waiting[job] = report
+        else:
+            self._reactor.soon(lambda: report(None))
         return cancel
 
     def drain(self, nbytes: int) -> None:

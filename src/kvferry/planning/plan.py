@@ -1,8 +1,10 @@
 """A copy, kept factored: loop nests compiled once a peer, times the pairs of offsets of one request."""
 
 import math
+from array import array
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +31,7 @@ class Nest:
     @cached_property
     def words(self) -> bytes:
         """The nest as the copy loops read it; csrc/plan.h has the format."""
-        head = np.array([len(self.src), self.run, len(self.loops), *(n for loop in self.loops for n in loop)], np.int64)
+        head = array("q", (len(self.src), self.run, len(self.loops), *chain(*self.loops)))
         return head.tobytes() + self.src.tobytes() + self.dst.tobytes()
 
 
