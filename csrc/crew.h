@@ -64,7 +64,10 @@ static PyObject *submit(PyObject *self, PyObject *args) {
     int streaming;
     if (!PyArg_ParseTuple(args, "Ly#LLLLp", &handle, &table, &size, &begin, &end, &src, &dst, &streaming)) return NULL;
     Crew *crew = (Crew *)handle;
-    if ((errno = hire(crew, crew->queue || end - begin > SLICE ? crew->limit : 1))) return PyErr_SetFromErrno(PyExc_OSError);
+    pthread_mutex_lock(&crew->lock);
+    int wanted = crew->queue || end - begin > SLICE ? crew->limit : 1;
+    pthread_mutex_unlock(&crew->lock);
+    if ((errno = hire(crew, wanted))) return PyErr_SetFromErrno(PyExc_OSError);
     Job *job = malloc(sizeof(Job) + size);
     if (!job) return PyErr_NoMemory();
     *job = (Job){.begin = begin, .end = end, .cursor = begin, .src = (char *)src, .dst = (char *)dst, .streaming = streaming};

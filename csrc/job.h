@@ -21,6 +21,7 @@ typedef struct {
     pthread_t threads[MAX_THREADS];
     int kind, socket, bell, started, limit, stopping;
     int refusal;                 /* the errno with which the kernel last refused to send pages in place */
+    int error;                   /* of the job that ended the stream */
     Job *queue;                  /* a ring */
     Job *finished, **last;       /* a list, oldest first */
     char *bounce;

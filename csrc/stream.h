@@ -1,6 +1,7 @@
 /* Jobs between memory and a blocking socket. All here is entered and left with the crew's lock.
  *
  * A cancelled job lets go of the caller's memory at once, but still moves as many bytes: the stream has no frames.
+ * For the same reason a failed job ends the stream, or the next one's bytes would be taken for the rest of its own.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -40,12 +41,14 @@ static int send_runs(Crew *crew, Job *job, struct iovec *runs, int count) {
     int refusal = lent < 0 ? errno : 0;
     leave(crew, job);
     pthread_mutex_unlock(&crew->lock);
-    for (ssize_t left = lent; left > 0 && !error;) {
+    ssize_t left = lent;
+    while (left > 0 && !error) {
         ssize_t moved = splice(pipe[0], NULL, crew->socket, NULL, left, 0); /* this thread blocks SIGPIPE */
         if (moved > 0) left -= moved;
         else if (moved == 0) error = ECONNRESET;
         else if (errno != EINTR) error = errno;
     }
+    if (left == lent && (error == EPERM || error == ENOSYS || error == EINVAL)) refusal = error, lent = -1;
     if (pipe[0] >= 0) close(pipe[0]), close(pipe[1]);
     pthread_mutex_lock(&crew->lock);
     if (lent > 0) job->cursor += lent, job->error = error;
@@ -75,14 +78,16 @@ static void stream_slice(Crew *crew, Job *job) {
     char *slot = sending ? job->src : job->dst;
     int64_t end = MIN(job->cursor + SLICE, job->end);
     int count = slot || job->cancelled ? 0 : list_runs(job->table, job->cursor, end, !sending, LONG_RUN, runs, MAX_RUNS);
-    if (!count || !(sending ? send_runs : receive_runs)(crew, job, runs, count)) stream_packed(crew, job, slot);
+    if (crew->error) job->error = crew->error;
+    else if (!count || !(sending ? send_runs : receive_runs)(crew, job, runs, count)) stream_packed(crew, job, slot);
+    if (job->error && !crew->error) crew->error = job->error, shutdown(crew->socket, SHUT_RDWR);
     if (job->cursor == job->end || job->error) dequeue(crew, job), finish(crew, job);
 }
 
 /* Moves what it can of a small job without waiting. The queue must be empty. Errors are left for the thread to find. */
 static void stream_at_once(Crew *crew, Job *job) {
     int64_t size = job->end - job->begin, moved;
-    if (size > AT_ONCE || job->cancelled || job->src || job->dst) return;
+    if (size > AT_ONCE || crew->error || job->cancelled || job->src || job->dst) return;
     if (crew->kind == SEND) {
         copy_range(job->table, job->begin, job->end, NULL, crew->bounce, 0);
         moved = send(crew->socket, crew->bounce, size, MSG_NOSIGNAL | MSG_DONTWAIT);

@@ -1,10 +1,13 @@
 """Plans through a socket: short runs are packed, long ones move in place, and small jobs need no thread."""
 
+import fcntl
 import itertools
+import os
 import queue
 import random
 import resource
 import socket
+import struct
 
 import numpy as np
 import pytest
@@ -127,10 +130,29 @@ def test_a_closed_socket_is_an_error_on_both_sides(wire, run, nbytes):
     assert all(isinstance(error, ConnectionError) for error in wire.results(2))
 
 
-def test_long_runs_are_packed_with_one_warning_where_no_pipe_can_be_had(wire, caplog):
+@pytest.mark.parametrize("run", [256, 8192])
+def test_no_byte_follows_a_send_that_failed_on_a_living_socket(wire, run):
+    (plan, source, _target), (following, *_memory) = whole(64 * MIB, run), whole(32 << 10, run)
+    wire.near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 20_000))
+    wire.start(wire.sender, plan)
+    assert isinstance(wire.results(1)[0], BlockingIOError)
+    wire.far.settimeout(10)
+    with wire.far.makefile("rb") as stream:
+        arrived = stream.read(MIB)
+        wire.start(wire.sender, following)
+        arrived += stream.read()
+    assert isinstance(wire.results(1)[0], OSError)
+    assert arrived == source[: len(arrived)].tobytes()
+
+
+@pytest.mark.parametrize("refused", ["pipe", "splice"])
+def test_long_runs_are_packed_with_one_warning_where_the_kernel_refuses(wire, caplog, refused):
     plan, source, target = whole(8 * MIB, 8192)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    if refused == "pipe":
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    else:
+        fcntl.fcntl(wire.near, fcntl.F_SETFL, os.O_APPEND)  # which send ignores
     try:
         for _ in range(2):
             wire.start(wire.sender, plan)

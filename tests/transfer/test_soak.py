@@ -6,9 +6,12 @@ from tests.transfer.soak.worker import Job, Worker
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("requests", "every"), [(1000, 300), pytest.param(6000, 550, marks=pytest.mark.slow)])
-def test_a_short_soak(requests, every):
-    supervisor = Supervisor(seed=1)
+@pytest.mark.parametrize(
+    ("requests", "every", "dim"), [(1000, 300, 64), pytest.param(6000, 550, 513, marks=pytest.mark.slow)]
+)
+def test_a_short_soak(requests, every, dim):
+    """The larger `dim` gives unaligned runs that are long enough for tcp to move in place."""
+    supervisor = Supervisor(seed=1, dim=dim)
     supervisor.run(requests, every)
     assert supervisor.faults["kill"] and supervisor.faults["long freeze"]
     assert supervisor.outcomes["receive", "DONE"] > requests / 2

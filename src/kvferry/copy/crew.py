@@ -78,7 +78,7 @@ class Crew:
             self._report(job, OSError(errno, os.strerror(errno)) if errno else None)
         if self._in_place and (errno := _native.refusal(self._handle)):
             self._in_place = False
-            log.warning("tcp packs what it could send in place: vmsplice or its pipe failed: %s", os.strerror(errno))
+            log.warning("tcp packs what it could send in place: cannot splice through a pipe: %s", os.strerror(errno))
 
     def _report(self, job: int, error: Exception | None) -> None:
         if report := self._waiting.pop(job, None):

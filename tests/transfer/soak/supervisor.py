@@ -25,7 +25,8 @@ _LASTING, _MORTAL = ("tp0", "near"), ("tp1", "solo", "far")
 
 
 class Supervisor:
-    def __init__(self, seed):
+    def __init__(self, seed, dim=64):
+        self.dim = dim
         self.rng, self.numbers, self.workers = random.Random(seed), itertools.count(), {}
         self.open = {}  # id -> (its deadline, its blocks, the workers that have yet to end it)
         self.thaws, self.jobs = {}, defaultdict(list)
@@ -56,7 +57,7 @@ class Supervisor:
             options |= {"rank": 1, "leader": self.workers["tp0"].address, "shareable": False}
         settings = {"backend": "tcp" if name == "far" else "auto", "heartbeat_s": _HEARTBEAT_S, "timeout_s": _TIMEOUT_S}
         settings["copy_threads"] = 1  # more would start only when first needed, and look like a leak
-        self.workers[name] = Process("tests.transfer.soak.worker", slots=_SLOTS, dim=64, **settings, **options)
+        self.workers[name] = Process("tests.transfer.soak.worker", slots=_SLOTS, dim=self.dim, **settings, **options)
         assert self.workers[name].address
 
     def feed(self, requests, fault_every):

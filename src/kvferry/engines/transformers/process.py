@@ -42,7 +42,7 @@ class RankProcess:
 
     @property
     def silent_s(self) -> float:
-        """A rank has a pulse even in the midst of a long call, so only a frozen one stays silent."""
+        """A rank has a pulse even in the midst of a long call, provided that the call lets go of the GIL."""
         return time.monotonic() - self._heard_at
 
     async def start(self) -> None:
@@ -108,8 +108,11 @@ def _serve(channel: socket.socket, parent: int, level: int, settings: Settings, 
         while True:
             time.sleep(min(_PULSE_S, settings.transfer.timeout_s / 4) if settings.transfer else _PULSE_S)
             reply(None, None)
-            if rank:
-                rank.renew()
+            try:
+                if rank:
+                    rank.renew()
+            except Exception:
+                log.exception("rank %d could not renew its offers", number)
 
     rank: Rank | None = None
     threading.Thread(target=pulse, name="kvferry-pulse", daemon=True).start()
