@@ -98,6 +98,18 @@ def test_bounded_replay_says_when_it_leaves_nothing_to_move(config):
     assert any("leaves nothing to move" in notice for notice in scenario(path, "tinyllama").notices)
 
 
+def test_a_narrower_window_on_context_fails_even_where_the_request_fits_in_it(tmp_path):
+    def check(context, generation):
+        path = tmp_path / "windows.yaml"
+        path.write_text(json.dumps({"context_servers": context, "generation_servers": generation}))
+        return kvferry("check", path, "--model", "llama-3.1-8b", "--plan-only")
+
+    narrow = {"kv_cache_config": {"max_attention_window": [4096]}}
+    result = check(narrow, {})
+    assert (result.returncode, "prompts of over 4095 tokens" in result.stderr) == (1, True)
+    assert check({}, narrow).returncode == check(narrow | {"max_seq_len": 4096}, {}).returncode == 0
+
+
 def test_cuda_ipc_without_a_gpu_device_is_a_wrong_flag(config):
     with pytest.raises(UsageError, match="--device cuda"):
         rehearse(scenario(config(), "tinyllama", backend="cuda_ipc"))

@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, replace
+from math import inf
 
-from kvferry.errors import UsageError
+from kvferry.errors import KVFerryError, UsageError
 from kvferry.harness.deployment import SECTIONS, Deployment
 from kvferry.harness.pool import Request
 from kvferry.harness.schema import Reader
@@ -105,6 +106,7 @@ def build_scenario(deployment: Deployment, model: str | None, tokens: int, devic
         request = _replayed(request, receiving.geometry.groups)
         if all(group.window for group in receiving.geometry.groups):
             notices.append("warning: every cache has a window, so bounded_replay_on_generation leaves nothing to move")
+    _refuse_short_windows(sending, receiving, request, context.max_seq_len)
     streams = context.enable_chunked_prefill or context.cache_transceiver_config.enable_pipelined_transfer
     chunk = min(context.max_num_tokens or tokens, -(-tokens // _LEAST_CHUNKS)) if streams else None
     unknown = {key for key in map(_bare, deployment.guessed) if not key.startswith(_NO_CACHE_KEYS)}
@@ -158,6 +160,21 @@ def _replayed(request: Request, groups: tuple[CacheGroup, ...]) -> Request:
     stop = request.tokens - min(tail, request.tokens // 4)
     exclude = tuple((group.name, cache.role) for group in groups if group.window for cache in group.caches)
     return replace(request, stop=stop, exclude=exclude)
+
+
+def _refuse_short_windows(sending: Instance, receiving: Instance, request: Request, max_seq_len: int | None) -> None:
+    """A request that fits in every window would pass, and hide that longer ones cannot."""
+    kept = {(layer, c.role): g.window for g in sending.geometry.groups for c in g.caches for layer in c.layers}
+    for group in receiving.geometry.groups:
+        for cache in (cache for cache in group.caches if (group.name, cache.role) not in request.exclude):
+            for layer in cache.layers:
+                window = kept.get((layer, cache.role))
+                if window and window < min(group.window or inf, (max_seq_len or inf) - 1):
+                    raise KVFerryError(
+                        f"prompts of over {window} tokens cannot arrive: context keeps only that window of layer "
+                        f"{layer}, and generation wants {group.window or 'all'}; "
+                        "give both the same kv_cache_config.max_attention_window"
+                    )
 
 
 def _bare(path: str) -> str:
