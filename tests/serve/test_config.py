@@ -61,6 +61,33 @@ def test_the_old_spelling_of_the_cache_dtype_counts(options, old):
         assert (str(worker).count("--kv-cache-dtype"), "--kv-cache-dtype fp8" in str(worker)) == (1, True)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"model_kwargs": {"num_hidden_layers": 2}},
+        {"quant_config": {"quant_algo": "FP8"}},
+        {"chat_template": "x"},
+        {"max_beam_width": 4},
+        {"internal_request_auth_key": "x"},
+        {"served_model_name": ["a", "b"]},
+    ],
+)
+def test_what_would_change_the_answers_or_who_may_ask_is_refused(options, setting):
+    with pytest.raises(UsageError, match=f"{next(iter(setting))}: "):
+        review(options(**setting))
+
+
+def test_sections_whose_caches_cannot_match_are_refused_or_doubted(options):
+    with pytest.raises(UsageError, match="dtype: is bfloat16 on context and float32 on generation"):
+        review(options({"dtype": "bfloat16"}, {"dtype": "float32"}))
+    assert "revision is v2 on context and auto on generation" in review(options({"revision": "v2"}))[0]
+    assert "on context" not in " ".join(review(options(dtype="float32", max_beam_width=1)))
+
+
+def test_the_served_name(options):
+    assert (options().served_name, options(served_model_name="short").served_name) == ("a/model", "short")
+
+
 def test_what_only_tunes_speed_is_listed_once(options):
     both = {"speculative_config": {"decoding_type": "MTP"}, "max_batch_size": 3, "enable_lora": False}
     *_, notice = review(options(both, both, disable_overlap_scheduler=True))

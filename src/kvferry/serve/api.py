@@ -21,7 +21,6 @@ _ONLY = {
     "top_logprobs": 0,
     "store": False,
     "tools": [],
-    "tool_choice": "none",
     "response_format": {"type": "text"},
     "repetition_penalty": 1,
     "min_p": 0,
@@ -29,7 +28,9 @@ _ONLY = {
 }
 """Fields that are accepted only with the value that asks for nothing."""
 
-_LABELS = ("user", "metadata")
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
+"""Fields that cannot change an answer here."""
+
 _TRANSFER_FIELDS = ("kv_transfer_params", "disaggregated_params")
 
 
@@ -110,6 +111,10 @@ def parse(body: dict[str, Any], kind: type[T]) -> T:
     for name, only in _ONLY.items():
         if (value := body.pop(name, only)) != only or (only is False and value is not False):
             raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
+    if body.pop("tool_choice", "none") not in ("none", "auto"):  # with no tools, these two mean the same
+        raise ApiError(400, "tool_choice is not supported", "unsupported_parameter", "tool_choice")
+    if isinstance(streaming := body.get("stream_options"), dict):
+        body["stream_options"] = {name: value for name, value in streaming.items() if value not in (None, False)}
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
     if isinstance(prompt := body.get("prompt"), list) and prompt and isinstance(prompt[0], str | list):

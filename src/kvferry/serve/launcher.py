@@ -53,7 +53,10 @@ async def run_service(options: Options, workers: list[Planned], listener: socket
                     print(f"notice: {notice}", file=sys.stderr)
                 front.started = True
                 started.set()
-                print(f"serving {options.model} at http://{join_address(*listener.getsockname()[:2])}/v1", flush=True)
+                print(
+                    f"serving {options.served_name} at http://{join_address(*listener.getsockname()[:2])}/v1",
+                    flush=True,
+                )
                 await asyncio.Future()
     except* KVFerryError as errors:
         raise errors.exceptions[0] from None
@@ -79,7 +82,7 @@ def _front_end(options: Options, links: list[Link], max_requests: int) -> "Front
     )
     dispatcher = Dispatcher(context, generation, deployment.service.schedule_style == "generation_first", Metrics())
     tokenizer = Tokenizer(options.source("generation"))
-    return FrontEnd(options.model, tokenizer, dispatcher, deployment.service.max_retries, max_requests)
+    return FrontEnd(options.served_name, tokenizer, dispatcher, deployment.service.max_retries, max_requests)
 
 
 async def _supervise(worker: Planned, link: Link, api_key: str | None, started: Callable[[], bool]) -> None:

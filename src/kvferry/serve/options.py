@@ -32,6 +32,12 @@ class Options:
     def disaggregated(self) -> bool:
         return "context" in self.sections
 
+    @property
+    def served_name(self) -> str:
+        """What clients call the model."""
+        names = (self.written(role).get("served_model_name", ("", None))[1] for role in reversed(ROLES))
+        return str(next(filter(None, names), self.model))
+
     def written(self, role: str) -> dict[str, tuple[str, object]]:
         """Key -> its path in the file and its value, for what the file says that applies to one role."""
         others = tuple(f"{other}_servers" for other in ROLES if other != role)
