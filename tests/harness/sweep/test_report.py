@@ -38,6 +38,17 @@ def best(root):
     return json.loads((root / "results.best.json").read_text())["best_per_combination"]
 
 
+def test_a_setting_that_ucx_left_out_is_flagged(tmp_path, capsys):
+    root = record(tmp_path)
+    warnings = ["unused environment variable: UCX_TSL (maybe: UCX_TLS?)", "transport 'rc' is not available"]
+    with (root / "logs" / "fast.log").open("a") as log:
+        log.write(f"[1.5] [host:7:0] parser.c:1 UCX  WARN  {warnings[0]}\n" * 2)
+        log.write(f"[1.5] [host:7:0] context.c:1 UCX  WARN  {warnings[1]}, please use one or more of: cma, tcp\n")
+    assert report(root)
+    assert best(root)[0]["flags"] == [f"UCX says: {warning}" for warning in warnings]
+    assert warnings[0] in capsys.readouterr().out
+
+
 def test_figures_and_fields(tmp_path, capsys):
     root = record(tmp_path)
     assert report(root)

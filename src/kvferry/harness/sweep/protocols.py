@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 _LINE = re.compile(r"(?:\[(?P<writer>[^\[\]]*:[^\[\]]*)\]\s*)?\|(?P<columns>.*)\|\s*$")
 _RANGE = re.compile(r"(?:\d+[KMGT]?\.\.)?(?:(?P<number>\d+)(?P<unit>[KMGT]?)|inf)")
 _LANE = re.compile(r"(?<![\w/:.-])([a-z]\w*)/")
+_IGNORED = re.compile(r"UCX +WARN +(unused environment variables?: .+|[\w ]+ '.+?' (?:is|are) not available)")
 _READS = ("ucp_get", "rendezvous data fetch")
 _WRITES = ("ucp_put", "rendezvous data send", "tagged message by ucp_tag_send* from")
 
@@ -63,6 +64,11 @@ def read_tables(log: str) -> list[Table]:
         elif row := _row(columns):
             table.rows.append(row)
     return tables
+
+
+def ignored_settings(log: str) -> list[str]:
+    """UCX goes on without a misspelt variable, or a transport or device that is absent, and only warns."""
+    return list(dict.fromkeys(_IGNORED.findall(log)))
 
 
 def _row(columns: list[str]) -> Protocol | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from kvferry.errors import UsageError
 from kvferry.harness.sweep.cell import UCX_INITIATORS, Cell, Status, worst
 from kvferry.harness.sweep.plan import EnvironmentSet, Plan
-from kvferry.harness.sweep.protocols import Table, chosen, read_tables
+from kvferry.harness.sweep.protocols import Table, chosen, ignored_settings, read_tables
 from kvferry.harness.sweep.store import Store
 
 LEAST_LEAD = 0.05
@@ -107,11 +107,12 @@ def summarize(root: Path) -> Summary:
     lengths = tuple(sorted({length for _, _, length in matrix}))
 
     @cache
-    def tables(name: str) -> list[Table]:
+    def log(name: str) -> tuple[list[Table], list[str]]:
         raw = store.read(store.logs / name) or b""
         if raw and not raw.endswith(b"\n"):
             store.problems.append(f"logs/{name} is truncated")
-        return read_tables(raw.decode(errors="replace"))
+        text = raw.decode(errors="replace")
+        return read_tables(text), ignored_settings(text)
 
     def point(chosen: EnvironmentSet, backend: str, length: int) -> Point:
         cell = cells.get((chosen.name, backend, length)) or Cell(
@@ -119,7 +120,7 @@ def summarize(root: Path) -> Summary:
         )
         if cell.used not in UCX_INITIATORS:
             return Point(cell, cell.used, ("TCP fallback",) if (backend, cell.used) == ("auto", "tcp") else ())
-        return _attribute(cell, [table for name in cell.logs for table in tables(name)])
+        return _attribute(cell, [log(name) for name in cell.logs])
 
     combinations = tuple(
         Combination(backend, tuple(Series(s, tuple(point(s, backend, n) for n in lengths)) for s in sets.values()))
@@ -128,13 +129,14 @@ def summarize(root: Path) -> Summary:
     return Summary(plan, combinations, lengths, tuple(store.problems))
 
 
-def _attribute(cell: Cell, tables: list[Table]) -> Point:
+def _attribute(cell: Cell, logs: list[tuple[list[Table], list[str]]]) -> Point:
+    tables = [table for found, _ in logs for table in found]
     protocols = chosen(tables, cell.memory, max((sample.nbytes for sample in cell.samples), default=2**30))
     flags = {
         "software emulation": any(protocol.emulated for protocol in protocols),
         "TCP fallback": any("tcp" in protocol.lanes for protocol in protocols),
         "no UCX protocol table in the logs": not protocols,
-    }
+    } | {f"UCX says: {warning}": True for _, warnings in logs for warning in warnings}
     names = sorted({name for protocol in protocols for name in protocol.names})
     return Point(cell, ",".join(names), tuple(flag for flag, raised in flags.items() if raised))
 
