@@ -94,6 +94,7 @@ def test_another_model_fails_both_sides(rank):
         ({"tokens": -1}, "tokens"),
         ({"stream": "fast"}, "stream"),
         ({"exclude": [("full", "value")]}, "exclude"),
+        ({"exclude": 5}, "exclude"),
     ],
 )
 def test_a_callers_mistake_raises_and_leaves_the_id_unused(pair, options, text):
@@ -104,3 +105,17 @@ def test_a_callers_mistake_raises_and_leaves_the_id_unused(pair, options, text):
         receiver.receive("r", sender, **options)
     assert sender.idle() and receiver.idle()
     move(sender, receiver, "r")
+
+
+def test_an_argument_of_the_wrong_kind_is_named(rank):
+    sender = rank()
+    (group,) = sender.table.groups
+    for call, text in [
+        (lambda: kf.PageTable(group), "list of LayerGroups"),
+        (lambda: kf.LayerGroup("full", group.buffers[0]), "list of Buffers"),
+        (lambda: kf.Buffer(sender.pool[0], group.buffers[0].axes, 0, "key", shards=[1]), "layer 0 'key'"),
+        (lambda: kf.Transceiver(sender.table, model="m", describer=kf.DefaultCacheDescriber), "describer must be"),
+        (lambda: sender.ferry.receivers_waiting(7), "an id is a string"),
+    ]:
+        with pytest.raises(kf.UsageError, match=text):
+            call()

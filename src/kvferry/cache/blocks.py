@@ -41,6 +41,8 @@ class BlockChecker:
 
     def views(self, exclude: Iterable[View]) -> frozenset[View]:
         views = set()
+        if exclude and not isinstance(exclude, Iterable):
+            raise UsageError(f"exclude lists (group, role) pairs; it cannot be {exclude!r}")
         for view in exclude or ():
             if not isinstance(view, tuple | list) or len(view) != 2:
                 raise UsageError(f"exclude lists (group, role) pairs, not {view!r}")

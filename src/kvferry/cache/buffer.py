@@ -37,7 +37,7 @@ class Buffer:
                 raise UsageError("role must be a string that is not empty")
             self._array = inspect(data)
             names = axes.split() if isinstance(axes, str) else list(axes)
-            form = _form(self._array, names, shards or {}, dtype)
+            form = _form(self._array, names, dict(shards or {}), dtype)
             self._layout = BufferLayout(operator.index(layer), role, self._array.address, form, bool(optional))
         except (ValueError, TypeError) as error:
             raise UsageError(f"buffer of layer {layer} {role!r}: {error}") from None

@@ -26,6 +26,8 @@ class LayerGroup:
         tokens_per_entry: int = 1,
         cp_sharded: bool = True,
     ) -> None:
+        if not isinstance(buffers, Iterable):
+            raise UsageError(f"group {name!r} needs a list of Buffers, not a {type(buffers).__name__}")
         self.name, self.buffers = name, tuple(buffers)
         self.window, self.tokens_per_entry, self.cp_sharded = window, tokens_per_entry, bool(cp_sharded)
         if not isinstance(name, str) or not all(isinstance(buffer, Buffer) for buffer in self.buffers):

@@ -15,8 +15,8 @@ class PageTable:
     """
 
     def __init__(self, groups: Iterable[LayerGroup]) -> None:
-        self.groups = tuple(groups)
-        if not all(isinstance(group, LayerGroup) for group in self.groups):
+        self.groups = tuple(groups) if isinstance(groups, Iterable) else ()
+        if not isinstance(groups, Iterable) or not all(isinstance(group, LayerGroup) for group in self.groups):
             raise UsageError("a PageTable takes a list of LayerGroups")
         self.layout = CacheLayout(tuple(group._layout for group in self.groups if group._layout))
         buffers = [buffer for group in self.groups for buffer in group.buffers]

@@ -60,6 +60,7 @@ class Transceiver:
         config, describer = config or TransceiverConfig(), describer or DefaultCacheDescriber()
         _check_types(table=(table, PageTable), model=(model, str), topology=(topology, Topology))
         _check_types(architecture=(architecture or "", str), config=(config, TransceiverConfig))
+        _check_types(describer=(describer, CacheDescriber))
         rank = count("rank", rank, topology.size - 1)
         if bool(rank) != (leader is not None):
             raise UsageError("ranks above 0, and only they, pass the address of rank 0 as `leader`")
@@ -170,7 +171,7 @@ class Transceiver:
         """Whether all the ranks of a receiving DP group have asked this rank for a request."""
         self._reactor.step()
         with self._reactor:
-            return self._sending.machine.receivers_waiting(id)
+            return self._sending.machine.receivers_waiting(_valid(id))
 
     def poll(self) -> list[Transfer]:
         """Make what progress can be made without waiting, and list the transfers that ended since the last call."""
@@ -239,9 +240,7 @@ class Transceiver:
     def _checked(self, request: str) -> str:
         if self._local.network.closed:
             raise UsageError("this Transceiver is closed")
-        if not isinstance(request, str) or not 0 < len(request) <= MAX_ID_LENGTH or not request.isprintable():
-            raise UsageError(f"an id is a string of 1 to {MAX_ID_LENGTH} printable characters, not {request!r:.80}")
-        return request
+        return _valid(request)
 
     def _transfer(self, request: str, kind: Literal["send", "receive"]) -> Transfer:
         if self._local.ledger.in_flight[kind] >= (limit := self._local.config.max_transfers):
@@ -266,6 +265,12 @@ class Transceiver:
             self._receiving.tick(now)
             if not self._local.ledger.in_flight.total():
                 self._reactor.spin_s = 0.0
+
+
+def _valid(request: str) -> str:
+    if not isinstance(request, str) or not 0 < len(request) <= MAX_ID_LENGTH or not request.isprintable():
+        raise UsageError(f"an id is a string of 1 to {MAX_ID_LENGTH} printable characters, not {request!r:.80}")
+    return request
 
 
 def _own_address(config: TransceiverConfig, port: int, leader: Address | None) -> Address:

@@ -79,8 +79,8 @@ class Transfer:
         """Mark more of a streaming send as ready, once the work queued on `stream` has finished.
 
         The first `tokens` tokens (by default all) are ready in `layers` (by default all): global layer numbers, or a
-        count of layers from 0. `blocks` replaces the tables that it names. Give `aux` by the call that completes it.
-        Until then every call renews both sides' `timeout_s`, even one with `tokens=0`.
+        count of layers from 0. A call with neither marks nothing. `blocks` replaces the tables that it names. Give
+        `aux` by the call that completes the offer. Until then every call renews both sides' `timeout_s`.
         """
         if not self._advance:
             raise UsageError(f"request {self.id!r}: advance() is only for a send with streaming=True")

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import re
+import shutil
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from kvferry.engines.transformers.answer import answer
 from kvferry.engines.transformers.pool import Pool
 from kvferry.engines.transformers.settings import Settings, Source
 from kvferry.engines.transformers.text import Tokenizer
+from kvferry.errors import UsageError
 from tests.engines.transformers import tiny
 
 QUESTION = "Why is the sky blue?"
@@ -83,6 +85,25 @@ def test_ranks_can_be_spawned_as_they_are_for_cuda(folder_of, monkeypatch):
     spawn = multiprocessing.get_context("spawn")
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: spawn)
     assert in_process(folder_of("llama")).token_ids == forked.token_ids
+
+
+def test_a_reader_that_leaves_halfway_ends_the_answer_quietly(folder_of, caplog):
+    shown = []
+
+    def show(text):
+        if shown.append(text) or len(shown) == 3:
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        answer(QUESTION, Settings(Source(folder_of("llama")), device="cpu"), 10, show)
+    assert not caplog.text
+
+
+def test_a_truncated_checkpoint_is_named(folder_of, tmp_path):
+    weights = shutil.copytree(folder_of("llama"), tmp_path / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    with pytest.raises(UsageError, match=r"cannot load the model .*cut"):
+        answer(QUESTION, Settings(Source(str(weights.parent)), device="cpu"), 1, print)
 
 
 def test_an_answer_of_one_token_moves_nothing(folder_of):

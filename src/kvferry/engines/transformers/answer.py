@@ -41,13 +41,14 @@ def answer(question: str, settings: Settings, max_tokens: int, show: Callable[[s
             if settings.transfer
             else engines[0].generate(prompt, sampling)
         )
-        async for event in events:
-            if isinstance(event, Receipt):
-                result.receipt = event
-            else:
-                result.token_ids.append(event.id)
-                result.text += (piece := text.push(event.id, event.finish_reason))
-                show(piece)
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Receipt):
+                    result.receipt = event
+                else:
+                    result.token_ids.append(event.id)
+                    result.text += (piece := text.push(event.id, event.finish_reason))
+                    show(piece)
         await asyncio.gather(*[engine.stop() for engine in engines])
 
     with ExitStack() as stack:
@@ -65,7 +66,8 @@ async def _hand_off(
     async with aclosing(first.prefill(prompt, sampling)) as prefill:
         async for event in prefill:
             if isinstance(event, Offer):
-                async for decoded in second.decode(event, [], sampling):
-                    yield decoded
+                async with aclosing(second.decode(event, [], sampling)) as decode:
+                    async for decoded in decode:
+                        yield decoded
             elif event.finish_reason:
                 yield event

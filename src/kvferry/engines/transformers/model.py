@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from kvferry.engines import require
 from kvferry.engines.transformers.settings import Settings, Source
@@ -24,7 +25,7 @@ def loading(source: Source) -> Iterator[dict[str, Any]]:
         yield {"revision": source.revision, "trust_remote_code": source.trust_remote_code}
     except KVFerryError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(f"cannot load the model {source.name!r}: {cause}") from error
 
