@@ -1,7 +1,6 @@
 """That bench measures, verifies and survives. Whether it meets a target is not a test."""
 
 import json
-import signal
 import subprocess
 from dataclasses import replace
 
@@ -79,7 +78,7 @@ def test_listen_serves_only_a_caller_with_the_key():
             (result,) = measured("--connect", address, "--row", "bandwidth", "--case", "tp2-tp1-hnd", *QUICK)
             assert (result["backend"], result["detail"]["ceiling"]) == ("tcp", "socket")
         finally:
-            server.send_signal(signal.SIGINT)
+            server.terminate()
 
 
 @pytest.mark.parametrize(
