@@ -1,7 +1,7 @@
 """A page table as plain data: what planners see, and what crosses the wire. Nothing here touches memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from msgspec import Struct, structs
@@ -174,14 +174,7 @@ class CacheLayout(Struct, frozen=True, array_like=True, dict=True):
 
     @cached_property
     def regions(self) -> list[tuple[int, int]]:
-        """The spans in address order, joined where they touch."""
-        joined: list[tuple[int, int]] = []
-        for address, size in sorted(self.spans()):
-            if joined and address <= sum(joined[-1]):
-                first, known = joined.pop()
-                address, size = first, max(known, address + size - first)
-            joined.append((address, size))
-        return joined
+        return join_spans(self.spans())
 
     def moved(self, locate: Callable[[int, int], int]) -> "CacheLayout":
         """The same layout with each (address, size) mapped to another address."""
@@ -191,3 +184,14 @@ class CacheLayout(Struct, frozen=True, array_like=True, dict=True):
             return structs.replace(buffer, address=locate(buffer.address, size) if size else 0)
 
         return CacheLayout(tuple(structs.replace(g, buffers=tuple(map(move, g.buffers))) for g in self.groups))
+
+
+def join_spans(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """(address, size) in address order, joined where they touch."""
+    joined: list[tuple[int, int]] = []
+    for address, size in sorted(spans):
+        if joined and address <= sum(joined[-1]):
+            first, known = joined.pop()
+            address, size = first, max(known, address + size - first)
+        joined.append((address, size))
+    return joined

@@ -13,6 +13,7 @@ from kvferry.backends.messages import Number
 from kvferry.backends.nixl.agents import Agents
 from kvferry.backends.nixl.mail import Mailbox
 from kvferry.backends.nixl.read import Read, batches
+from kvferry.cache.layout import join_spans
 from kvferry.cache.page_table import PageTable
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, ProtocolError
@@ -41,14 +42,10 @@ def pool_ranges(table: PageTable) -> list[tuple[int, int]]:
         return table.layout.regions
     from kvferry.copy.cuda import driver, memory
 
-    gpu, allocations = driver.device(table.device), defaultdict[int, list[list[int]]](list)
+    gpu, allocations = driver.device(table.device), defaultdict(list)
     for address, size in sorted(table.layout.spans()):
-        joined = allocations[memory.allocation(gpu, address)[0]]
-        if joined and address <= joined[-1][1]:
-            joined[-1][1] = max(joined[-1][1], address + size)
-        else:
-            joined.append([address, address + size])
-    return [(begin, end - begin) for joined in allocations.values() for begin, end in joined]
+        allocations[memory.allocation(gpu, address)[0]].append((address, size))
+    return [region for spans in allocations.values() for region in join_spans(spans)]
 
 
 class Reader(fabric.FabricInlet):
