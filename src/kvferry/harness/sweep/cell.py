@@ -47,6 +47,11 @@ class Cell(Struct, frozen=True):
     """The names of the logs that tell UCX's transport."""
 
     @property
+    def settled(self) -> bool:
+        """Whether a rerun keeps it. Wrong bytes stay on record: a lucky retry would not make them right."""
+        return self.status in ("PASS", "MISMATCH")
+
+    @property
     def key(self) -> tuple[str, str, int]:
         return self.set.name, self.backend, self.length
 

@@ -68,7 +68,7 @@ def read_tables(log: str) -> list[Table]:
 
 def ignored_settings(log: str) -> list[str]:
     """UCX goes on without a misspelt variable, or a transport or device that is absent, and only warns."""
-    return list(dict.fromkeys(_IGNORED.findall(log)))
+    return _IGNORED.findall(log)
 
 
 def _row(columns: list[str]) -> Protocol | None:

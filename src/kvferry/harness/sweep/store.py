@@ -47,8 +47,7 @@ class Store:
         return {cell.key: cell for cell in cells if cell is not None}
 
     def settled(self) -> dict[tuple[str, str, int], Cell]:
-        """The cells that a rerun keeps. Wrong bytes stay on record: a lucky retry would not make them right."""
-        return {key: cell for key, cell in self.cells().items() if cell.status in ("PASS", "MISMATCH")}
+        return {key: cell for key, cell in self.cells().items() if cell.settled}
 
     def read(self, path: Path) -> bytes | None:
         name = path.relative_to(self.root)

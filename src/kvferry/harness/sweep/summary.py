@@ -100,8 +100,8 @@ def summarize(root: Path) -> Summary:
     if plan is None and not cells:
         raise UsageError(f"{root} holds no sweep: {'; '.join(store.problems)}")
     if plan:  # A failure is forgotten once the config has corrected or dropped what failed.
-        planned, settled = list(plan.cells()), Store(root).settled()
-        cells = {key: c for key, c in cells.items() if key in settled or (c.set, c.backend, c.length) in planned}
+        planned = list(plan.cells())
+        cells = {key: c for key, c in cells.items() if c.settled or (c.set, c.backend, c.length) in planned}
     matrix = [*(plan.cells() if plan else ()), *((cell.set, cell.backend, cell.length) for cell in cells.values())]
     sets = {chosen.name: chosen for chosen, _, _ in matrix}
     lengths = tuple(sorted({length for _, _, length in matrix}))
