@@ -12,21 +12,22 @@ TokenId = Annotated[int, Meta(ge=0, le=1 << 30)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
-_ONLY = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "suffix": "",
-    "logprobs": False,
-    "top_logprobs": 0,
-    "store": False,
-    "tools": [],
-    "response_format": {"type": "text"},
-    "repetition_penalty": 1,
-    "min_p": 0,
-    "min_tokens": 0,
+_ONLY: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "store": [False],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "repetition_penalty": [1],
+    "min_p": [0],
+    "min_tokens": [0],
 }
-"""Fields that are accepted only with the value that asks for nothing."""
+"""Fields that are accepted only with a value that asks for nothing."""
 
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
 """Fields that cannot change an answer here."""
@@ -109,10 +110,8 @@ def parse(body: dict[str, Any], kind: type[T]) -> T:
         if name in body:
             raise ApiError(400, f"{name} is not accepted from a client: the front end arranges transfers", param=name)
     for name, only in _ONLY.items():
-        if (value := body.pop(name, only)) != only or (only is False and value is not False):
+        if (value := body.pop(name, only[0])) not in only or (only[0] is False and value is not False):
             raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
-    if body.pop("tool_choice", "none") not in ("none", "auto"):  # with no tools, these two mean the same
-        raise ApiError(400, "tool_choice is not supported", "unsupported_parameter", "tool_choice")
     if isinstance(streaming := body.get("stream_options"), dict):
         body["stream_options"] = {name: value for name, value in streaming.items() if value not in (None, False)}
     if "max_completion_tokens" in body:

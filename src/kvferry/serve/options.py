@@ -35,7 +35,7 @@ class Options:
     @property
     def served_name(self) -> str:
         """What clients call the model."""
-        names = (self.written(role).get("served_model_name", ("", None))[1] for role in reversed(ROLES))
+        names = (self.value(role, "served_model_name") for role in reversed(ROLES))
         return str(next(filter(None, names), self.model))
 
     def written(self, role: str) -> dict[str, tuple[str, object]]:
@@ -52,6 +52,10 @@ class Options:
                 written["kv_cache_config.dtype"] = old
         return written
 
+    def value(self, role: str, key: str) -> object:
+        """None where the file does not say."""
+        return self.written(role).get(key, ("", None))[1]
+
     def source(self, role: str) -> Source:
-        _, revision = self.written(role).get("revision", ("", None))
+        revision = self.value(role, "revision")
         return Source(self.model, str(revision) if revision else None, self.sections[role].trust_remote_code)

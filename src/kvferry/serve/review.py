@@ -63,7 +63,7 @@ def review(options: Options) -> list[str]:
             problems.error(f"{role}_servers.urls", "is missing, and --attach needs the address of every worker")
     doubts = []
     for key in _ALIKE if options.disaggregated and not options.attach else ():
-        context, generation = (str(options.written(role).get(key, ("", None))[1] or "auto") for role in ROLES)
+        context, generation = (str(options.value(role, key) or "auto") for role in ROLES)
         if context != generation:
             differs = f"is {context} on context and {generation} on generation"
             if "auto" in (context, generation):
@@ -89,10 +89,9 @@ def _section_problems(options: Options, role: str, servers: Servers) -> Iterator
         yield "router.type", f"the {servers.router.type} router is not supported; use round_robin or load_balancing"
     if role == "generation" and (both := set(servers.urls) & set(options.deployment.context.urls)):
         yield "urls", f"{min(both)} is also a context server; give each worker a port of its own"
-    written = {key: value for key, (_, value) in options.written(role).items()}
-    if str(written.get("max_beam_width")) != "1":
+    if str(options.value(role, "max_beam_width")) != "1":
         yield "max_beam_width", "the front end has no beam search; set it to 1"
-    if not isinstance(written.get("served_model_name", ""), str):
+    if not isinstance(options.value(role, "served_model_name"), str | None):
         yield "served_model_name", "must be one name"
     if servers.context_parallel_size > 1 and not options.attach:
         yield "context_parallel_size", "neither engine is started with it; set it to 1, and raise tensor_parallel_size"
