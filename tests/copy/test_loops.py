@@ -80,6 +80,18 @@ def spread(starts, sizes):
     return np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
 
 
+def planned(parts, size, data, src, dst):
+    """The plan from `data` at `src` to `size` zeros at `dst`, its bytes in order, and what those zeros must become."""
+    plan = TransferPlan(
+        Part(Nest(*(np.array(bases) + np.array([src, dst])).T, tuple(loops), run), *np.array(offsets).T)
+        for bases, loops, run, offsets in parts
+    )
+    sources, destinations, sizes = plan.fragments()
+    stream, expected = data[spread(sources - src, sizes)], np.zeros(size, np.uint8)
+    expected[spread(destinations - dst, sizes)] = stream
+    return plan, stream, expected
+
+
 @pytest.mark.parametrize("large", [False, True])
 def test_direct_and_through_a_dense_buffer(bench, large):
     for seed in range(12 if large else 150):
@@ -87,13 +99,7 @@ def test_direct_and_through_a_dense_buffer(bench, large):
         parts, size = random_parts(rng, large)
         data = np.random.default_rng(seed).integers(0, 256, 1 << 18, np.uint8)
         (_source, src), (target, dst) = bench.put(data), bench.put(np.zeros(size, np.uint8))
-        plan = TransferPlan(
-            Part(Nest(*(np.array(bases) + np.array([src, dst])).T, tuple(loops), run), *np.array(offsets).T)
-            for bases, loops, run, offsets in parts
-        )
-        sources, destinations, sizes = plan.fragments()
-        stream, expected = data[spread(sources - src, sizes)], np.zeros(size, np.uint8)
-        expected[spread(destinations - dst, sizes)] = stream
+        plan, stream, expected = planned(parts, size, data, src, dst)
         if seed % 2:
             bench.run(Copy(plan, 0, plan.nbytes))
         else:

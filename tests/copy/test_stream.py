@@ -16,7 +16,7 @@ from kvferry.copy.copier import Copy
 from kvferry.copy.crew import Crew, Task
 from kvferry.planning.plan import Nest, Part, TransferPlan
 from kvferry.reactor import Reactor
-from tests.copy.test_loops import random_parts, spread
+from tests.copy.test_loops import planned, random_parts
 
 MIB = 1 << 20
 
@@ -63,18 +63,11 @@ def test_any_plan_cut_anywhere(wire, large):
         rng = random.Random(seed)
         parts, size = random_parts(rng, large)
         source, target = np.random.default_rng(seed).integers(0, 256, 1 << 18, np.uint8), np.zeros(size, np.uint8)
-        origins = np.array([source.ctypes.data, target.ctypes.data])
-        plan = TransferPlan(
-            Part(Nest(*(np.array(bases) + origins).T, tuple(loops), run), *np.array(offsets).T)
-            for bases, loops, run, offsets in parts
-        )
+        plan, _, expected = planned(parts, size, source, source.ctypes.data, target.ctypes.data)
         for crew in rng.sample([wire.sender, wire.receiver], 2):
             for begin, end in itertools.pairwise([0, *sorted(rng.sample(range(1, plan.nbytes), 2)), plan.nbytes]):
                 wire.start(crew, plan, begin, end)
         assert wire.results(6) == [None] * 6
-        sources, destinations, sizes = plan.fragments()
-        expected = np.zeros(size, np.uint8)
-        expected[spread(destinations - origins[1], sizes)] = source[spread(sources - origins[0], sizes)]
         assert np.array_equal(target, expected), seed
 
 
