@@ -21,7 +21,7 @@ from kvferry.transfer.messages import Ask, Bye, Commit, Held, Offer, Open, Opene
 from tests.transfer.rig import BLOCK, RECEIVED, Rank, done, failed, move, no_more, resources, until
 from tests.transfer.wire import Wire, profile_of
 
-ROUNDS = int(os.environ.get("KVFERRY_FUZZ_ROUNDS", "100"))
+ROUNDS = int(os.environ.get("KVFERRY_FUZZ_ROUNDS", "150"))
 ODD = [0, 1, -1, 2, 7, 255, 1 << 24, 1 << 31, 1 << 40, 1 << 59, 1 << 62, (1 << 63) - 1, -(1 << 63), (1 << 64) - 1]
 ALIEN = [None, True, "", "r", "x" * 600, b"", b"\xff" * 8, [], {}, [[]], 0.0, 1e-300, float("nan"), float("inf")]
 

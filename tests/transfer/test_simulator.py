@@ -10,7 +10,7 @@ from tests.transfer.simulator.ranks import BrokenPromiseError
 
 
 def test_the_promises_hold_under_every_kind_of_fault():
-    counts = simulate(range(4000))
+    counts = simulate(range(6000))
     faults = {"stall", "drops", "duplicates", "cancel", "expire", "cut", "crash"}
     outcomes = {"DONE", "OfferTakenError", "PeerCancelledError", "PeerLostError", "TransferTimeoutError", "BusyError"}
     assert {name for name, count in counts.items() if count > 100} >= faults | outcomes
