@@ -33,6 +33,15 @@ def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
         assert result["met"] is None, "no target was set for this size"
 
 
+def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
+    results = measured("--row", "latency", "--row", "calls", "--backend", "shm", *QUICK)
+    latencies = ["idle main threads", "after a lull", "back to back", "busy main threads"]
+    calls = ["send", "receive", "the receiver's poll", "the sender's poll"]
+    calls += ["send, back to back", "receive, back to back"]
+    calls += ["send, after a lull", "receive, after a lull", "advance, after a lull"]
+    assert [r["name"] for r in results] == [f"16 MiB, {n}" for n in latencies] + [f"inside {n}" for n in calls]
+
+
 @pytest.mark.slow
 def test_every_row_that_a_host_can_run_gives_figures():
     results = measured("--backend", "tcp", "--case", "same", *QUICK)

@@ -28,7 +28,7 @@ def rate(rig: Rig) -> Iterator[Figure]:
     sent()
     rig.verify(_WHOLE)
     detail: dict[str, float | str] = {"bytes_each": SMALL.geometry.nbytes(_BLOCK), "in_flight": FEW}
-    yield Figure("small transfers a second", MANY / seconds, "/s", at_least=3000, detail=detail)
+    yield Figure("small transfers a second", MANY / seconds, "/s", at_least=12_000, detail=detail)
     few = median(_wave(rig, FEW) for _ in range(rig.settings.repeats or 21))
     rig.receiver.call(Station.clear)
     many = _wave(rig, MANY)

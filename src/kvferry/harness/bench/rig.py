@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +11,11 @@ from kvferry.harness.bench import hosts
 from kvferry.harness.bench.cases import CASES, Case
 from kvferry.harness.pool import Request
 from kvferry.harness.remote import remote
-from kvferry.harness.station import Instance, Outcome, Station, require_done
+from kvferry.harness.station import Instance, Outcome, Station, outcome_of, require_done
 from kvferry.harness.worker import Worker
 
 MIB = 2**20
+LULL_S = 0.02
 # glibc bypasses the cache only above a size that a ceiling, once split over threads, can fall below. That would halve
 # the ceiling. No case has a fragment this large, so the transfers do not gain.
 _FAST_MEMCPY = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={8 * MIB}"}
@@ -91,6 +93,16 @@ class Rig:
         require_done(sent()[1])
         return seconds, outcomes
 
+    def after_lull(self, request: Request) -> float:
+        """The same, once both processes have slept for `LULL_S`."""
+        id = self.new_id()
+        self.sender.call(Station.send, id, request)
+        # Were the sender to wake together with the receiver, the request would find its core warm.
+        sent = self.sender.start(finish_all, [id], 2 * LULL_S)
+        (seconds,) = self.receiver.call(_receive_all, [id], self.source, request, LULL_S)
+        sent()
+        return seconds
+
     def back_to_back(self, request: Request, count: int) -> list[float]:
         """The same for each of `count` transfers, with no pause between them in which a process could fall asleep."""
         ids = [self.new_id() for _ in range(count)]
@@ -123,13 +135,26 @@ class Rig:
 
 
 @remote
-def finish_all(station: Station, ids: list[str]) -> None:
+def finish_all(station: Station, ids: list[str], lull_s: float = 0.0) -> None:
+    if lull_s:
+        time.sleep(lull_s)
     for id in ids:
         require_done(station.finish(id)[1])
 
 
 @remote
-def _receive_all(station: Station, ids: list[str], source: str, request: Request) -> list[float]:
-    timed = [station.timed_receive(id, source, request) for id in ids]
-    require_done([outcome for _, outcomes in timed for outcome in outcomes])
-    return [seconds for seconds, _ in timed]
+def _receive_all(station: Station, ids: list[str], source: str, request: Request, lull_s: float = 0.0) -> list[float]:
+    """Only `receive` and `wait` are timed, and all else is done before the first or after the last."""
+    ferry, blocks, tokens = station.only.ferry, station.only.pool.blocks(request), request.tokens
+    transfers, seconds, clock = [], [], time.perf_counter
+    if lull_s:
+        time.sleep(lull_s)
+    for id in ids:
+        began = clock()
+        transfer = ferry.receive(id, source=source, blocks=blocks, tokens=tokens)
+        transfer.wait()
+        seconds.append(clock() - began)
+        transfers.append(transfer)
+    ferry.poll()
+    require_done([outcome_of(0, transfer) for transfer in transfers])
+    return seconds

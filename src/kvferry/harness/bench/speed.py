@@ -11,13 +11,14 @@ from kvferry import Status
 from kvferry.harness.bench.cases import CASES
 from kvferry.harness.bench.ceilings import ceiling
 from kvferry.harness.bench.figure import Figure
-from kvferry.harness.bench.rig import MIB, Rig, finish_all
+from kvferry.harness.bench.rig import LULL_S, MIB, Rig, finish_all
 from kvferry.harness.pool import Request
 from kvferry.harness.remote import remote
 from kvferry.harness.station import POLL_S, Station, outcome_of, require_done
 
 # (on a GPU, backend) -> the percentage of the ceiling to reach, and the same at 256-byte fragments
 _SHARES = {(True, "cuda_ipc"): (80, 80), (False, "shm"): (80, 45), (False, "tcp"): (70, 40)}
+_BACK_TO_BACK_SHARE = 85
 _LATENCY_MB = 16
 _CALL_TOKENS = 8192
 
@@ -30,7 +31,10 @@ def bandwidth(rig: Rig, name: str) -> Iterator[Figure]:
     kind, run_ceiling = ceiling(rig, outcome.backend or "", outcome.nbytes)
     run_ceiling()
     rig.warm_up(request)
-    rounds = [(run_ceiling(), rig.transfer(request)[0]) for _ in range(settings.repeats or 15)]
+    rounds = [
+        (run_ceiling(), rig.after_lull(request) if settings.on_gpu else rig.transfer(request)[0])
+        for _ in range(settings.repeats or 15)
+    ]
     rig.verify(request)
     plain, ours = (median(column) for column in zip(*rounds, strict=True))
     shares = _SHARES.get((settings.on_gpu, settings.config.backend))
@@ -51,6 +55,7 @@ def bandwidth(rig: Rig, name: str) -> Iterator[Figure]:
         ours = median(rig.back_to_back(request, len(rounds)))
         rig.verify(request)
         detail = detail | {"gb_s": outcome.nbytes / ours / 1e9, "ms": ours * 1e3}
+        target = _BACK_TO_BACK_SHARE if target else None
         yield Figure(f"{name}, back to back", 100 * plain / ours, "%", at_least=target, detail=detail)
 
 
@@ -61,7 +66,8 @@ def latency(rig: Rig) -> Iterator[Figure]:
     repeats = rig.settings.repeats or 100
     modes: list[tuple[str, float, Callable[[], list[float]]]] = [
         ("idle main threads", 0.5, lambda: [rig.transfer(request)[0] for _ in range(repeats)]),
-        ("back to back", 0.5, lambda: rig.back_to_back(request, repeats)),
+        ("after a lull", 0.4, lambda: [rig.after_lull(request) for _ in range(repeats)]),
+        ("back to back", 0.15, lambda: rig.back_to_back(request, repeats)),
         ("busy main threads", 3.0, lambda: [rig.transfer(request, busy=True)[0] for _ in range(repeats)]),
     ]
     for name, limit_ms, run in modes:
@@ -91,11 +97,44 @@ def calls(rig: Rig) -> Iterator[Figure]:
     times["receive, back to back"] = rig.receiver.call(_timed_posts, ids, request, rig.source)
     for worker in (rig.receiver, rig.sender):
         worker.call(finish_all, ids)
+    for name, call in (("send", _send_after_lull), ("receive", _receive_after_lull), ("advance", _advance_after_lull)):
+        times[f"{name}, after a lull"] = [call(rig, request) for _ in ids]
     rig.verify(request)
     for name, samples in times.items():
         target = 0.1 if request.tokens == _CALL_TOKENS else None
         detail = _spread(samples) | {"tokens": request.tokens}
         yield Figure(f"inside {name}", median(samples), "ms", at_most=target, detail=detail)
+
+
+def _send_after_lull(rig: Rig, request: Request) -> float:
+    id = rig.new_id()
+    rig.receiver.call(Station.receive, id, rig.source, request)
+    received = rig.receiver.start(finish_all, [id])
+    elapsed = rig.sender.call(_timed_post, id, request, None, LULL_S)
+    rig.sender.call(finish_all, [id])
+    received()
+    return elapsed
+
+
+def _receive_after_lull(rig: Rig, request: Request) -> float:
+    id = rig.new_id()
+    rig.sender.call(Station.send, id, request)
+    sent = rig.sender.start(finish_all, [id])
+    elapsed = rig.receiver.call(_timed_post, id, request, rig.source, LULL_S)
+    rig.receiver.call(finish_all, [id])
+    sent()
+    return elapsed
+
+
+def _advance_after_lull(rig: Rig, request: Request) -> float:
+    id = rig.new_id()
+    rig.sender.call(Station.send, id, request, streaming=True)
+    rig.receiver.call(Station.receive, id, rig.source, request)
+    received = rig.receiver.start(finish_all, [id])
+    elapsed = rig.sender.call(_timed_advance, id, request.tokens, LULL_S)
+    rig.sender.call(finish_all, [id])
+    received()
+    return elapsed
 
 
 def _spread(times_ms: list[float]) -> dict[str, float | str]:
@@ -104,8 +143,10 @@ def _spread(times_ms: list[float]) -> dict[str, float | str]:
 
 
 @remote
-def _timed_post(station: Station, id: str, request: Request, source: str | None) -> float:
+def _timed_post(station: Station, id: str, request: Request, source: str | None, lull_s: float = 0.0) -> float:
     ferry, blocks = station.only.ferry, station.only.pool.blocks(request)
+    if lull_s:
+        time.sleep(lull_s)
     began = time.perf_counter()
     if source is None:
         transfer = ferry.send(id, blocks=blocks, tokens=request.tokens)
@@ -114,6 +155,15 @@ def _timed_post(station: Station, id: str, request: Request, source: str | None)
     elapsed = time.perf_counter() - began
     station.transfers[id] = {0: transfer}
     return elapsed * 1e3
+
+
+@remote
+def _timed_advance(station: Station, id: str, tokens: int, lull_s: float) -> float:
+    transfer = station.transfers[id][0]
+    time.sleep(lull_s)
+    began = time.perf_counter()
+    transfer.advance(tokens=tokens)
+    return (time.perf_counter() - began) * 1e3
 
 
 @remote
