@@ -42,6 +42,14 @@ def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
     assert [r["name"] for r in results] == [f"16 MiB, {n}" for n in latencies] + [f"inside {n}" for n in calls]
 
 
+def test_busy_gives_a_ratio_and_a_verdict_for_each_hold():
+    loops, *holds = measured("--row", "busy", "--backend", "shm", *QUICK)
+    assert loops["value"] == pytest.approx(loops["detail"]["busy_ms"] / loops["detail"]["idle_ms"])
+    assert loops["met"] is None, "no target was set for this size"
+    assert [hold["name"] for hold in holds] == [f"ended while the {s} held the GIL" for s in ("receiver", "sender")]
+    assert all(hold["met"] is (hold["value"] == 100) for hold in holds)
+
+
 @pytest.mark.slow
 def test_every_row_that_a_host_can_run_gives_figures():
     results = measured("--backend", "tcp", "--case", "same", *QUICK)

@@ -15,7 +15,7 @@ def command(
         list[str] | None,
         typer.Option(
             "--row",
-            help="planning, idle, bandwidth, latency, calls, matmul, rate, streaming or faults. Repeatable. "
+            help="planning, idle, bandwidth, latency, calls, busy, matmul, rate, streaming or faults. Repeatable. "
             "Default: all that can run.",
         ),
     ] = None,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kvferry.errors import KVFerryError, UsageError
-from kvferry.harness.bench import faults, idle, load, matmul, planning, speed, streaming
+from kvferry.harness.bench import busy, faults, idle, load, matmul, planning, speed, streaming
 from kvferry.harness.bench.cases import CASES
 from kvferry.harness.bench.figure import Figure
 from kvferry.harness.bench.rig import Rig, Settings
@@ -50,6 +50,7 @@ ROWS = {
     "bandwidth": Row(speed.bandwidth, by_case=True),
     "latency": Row(speed.latency),
     "calls": Row(speed.calls),
+    "busy": Row(busy.busy, needs_one_host=True),
     "matmul": Row(matmul.matmul, needs_gpu=True),
     "rate": Row(load.rate),
     "streaming": Row(streaming.streaming, needs_one_host=True),
