@@ -11,6 +11,7 @@ from kvferry.harness.bench.cases import CASES
 from kvferry.harness.bench.figure import Figure
 from kvferry.harness.bench.rig import Settings
 from kvferry.harness.station import Station
+from tests.backends.support import needs_nixl
 from tests.harness.cli import KVFERRY, kvferry
 
 QUICK = ("--size-mb", 4, "--repeats", 2, "--json")
@@ -54,6 +55,14 @@ def test_busy_gives_a_ratio_and_a_verdict_for_each_hold():
 def test_every_row_that_a_host_can_run_gives_figures():
     results = measured("--backend", "tcp", "--case", "same", *QUICK)
     assert {result["row"] for result in results} == set(suite.ROWS) - {"matmul", "compare"}
+
+
+@pytest.mark.slow
+@needs_nixl
+def test_direct_reads_the_pools_over_nixl():
+    result = kvferry("bench", "--direct", "--row", "bandwidth", "--case", "same", *QUICK)
+    report = json.loads(result.stdout)
+    assert report["ok"] and report["direct"] and report["results"][0]["backend"] == "nixl"
 
 
 @pytest.mark.gpu
@@ -105,6 +114,8 @@ def test_listen_serves_only_a_caller_with_the_key():
         (["--row", "matmul"], "needs --device cuda"),
         (["--backend", "pigeon"], "pigeon"),
         (["--row", "planning", "--backend", "tcp"], "no effect on planning"),
+        (["--direct", "--backend", "tcp"], "settings of the nixl backend"),
+        (["--direct", "--row", "planning"], "no effect on planning"),
         (["--connect", "nowhere"], "HOST:PORT"),
         (["--listen", "127.0.0.1:0", "--size-mb", "1"], "no other option"),
     ],

@@ -35,6 +35,7 @@ def command(
     threads: Annotated[int | None, typer.Option(help="Host copy threads, for kvferry and the ceiling.")] = None,
     max_sms: Annotated[int | None, typer.Option(help="The cap on SMs for GPU copies; 0 for none.")] = None,
     chunk_mb: Annotated[int | None, typer.Option(help="MiB a staged chunk.")] = None,
+    direct: Annotated[bool, typer.Option("--direct", help="Let nixl read the pools, without staging.")] = False,
     compare: Annotated[bool, typer.Option("--compare", help="Race NIXL and Mooncake on the same pools.")] = False,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Be the sender for another machine.")] = None,
     connect: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Receive from a listening machine.")] = None,
@@ -48,18 +49,20 @@ def command(
     from kvferry.harness.station import check_backend
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
-    config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb)
+    config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb, direct=direct)
     settings = Settings(check_device(device), config, tuple(cases or Settings.cases), size_mb, repeats, connect)
     if listen:
         if settings != Settings() or rows or backends or compare or as_json:
             raise UsageError("--listen takes no other option: the machine that connects chooses what to measure")
         hosts.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
     chosen = suite.choose_rows(settings, [row.lower() for row in rows or ()] + ["compare"] * compare)
-    if backends and not any(suite.ROWS[row].by_backend for row in chosen):
-        raise UsageError(f"--backend has no effect on {' or '.join(chosen)}")
+    if (backends or direct) and not any(suite.ROWS[row].by_backend for row in chosen):
+        raise UsageError(f"{'--backend' if backends else '--direct'} has no effect on {' or '.join(chosen)}")
+    if direct and "compare" in chosen:
+        raise UsageError("--compare chooses its own settings: leave --direct out")
     if cases and not {"bandwidth", "compare"} & set(chosen):
         raise UsageError("--case has an effect only on --row bandwidth and --compare")
-    usual = ["tcp"] if connect else ["cuda_ipc"] if settings.on_gpu else ["shm", "tcp"]
+    usual = ["nixl"] if direct else ["tcp"] if connect else ["cuda_ipc"] if settings.on_gpu else ["shm", "tcp"]
     report = suite.run(settings, [check_backend(name) for name in backends or usual], chosen, say)
     if as_json:
         print(json.dumps(report, indent=2))

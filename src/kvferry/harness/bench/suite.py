@@ -75,6 +75,7 @@ def run(settings: Settings, backends: Sequence[str], rows: Sequence[str], say: C
     """Says each line as soon as it is measured. A row that fails is recorded, and the rest run in new processes."""
     configs = {backend: replace(settings.config, backend=backend) for backend in backends}
     report: dict[str, Any] = {"format": FORMAT, "machine": _machine(), "results": [], "errors": []}
+    report["direct"] = settings.config.direct
     rig, began = Rig(settings), time.monotonic()
     steps = [(backend, row) for backend in (None, *configs) for row in rows if ROWS[row].by_backend == bool(backend)]
     try:
