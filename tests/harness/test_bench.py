@@ -1,6 +1,7 @@
 """That bench measures, verifies and survives. Whether it meets a target is not a test."""
 
 import json
+import os
 import subprocess
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from kvferry.harness.bench.rig import Settings
 from kvferry.harness.station import Station
 from tests.backends.support import needs_nixl
 from tests.harness.cli import KVFERRY, kvferry
+from tests.release import ROOT, SITE
 
 QUICK = ("--size-mb", 4, "--repeats", 2, "--json")
 
@@ -49,6 +51,12 @@ def test_busy_gives_a_ratio_and_a_verdict_for_each_hold():
     assert loops["met"] is None, "no target was set for this size"
     assert [hold["name"] for hold in holds] == [f"ended while the {s} held the GIL" for s in ("receiver", "sender")]
     assert all(hold["met"] is (hold["value"] == 100) for hold in holds)
+
+
+def test_busy_sees_that_a_python_backend_stands_still_without_the_gil(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{SITE}", prepend=os.pathsep)
+    _, receiver_holds, _ = measured("--row", "busy", "--backend", "procmem", *QUICK)
+    assert (receiver_holds["value"], receiver_holds["met"]) == (0, False)
 
 
 @pytest.mark.slow
