@@ -104,7 +104,7 @@ def test_auto_passes_over_a_missing_nixl(no_shm, pair, monkeypatch, caplog):
 
 @needs_ucx
 def test_a_ucx_receiver_on_loopback_is_told_why_another_machine_cannot_answer(pair, monkeypatch):
-    monkeypatch.setattr("kvferry.backends.ucx.machine", lambda: os.urandom(8))
+    monkeypatch.setattr("kvferry.backends.ucx.backend.machine", lambda: os.urandom(8))
     sender, receiver = pair("ucx")
     failed(receiver.receive("r", sender), kf.BackendError, "set its `host`")
 

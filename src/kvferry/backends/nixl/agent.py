@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from kvferry.backends import ucx_library
 from kvferry.backends.fabric import IDLE_POLL_MS, current, ucx_defaults
+from kvferry.backends.ucx import introspect
 from kvferry.cache.blocks import Int64s
 from kvferry.errors import BackendError
 
@@ -149,8 +149,8 @@ class Agent:
             self._agent = None
 
     @cached_property
-    def _worker(self) -> tuple[ucx_library.UcxLibrary, str] | None:
-        copies = ucx_library.loaded("libplugin_UCX.so")
+    def _worker(self) -> tuple[introspect.UcxLibrary, str] | None:
+        copies = introspect.loaded("libplugin_UCX.so")
         return next(((ucx, worker) for ucx in copies if (worker := ucx.worker(self._name))), None)
 
     def _all_endpoints(self) -> set[int]:

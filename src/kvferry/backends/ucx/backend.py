@@ -19,7 +19,7 @@ from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.mapped import machine
 from kvferry.backends.messages import WINDOW
-from kvferry.backends.ucx_library import UcxLibrary
+from kvferry.backends.ucx.introspect import UcxLibrary
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, PeerLostError
 from kvferry.reactor import Done

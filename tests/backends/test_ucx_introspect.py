@@ -1,6 +1,6 @@
 import pytest
 
-from kvferry.backends.ucx_library import read_transport
+from kvferry.backends.ucx.introspect import read_transport
 
 ENDPOINT = """
 #   lane[0]:  1:tcp/eth0.0 md[1]          -> md[1]/tcp/sysdev[255] am keepalive wireup
