@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import kvferry as kf
-from kvferry.backends import fabric
 from kvferry.backends.nixl.agent import PACKAGES
 from tests import world
 from tests.backends.support import LARGE, fabrics, hide, needs_nixl, needs_ucx, receiver_link, stall
@@ -107,18 +106,6 @@ def test_a_ucx_receiver_on_loopback_is_told_why_another_machine_cannot_answer(pa
     monkeypatch.setattr("kvferry.backends.ucx.backend.machine", lambda: os.urandom(8))
     sender, receiver = pair("ucx")
     failed(receiver.receive("r", sender), kf.BackendError, "set its `host`")
-
-
-def test_the_users_variables_win_and_rdma_stays_on_where_there_is_any(monkeypatch):
-    for name in ("UCX_MODULES", "UCX_NET_DEVICES"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(fabric, "rdma_devices", lambda: [Path("mlx5_0")])
-    with fabric.ucx_defaults(False, None):
-        assert not {"UCX_MODULES", "UCX_NET_DEVICES"} & os.environ.keys()
-    monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_0:1")
-    with fabric.ucx_defaults(True, None):
-        assert os.environ["UCX_NET_DEVICES"] == "mlx5_0:1"
-    assert os.environ["UCX_NET_DEVICES"] == "mlx5_0:1"
 
 
 @fabrics

@@ -1,17 +1,21 @@
 """Direct reads, plugins, and what NIXL is shown."""
 
+import ctypes
+import os
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 import kvferry as kf
+from kvferry.backends.nixl import capi
 from kvferry.backends.nixl.agent import PACKAGES, Agent
 from kvferry.backends.nixl.read import batches
 from kvferry.planning import TransferPlan
 from tests import world
 from tests.backends.support import LARGE, hide, needs_nixl, receiver_link, stall
-from tests.transfer.rig import PATIENCE_S, failed, move, pending
+from tests.transfer.rig import PATIENCE_S, failed, move, pending, until
 
 
 def test_batches_merge_neighbours_up_to_a_size_and_not_across_a_border():
@@ -62,6 +66,49 @@ def test_a_chunk_outside_the_senders_ring_is_not_read(pair):
 def test_a_plugin_that_cannot_carry_transfers_fails_at_start_up(plugin, said, rank):
     with pytest.raises(kf.BackendError, match=said):
         rank("auto", nixl_plugin=plugin)
+
+
+def test_a_nixl_without_its_c_api_is_refused_with_the_fix(tmp_path, monkeypatch):
+    monkeypatch.setattr(capi, "mapped_files", lambda: [tmp_path / "libnixl.so"])
+    with pytest.raises(kf.BackendError, match=r"no libnixl_capi\.so.*pip install"):
+        capi.load.__wrapped__()
+    (tmp_path / "libnixl_capi.so").touch()
+    with pytest.raises(kf.BackendError, match=r"C API cannot be used.*pip install"):
+        capi.load.__wrapped__()
+
+
+@needs_nixl
+def test_native_code_can_use_an_agent_until_it_is_closed():
+    agent = Agent("UCX", True, None)
+    check = ctypes.CDLL(agent.library).nixl_capi_check_remote_md
+    assert check(ctypes.c_void_p(agent.handle), b"a stranger", None) == capi.NOT_FOUND
+    agent.close()
+    agent.close()
+    assert agent.handle == 0
+    with pytest.raises(kf.BackendError):
+        agent.metadata()
+
+
+@needs_nixl
+@pytest.mark.parametrize("transports", ["all", "tcp"])
+def test_an_agent_without_a_progress_thread_reads_and_reconnects(transports, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", transports)
+    sender = Agent("UCX", True, None)
+    threads = set(os.listdir("/proc/self/task"))
+    reader = Agent("UCX", True, None, progress_thread=False)
+    assert set(os.listdir("/proc/self/task")) <= threads
+    source, destination = np.zeros((2, 1 << 20), np.uint8)
+    sender.register([(source.ctypes.data, source.nbytes)], None)
+    reader.register([(destination.ctypes.data, source.nbytes)], None)
+    pieces = np.array([[source.ctypes.data, destination.ctypes.data, source.nbytes]])
+    for number in range(1, 4):
+        source[:] = number
+        name = reader.connect(sender.metadata())
+        until(partial(reader.ended, reader.read(name, pieces, None, None)))
+        assert (destination == number).all() and "/" in reader.transport(name, False)
+        reader.disconnect(name)
+    reader.close()
+    sender.close()
 
 
 def test_direct_under_auto_needs_nixl_at_start_up(rank, monkeypatch):

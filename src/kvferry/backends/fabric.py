@@ -1,14 +1,9 @@
-"""What `nixl` and `ucx` share: where chunks are staged, how UCX is set up, and what counts as a slow path."""
+"""What `nixl` and `ucx` share: where chunks are staged, and what counts as a slow path."""
 
 import ipaddress
 import logging
-import os
 import socket
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from kvferry.backends.backend import Inlet
@@ -20,14 +15,6 @@ from kvferry.planning.plan import TransferPlan
 from kvferry.reactor import TICK_S
 
 log = logging.getLogger("kvferry")
-
-IDLE_POLL_MS = 100  # progress threads sleep on UCX's descriptor; this only covers wake-ups that UCX misses
-
-_environment = threading.RLock()
-
-
-def rdma_devices() -> list[Path]:
-    return sorted(Path("/sys/class/infiniband").glob("*"))
 
 
 def is_loopback(host: str) -> bool:
@@ -42,37 +29,6 @@ def is_slow(transport: str) -> bool:
 def routes(context: Context) -> tuple[str, ...]:
     """`ring` stages on the GPUs if both pools lie there. `host` is for a fabric that cannot reach GPU memory."""
     return ("ring",) if context.table.device is None else ("ring", "host")
-
-
-def current(device: int | None) -> AbstractContextManager[None]:
-    """Makes a GPU's context current, which UCX needs in order to recognise its memory."""
-    if device is None:
-        return nullcontext()
-    from kvferry.copy.cuda import driver
-
-    return driver.device(device)
-
-
-@contextmanager
-def ucx_defaults(loopback: bool, device: int | None, **more: str) -> Iterator[None]:
-    """Load UCX and make its workers inside this. The user's variables win, and none of ours is left behind."""
-    defaults = {"DEBUG_SIGNO": "0", **more}  # UCX would swallow SIGHUP
-    if loopback:  # UCX's own ports ask for no key, so they face no further than the link does
-        defaults["NET_DEVICES"] = "lo"
-    if not rdma_devices():  # NIXL's copy of the verbs libraries can crash at exit
-        defaults["MODULES"] = "^ib"
-    if device is not None:  # without NVLink, UCX would otherwise emulate reads in software
-        defaults["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
-    with _environment, current(device):
-        given = set(os.environ)
-        for name, value in defaults.items():
-            os.environ.setdefault(f"UCX_{name}", value)
-        try:
-            yield
-        finally:
-            for name in set(os.environ) - given:
-                if name.startswith("UCX_"):
-                    del os.environ[name]
 
 
 class FabricInlet(Inlet):

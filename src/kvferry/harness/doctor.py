@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from kvferry.backends.fabric import rdma_devices
 from kvferry.backends.nixl.agent import PACKAGES
 from kvferry.backends.registry import names
+from kvferry.backends.ucx.environment import rdma_devices
 from kvferry.config import TransceiverConfig
 from kvferry.errors import BackendError, KVFerryError
 from kvferry.harness.bench.cases import LLAMA

@@ -1,19 +1,19 @@
-"""A NIXL agent. It uses the bindings themselves, because NIXL's Python class gives its progress thread a whole core."""
+"""A NIXL agent, made through NIXL's C API so that native code can use it without the GIL."""
 
+import ctypes
 import importlib
 import secrets
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from kvferry.backends.fabric import IDLE_POLL_MS, current, ucx_defaults
+from kvferry.backends.nixl import capi
 from kvferry.backends.ucx import introspect
+from kvferry.backends.ucx.environment import IDLE_POLL_MS, context_options, current, loading_ucx
 from kvferry.cache.blocks import Int64s
 from kvferry.errors import BackendError
 
@@ -32,57 +32,72 @@ def package() -> Any:
     raise BackendError("NIXL is not installed: pip install 'kvferry[nixl]'")
 
 
-class Agent:
-    """Thread-safe. Memory stays registered until `close`."""
+def ucx_params(options: dict[str, str]) -> dict[str, str]:
+    """Hands options of a UCX context to NIXL's UCX plugin. No value may hold a comma."""
+    return {"engine_config": ",".join(f"{name}={value}" for name, value in options.items())}
 
-    def __init__(self, plugin: str, loopback: bool, device: int | None) -> None:
-        self._plugin, self._device, self._name = plugin, device, f"kvferry-{secrets.token_hex(8)}"
+
+class Agent:
+    """Thread-safe. Memory stays registered until `close`.
+
+    `handle` is the nixl_capi_agent_t, and `library` the path of the libnixl_capi.so that made it. Whoever uses the
+    handle keeps this object alive, and releases its requests before `close`, which sets the handle to 0.
+
+    Without a progress thread, the agent moves only while one of its reads is polled, so it cannot serve others.
+    """
+
+    def __init__(self, plugin: str, loopback: bool, device: int | None, *, progress_thread: bool = True) -> None:
+        self._plugin, self._device = plugin, device
+        self._name = f"kvferry-{secrets.token_hex(8)}"
         self._lock = threading.Lock()
-        self._registered: dict[tuple[int, int], Any] = {}
+        self._registered: set[tuple[int, int]] = set()
         self._links: Counter[str] = Counter()
         self._endpoints: dict[str, set[int]] = {}
-        self._handles: set[int] = set()
-        with ucx_defaults(loopback, device):
-            nixl = self._nixl = importlib.import_module(f"{package().__name__}._bindings")
-            config = nixl.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, IDLE_POLL_MS * 1000
-            config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-            self._agent = nixl.nixlAgent(self._name, config)
-            if plugin not in (plugins := self._agent.getAvailPlugins()):
-                raise BackendError(f"NIXL has no plugin {plugin!r}: set nixl_plugin to one of {', '.join(plugins)}")
+        self._reads: set[int] = set()
+        with current(device):
             try:
-                self._agent.createBackend(plugin, {})
-            except Exception as error:
+                with loading_ucx():
+                    package()
+                    self._api = capi.load()
+                    self.library: str = self._api.path
+                    self.handle: int = self._create(progress_thread)
+                    self._destroy = weakref.finalize(self, self._api.status, "destroy_agent", self.handle)
+                    self._destroy.atexit = False  # a Transceiver first stops those who use the handle
+                    self._load_plugin()
+                params = ucx_params(context_options(loopback, device)) if plugin == "UCX" else {}
+                self._api.create_backend(self.handle, plugin, params)
+            except capi.NixlError as error:
                 hint = "check UCX_TLS and UCX_NET_DEVICES" if plugin == "UCX" else "install its library and driver"
                 raise BackendError(f"NIXL cannot start its {plugin} plugin ({error}): {hint}") from error
 
     def register(self, ranges: Iterable[tuple[int, int]], device: int | None) -> None:
         with self._lock, current(device):
-            for span in ranges:
-                if span not in self._registered:
-                    descriptors = self._nixl.nixlRegDList(self._kind(device), [(*span, device or 0, "")])
-                    try:
-                        self._agent.registerMem(descriptors, [])
-                    except Exception as error:
-                        where = "host" if device is None else "GPU"
-                        raise BackendError(
-                            f"NIXL cannot register {span[1]} bytes of {where} memory ({error}): check `ulimit -l`"
-                        ) from error
-                    self._registered[span] = descriptors
+            for address, nbytes in ranges:
+                if (address, nbytes) in self._registered:
+                    continue
+                try:
+                    self._api.register(self.handle, address, nbytes, device)
+                except capi.NixlError as error:
+                    where = "host" if device is None else "GPU"
+                    raise BackendError(
+                        f"NIXL cannot register {nbytes} bytes of {where} memory ({error}): check `ulimit -l`"
+                    ) from error
+                self._registered.add((address, nbytes))
 
     def metadata(self) -> bytes:
-        try:
-            return bytes(self._agent.getLocalMD())
-        except Exception as error:
-            raise BackendError(f"NIXL's {self._plugin} plugin does not reach other processes ({error})") from error
+        with self._lock:
+            try:
+                return self._api.local_metadata(self.handle)
+            except capi.NixlError as error:
+                raise BackendError(f"NIXL's {self._plugin} plugin does not reach other processes ({error})") from error
 
     def connect(self, metadata: bytes) -> str:
         """The peer's name. A link that is still ending shares its connection with the next one to the same peer."""
         with self._lock, current(self._device):
             before = self._all_endpoints()
             try:
-                name: str = self._agent.loadRemoteMD(metadata).decode()
-            except Exception as error:
+                name = self._api.load_remote_metadata(self.handle, metadata)
+            except capi.NixlError as error:
                 raise BackendError(
                     f"NIXL finds no way to the peer ({error}): check its devices on both sides"
                 ) from error
@@ -96,57 +111,42 @@ class Agent:
             self._links[name] -= 1
             if not self._links[name]:
                 del self._links[name], self._endpoints[name]
-                if self._agent and self._knows(name):
-                    self._agent.invalidateRemoteMD(name)
+                if self._knows(name):
+                    self._api.call("invalidate_remote_md", self.handle, name.encode())
 
     def transport(self, name: str, on_gpu: bool) -> str:
-        if self._worker:
-            ucx, worker = self._worker
-            handle = ucx.handle(worker)
-            with self._lock:
+        with self._lock:
+            if self.handle and self._worker:
+                ucx, worker = self._worker
                 for endpoint in self._endpoints[name] & self._all_endpoints():
-                    return ucx.transport(handle, endpoint, "ucp_get", on_gpu) or self._plugin
+                    return ucx.transport(ucx.handle(worker), endpoint, "ucp_get", on_gpu) or self._plugin
         return self._plugin
-
-    def read(self, name: str, pieces: Int64s, device: int | None, their_device: int | None) -> int:
-        """Post rows of (source, destination, size). On one host, this may do the whole copy."""
-        source, destination, size = pieces.T
-        local, remote = self._list(destination, size, device), self._list(source, size, their_device)
-        handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, name)
-        self._handles.add(handle)
-        try:
-            with current(device):
-                self._agent.postXferReq(handle)
-        except Exception:
-            self._release(handle)
-            raise
-        return handle
-
-    def ended(self, handle: int) -> bool:
-        """Raises if the read failed. Once it is true or has raised, the handle is gone."""
-        status = None
-        try:
-            status = self._agent.getXferStatus(handle)
-        finally:
-            if status != self._nixl.NIXL_IN_PROG:
-                self._release(handle)
-        return bool(status == self._nixl.NIXL_SUCCESS)
-
-    def send(self, name: str, message: bytes) -> None:
-        self._agent.genNotif(name, message)
-
-    def received(self) -> list[bytes]:
-        return [message for messages in self._agent.getNotifs({}).values() for message in messages]
-
-    def is_disconnect(self, error: Exception) -> bool:
-        return isinstance(error, self._nixl.nixlRemoteDisconnectError)
 
     def close(self) -> None:
         """Ends the connections, and with them the reads that are still running in either direction."""
-        for handle in list(self._handles):
-            self._release(handle)
         with self._lock, current(self._device):
-            self._agent = None
+            for read in list(self._reads):
+                self._release(read)
+            self.handle = 0
+            self._destroy()
+
+    def _create(self, progress_thread: bool) -> int:
+        # `transport` looks into UCX's worker beside NIXL, and relies on the worker's own lock.
+        # NIXL gives it none if the agent is strict and has no progress thread.
+        config = capi.AgentConfig(
+            progress_thread=progress_thread,
+            progress_delay_us=IDLE_POLL_MS * 1000,
+            thread_sync=capi.SYNC_STRICT if progress_thread else capi.SYNC_READERS_WRITER,
+            num_workers=1,
+            listen_delay_us=IDLE_POLL_MS * 1000,
+        )
+        return self._api.pointer("create_configured_agent", self._name.encode(), config)
+
+    def _load_plugin(self) -> None:
+        plugins = self._api.plugins(self.handle)
+        if self._plugin not in plugins:
+            raise BackendError(f"NIXL has no plugin {self._plugin!r}: set nixl_plugin to one of {', '.join(plugins)}")
+        self._api.load_plugin(self.handle, self._plugin)
 
     @cached_property
     def _worker(self) -> tuple[introspect.UcxLibrary, str] | None:
@@ -157,19 +157,64 @@ class Agent:
         return self._worker[0].endpoints(self._worker[1]) if self._worker else set()
 
     def _knows(self, name: str) -> bool:
-        """NIXL forgets a peer by itself when the connection breaks."""
-        nothing = self._nixl.nixlXferDList(self._nixl.DRAM_SEG)
-        return bool(self._agent.checkRemoteMD(name, nothing) == self._nixl.NIXL_SUCCESS)
+        """False after `close`. Some versions of NIXL also forget a peer whose connection has broken."""
+        return self._api.status("check_remote_md", self.handle, name.encode(), None) == capi.SUCCESS
 
-    def _release(self, handle: int) -> None:
-        self._handles.remove(handle)
-        with suppress(Exception):  # it reports the read's failure once more
-            self._agent.releaseXferReq(handle)
+    # Reads and notifications
 
-    def _kind(self, device: int | None) -> Any:
-        return self._nixl.DRAM_SEG if device is None else self._nixl.VRAM_SEG
+    def read(self, name: str, pieces: Int64s, device: int | None, their_device: int | None) -> int:
+        """Post rows of (source, destination, size). On one host, this may do the whole copy."""
+        api, request = self._api, ctypes.c_void_p()
+        with (
+            self._lock,
+            current(device),
+            api.temporary("xfer_dlist", capi.memory_type(device)) as local,
+            api.temporary("xfer_dlist", capi.memory_type(their_device)) as remote,
+        ):
+            for source, destination, size in pieces.tolist():
+                api.call("xfer_dlist_add_desc", local, destination, size, device or 0)
+                api.call("xfer_dlist_add_desc", remote, source, size, their_device or 0)
+            api.call("create_xfer_req", self.handle, capi.READ, local, remote, name.encode(), request, None)
+            read = request.value or 0
+            self._reads.add(read)
+            try:
+                api.call("post_xfer_req", self.handle, read, None)
+            except capi.NixlError:
+                self._release(read)
+                raise
+        return read
 
-    def _list(self, addresses: Int64s, sizes: Int64s, device: int | None) -> Any:
-        rows = np.empty((len(sizes), 3), np.int64)
-        rows[:, 0], rows[:, 1], rows[:, 2] = addresses, sizes, device or 0
-        return self._nixl.nixlXferDList(self._kind(device), rows)
+    def ended(self, read: int) -> bool:
+        """Raises if the read failed. Once it is true or has raised, the read's handle is gone."""
+        with self._lock, current(self._device):
+            status = self._api.status("get_xfer_status", self.handle, read)
+            if status != capi.IN_PROGRESS and read in self._reads:
+                self._release(read)
+        if status < 0:
+            raise capi.NixlError("get_xfer_status", status)
+        return status == capi.SUCCESS
+
+    def send(self, name: str, message: bytes) -> None:
+        with self._lock:
+            self._api.call("gen_notif", self.handle, name.encode(), message, len(message), None)
+
+    def received(self) -> list[bytes]:
+        api, messages = self._api, []
+        data, size = ctypes.c_void_p(), ctypes.c_size_t()
+        with self._lock, api.temporary("notif_map") as notifications:
+            api.call("get_notifs", self.handle, notifications, None)
+            for peer in range(api.size("notif_map_size", notifications)):
+                name = ctypes.string_at(api.pointer("notif_map_get_agent_at", notifications, peer))
+                for index in range(api.size("notif_map_get_notifs_size", notifications, name)):
+                    api.call("notif_map_get_notif", notifications, name, index, data, size)
+                    messages.append(ctypes.string_at(data, size.value))
+        return messages
+
+    def is_disconnect(self, error: Exception) -> bool:
+        """The C API has no status for it. But a read that NIXL has accepted fails for hardly any other reason."""
+        return isinstance(error, capi.NixlError) and error.function in ("post_xfer_req", "get_xfer_status")
+
+    def _release(self, read: int) -> None:
+        self._reads.remove(read)
+        self._api.status("release_xfer_req", self.handle, read)
+        self._api.status("destroy_xfer_req", read)

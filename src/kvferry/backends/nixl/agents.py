@@ -13,25 +13,30 @@ class Agents:
 
     So no reader gets a key to memory that receives. Nor do two agents ever dial each other: UCX would give both
     directions one endpoint, which either could close.
+
+    The one that reads has no progress thread. Its reader polls it, and such a thread would query CUDA events even while
+    the engine captures a graph.
     """
 
     def __init__(self, context: Context) -> None:
         self._context, self._lock = context, threading.Lock()
         self.loopback = is_loopback(context.config.host)
         self._agents: dict[tuple[str, bool], Agent] = {}
-        self._spare = [self._make(self.loopback)]  # now, so that trouble shows at start-up
+        self._spare = [self._make(self.loopback, progress_thread=True)]  # now, so that trouble shows at start-up
         self._spare[0].metadata()
 
     def get(self, purpose: Literal["send", "read", "mail"], loopback: bool) -> Agent:
         with self._lock:
             if (purpose, loopback) not in self._agents:
-                reuse = self._spare and loopback == self.loopback
-                self._agents[purpose, loopback] = self._spare.pop() if reuse else self._make(loopback)
+                progress_thread = purpose != "read"
+                reuse = self._spare and progress_thread and loopback == self.loopback
+                self._agents[purpose, loopback] = self._spare.pop() if reuse else self._make(loopback, progress_thread)
             return self._agents[purpose, loopback]
 
     def close(self) -> None:
         for agent in (*self._spare, *self._agents.values()):
             agent.close()
 
-    def _make(self, loopback: bool) -> Agent:
-        return Agent(self._context.config.nixl_plugin, loopback, self._context.table.device)
+    def _make(self, loopback: bool, progress_thread: bool) -> Agent:
+        plugin, device = self._context.config.nixl_plugin, self._context.table.device
+        return Agent(plugin, loopback, device, progress_thread=progress_thread)

@@ -4,7 +4,7 @@ A message lands only in a slot that the receiver has posted for it. UCXX's own t
 """
 
 import ctypes
-import importlib
+import os
 import secrets
 import time
 from collections import deque
@@ -19,6 +19,8 @@ from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.mapped import machine
 from kvferry.backends.messages import WINDOW
+from kvferry.backends.ucx import environment
+from kvferry.backends.ucx.importing import import_ucxx
 from kvferry.backends.ucx.introspect import UcxLibrary
 from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, PeerLostError
@@ -28,8 +30,6 @@ _SEQUENCE = (1 << 16) - 1  # these bits of a tag count chunks; the others name t
 _CLOSE_S = 1.0
 _SETTINGS = {
     "CMA_MEMORY_INVALIDATE": "y",  # else UCX uses TCP within a host; a stale read is harmless, as it cannot commit
-    "MAX_RNDV_RAILS": "2",  # UCX's own default, which importing ucxx would lower
-    "MEMTYPE_CACHE": "n",  # it can take GPU memory for host memory; ucxx sets this only after UCX has loaded
     "RNDV_THRESH": "8192",
 }
 
@@ -53,21 +53,23 @@ class UcxBackend(Backend):
         super().__init__(context)
         self.routes, device = fabric.routes(context), context.table.device
         self.loopback = fabric.is_loopback(context.config.host)
-        with fabric.ucx_defaults(self.loopback, device, **_SETTINGS):
+        with environment.loading_ucx(MEMTYPE_CACHE="n"):  # that cache can take GPU memory for host memory
             try:
-                api = self.api = importlib.import_module("ucxx._lib.libucxx")
-                self.array = importlib.import_module("ucxx._lib.arr").Array
+                api = self.api = import_ucxx("_lib.libucxx")
+                self.array = import_ucxx("_lib.arr").Array
             except ModuleNotFoundError as error:
                 raise BackendError("UCXX is not installed: pip install 'kvferry[ucx]'") from error
+        with environment.current(device):
+            options = _options(UcxLibrary(api.__file__), self.loopback, device)
             try:
-                library = api.UCXContext({}, (api.Feature.TAG, api.Feature.AM, api.Feature.WAKEUP))
+                library = api.UCXContext(options, (api.Feature.TAG, api.Feature.AM, api.Feature.WAKEUP))
                 self.worker = api.UCXWorker(library, enable_delayed_submission=True)
             except api.UCXError as error:
                 raise BackendError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from error
         self.reaches_gpu = device is not None and bool(library.cuda_support)
         self.address: bytes = self.worker.address.tobytes()
-        self.worker.set_progress_thread_start_callback(fabric.current(device).__enter__)
-        self.worker.start_progress_thread(polling_mode=False, epoll_timeout=fabric.IDLE_POLL_MS)
+        self.worker.set_progress_thread_start_callback(environment.current(device).__enter__)
+        self.worker.start_progress_thread(polling_mode=False, epoll_timeout=environment.IDLE_POLL_MS)
 
     def inlet(self, route: str) -> Inlet:
         return _UcxInlet(self, self.reaches_gpu and route != "host")
@@ -81,6 +83,15 @@ class UcxBackend(Backend):
     def close(self) -> None:
         self.worker.stop_progress_thread()
         del self.worker
+
+
+def _options(ucx: UcxLibrary, loopback: bool, device: int | None) -> dict[str, str]:
+    """UCXX would refuse to start over an option for a transport that is absent."""
+    settings = dict(_SETTINGS)
+    if device is not None and "UCX_RNDV_FRAG_MEM_TYPE" not in os.environ:  # the option's older name
+        settings["RNDV_FRAG_MEM_TYPES"] = "cuda"
+    options = environment.context_options(loopback, device, **settings)
+    return {name: value for name, value in options.items() if ucx.accepts(name, value)}
 
 
 class _Pipe:

@@ -16,10 +16,15 @@ _LANE = re.compile(r"(?<![\w/:.-])[a-z]\w*/[\w:.-]+")
 _log_level = threading.Lock()
 
 
+def mapped_files() -> list[Path]:
+    """The files that the process has mapped, its libraries among them."""
+    names = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    return [Path(name) for name in sorted(names) if name.startswith("/")]
+
+
 def loaded(file_name: str) -> list["UcxLibrary"]:
     """The copy of UCX behind each loaded library of this name. Wheels bring their own."""
-    files = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    return [UcxLibrary(file) for file in sorted(files) if file.endswith(f"/{file_name}")]
+    return [UcxLibrary(str(file)) for file in mapped_files() if file.name == file_name]
 
 
 class UcxLibrary:
@@ -28,6 +33,15 @@ class UcxLibrary:
     def __init__(self, user: str) -> None:
         """`user` is the file of a loaded library that links to UCX."""
         self._ucx = ctypes.CDLL(user)
+
+    def accepts(self, name: str, value: str) -> bool:
+        """Whether a context can take this option. A transport's options are unknown unless its module has loaded."""
+        config = c_void_p()
+        if _status(self._ucx.ucp_config_read(None, None, ctypes.byref(config))):
+            return False
+        refused = _status(self._ucx.ucp_config_modify(config, name.encode(), value.encode()))
+        self._ucx.ucp_config_release(config)
+        return not refused
 
     def worker(self, context: str) -> str | None:
         """The path of a context's only worker."""
@@ -81,6 +95,11 @@ def read_transport(about_endpoint: str, about_worker: str, operation: str, on_gp
     usable = [(name, roles) for name, roles in found if not name.startswith("cma" if on_gpu else "cuda")]
     bulk = [name for name, roles in usable if "rma_bw" in roles] or [name for name, _ in usable]
     return ", ".join(dict.fromkeys(bulk))
+
+
+def _status(returned: int) -> int:
+    """A ucs_status_t is one byte wide."""
+    return ctypes.c_int8(returned).value
 
 
 def _printed(function: Callable[..., object], *arguments: object) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kvferry.backends.fabric import ucx_defaults
-from kvferry.backends.nixl.agent import package
+from kvferry.backends.nixl.agent import package, ucx_params
+from kvferry.backends.ucx.environment import context_options, current, loading_ucx
 from kvferry.cache.blocks import Int64s
 from kvferry.errors import BackendError
 from kvferry.harness.bench.rig import Rig
@@ -26,13 +26,16 @@ class StockAgent:
 
     def __init__(self, ranges: Ranges, device: int | None, threads: int, tcp: bool) -> None:
         self.kind, self.device, self.peer = "DRAM" if device is None else "VRAM", device or 0, ""
-        with ucx_defaults(True, device, **({"TLS": "tcp"} if tcp else {})):
+        with loading_ucx():
             nixl = package()
             logging.getLogger("nixl").setLevel(logging.WARNING)
             config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
             self.nixl = nixl.nixl_agent(secrets.token_hex(8), config)
+            self.nixl.agent.getPluginParams("UCX")  # loads the plugin
+        params = ucx_params(context_options(True, device, **({"TLS": "tcp"} if tcp else {})))
+        with current(device):
             pool = {"num_threads": str(threads), "split_batch_size": str(_SPLIT_BATCH)}
-            self.nixl.create_backend("UCX", pool if threads else {})
+            self.nixl.create_backend("UCX", params | pool if threads else params)
             self.nixl.register_memory([(*span, self.device, "") for span in ranges], self.kind)
 
     def prepare(self, addresses: Int64s, sizes: Int64s, theirs: bool) -> Any:

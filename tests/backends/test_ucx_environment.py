@@ -1,0 +1,111 @@
+"""UCX gets its settings, and the process keeps its environment and its signals."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvferry.backends.ucx import environment
+from tests.backends.support import fabrics, needs_nixl, needs_ucx
+
+MEET = """
+import os
+import kvferry.backends.shm
+from tests.transfer.rig import Rank, move
+
+kvferry.backends.shm.machine = lambda: os.urandom(8)
+
+def meet(backend):
+    return move(Rank(backend), Rank(backend)).stats.backend
+"""
+
+
+def in_a_new_process(script, **variables):
+    """UCX is loaded only once a process. Gives what the script printed."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("UCX_", "NIXL_"))} | variables
+    command = [sys.executable, "-c", MEET + script]
+    ended = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+@pytest.mark.parametrize(
+    ("backend", "taken"), [pytest.param("auto", "nixl", marks=needs_nixl), pytest.param("ucx", "ucx", marks=needs_ucx)]
+)
+def test_the_environment_is_never_written_not_even_briefly(backend, taken):
+    script = f"""
+import sys
+written = []
+sys.addaudithook(lambda event, arguments: event in ("os.putenv", "os.unsetenv") and written.append(arguments))
+print(meet({backend!r}), written)
+"""
+    assert in_a_new_process(script) == f"{taken} []\n"
+
+
+@needs_nixl
+def test_a_variable_that_is_set_while_auto_meets_nixl_survives():
+    script = """
+from kvferry.backends.nixl import agent
+package = agent.package
+
+def set_and_import():
+    os.environ.setdefault("UCX_TLS", "all")
+    agent.package = package
+    return package()
+
+agent.package = set_and_import
+print(meet("auto"), os.environ["UCX_TLS"])
+"""
+    assert in_a_new_process(script) == "nixl all\n"
+
+
+@fabrics
+def test_sighup_still_reaches_the_processs_own_handler(backend):
+    script = f"""
+import signal
+signal.signal(signal.SIGHUP, lambda *_: print("handled"))
+meet({backend!r})
+signal.raise_signal(signal.SIGHUP)
+"""
+    assert in_a_new_process(script) == "handled\n"
+
+
+@needs_nixl
+@pytest.mark.parametrize(("devices", "loaded"), [([], False), (["mlx5_0"], True)])
+def test_the_verbs_module_is_loaded_only_where_there_is_rdma(devices, loaded):
+    script = f"""
+from kvferry.backends.ucx import environment, introspect
+environment.rdma_devices = lambda: {devices}
+meet("nixl")
+print(any(file.name.startswith("libuct_ib.") for file in introspect.mapped_files()), flush=True)
+os._exit(0)
+"""
+    assert in_a_new_process(script).endswith(f"{loaded}\n")
+
+
+@needs_nixl
+def test_an_option_of_one_transport_reaches_it_under_the_name_of_its_variable():
+    """As CUDA_IPC_ENABLE_GET_ZCOPY has to."""
+    script = """
+from functools import partial
+from kvferry.backends.nixl import agent
+agent.context_options = partial(agent.context_options, TCP_TX_SEG_SIZE="16k")
+agent.Agent("UCX", True, None).close()
+"""
+    assert "apply UCT configuration TCP_TX_SEG_SIZE=16k" in in_a_new_process(script, UCX_LOG_LEVEL="debug")
+
+
+@needs_ucx
+def test_ucx_starts_without_a_transport_that_kvferry_has_an_option_for():
+    assert in_a_new_process("print(meet('ucx'))", UCX_MODULES="^ib,cma").endswith("ucx\n")
+
+
+def test_the_users_variables_win(monkeypatch):
+    for name in ("UCX_NET_DEVICES", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY"):
+        monkeypatch.delenv(name, raising=False)
+    assert environment.context_options(False, None) == {}
+    assert environment.context_options(True, 0) == {"NET_DEVICES": "lo", "CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+    monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_0:1")
+    assert environment.context_options(True, None) == {}
