@@ -30,7 +30,7 @@ lint: $(VENV)/.fabrics
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m kvferry.copy.cuda.kernel
+	$(BIN)/python -m kvferry.native.cuda.kernel
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -91,7 +91,10 @@ def resolve_key(key: str | None) -> str:
     """The given key, else KVFERRY_KEY, else this user's key file, which is made on first use."""
     if key := key or os.environ.get("KVFERRY_KEY"):
         return key
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
+    try:
+        path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
+    except RuntimeError as error:
+        raise UsageError("this user has no home directory for a key file: set KVFERRY_KEY instead") from error
     try:
         if not path.exists():
             _create_key_file(path)

@@ -1,5 +1,7 @@
-"""The event loop of one Transceiver, which any thread may drive."""
+"""The Python thread of one Transceiver. It meets peers and runs plug-ins; a caller's thread never does its work."""
 
+import heapq
+import itertools
 import logging
 import os
 import select
@@ -7,10 +9,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from kvferry.native import _native
+from kvferry.errors import BusyError
 
 log = logging.getLogger("kvferry")
 T = TypeVar("T")
@@ -18,39 +22,44 @@ T = TypeVar("T")
 Done = Callable[[Exception | None], None]
 """Told once that some work has ended, with its error if it failed."""
 
-TICK_S = 0.05
 _NAP_SHARE = 1 / 64
+_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.00005, 0.001
+_LONGEST_SLEEP_S = 60.0
+
+
+@dataclass(slots=True)
+class Timer:
+    callback: Callable[[], object] | None
+
+    def cancel(self) -> None:
+        self.callback = None
 
 
 class Reactor:
-    """Runs callbacks one at a time, under one lock. `with reactor:` takes that lock.
-
-    A background thread drives it by default. A Python thread can wait milliseconds for the GIL at each wake-up, so
-    `step` and `run_until` let the caller's thread do the work instead.
-    """
+    """Runs callbacks one at a time, under one lock. `with reactor:` takes that lock, which most methods need."""
 
     def __init__(self) -> None:
-        self.spin_s = 0.0
-        """How long the driver stays awake after an event, without the GIL. A core that has slept answers slowly."""
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._epoll = select.epoll()
-        self._standby = select.epoll()  # what the background thread sleeps on; disarmed while a caller drives
-        self._standby.register(self._epoll, select.EPOLLIN)
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        with ExitStack() as undo:
+            self._epoll = undo.enter_context(select.epoll())
+            self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            undo.pop_all()
         self._handlers: dict[int, Callable[[int], object]] = {}
         self._soon: deque[Callable[[], object]] = deque()
         self._watches: dict[Callable[[], bool], Done] = {}
-        self._chores: set[threading.Thread] = set()
-        self._driver: int | None = None
-        self._active_at = self._tick_at = time.monotonic()
-        self._on_tick: Callable[[float], None] = lambda now: None
-        self._thread = threading.Thread(target=self._run, name="kvferry", daemon=True)
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._timer_numbers = itertools.count()
+        self._workers: set[threading.Thread] = set()
+        self._thread: threading.Thread | None = None
+        self._wakeup_lock = threading.RLock()
+        self._num_turns = 0
+        self._active_at = self._sweep_s = 0.0
         self.closed = False
-        self.register(self._bell, lambda _: os.eventfd_read(self._bell))
+        self.register(self._wakeup_fd, lambda _: os.eventfd_read(self._wakeup_fd))
 
-    def start(self, on_tick: Callable[[float], None]) -> None:
-        self._on_tick = on_tick
+    def start(self, then: Callable[[], object]) -> None:
+        """Start the thread. After `stop`, it calls `then`, without the lock."""
+        self._thread = threading.Thread(target=self._run, args=(then,), name="kvferry", daemon=True)
         self._thread.start()
 
     def __enter__(self) -> None:
@@ -58,14 +67,15 @@ class Reactor:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.drain()
+            self._drain()
         finally:
             self._lock.release()
 
     @property
-    def entered(self) -> bool:
-        """Whether this thread is already inside the reactor, as it may be in a signal handler."""
-        return self._driver == threading.get_ident() or bool(self._lock._is_owned())  # type: ignore[attr-defined]
+    def is_current(self) -> bool:
+        """Whether this is one of the reactor's own threads, which must not wait for it."""
+        thread = threading.current_thread()
+        return thread is self._thread or thread in self._workers
 
     def register(self, fd: int, handler: Callable[[int], object]) -> None:
         """Call `handler` with the epoll events whenever `fd` is readable."""
@@ -80,25 +90,30 @@ class Reactor:
             self._epoll.unregister(fd)
 
     def soon(self, callback: Callable[[], object]) -> None:
-        """Run `callback` after the current one, before the lock is let go. The caller holds the lock."""
+        """Run `callback` after the current one, before the lock is let go."""
         self._soon.append(callback)
+        self._wake()
 
-    def drain(self) -> None:
-        while self._soon:
-            self._guard(self._soon.popleft())
+    def call_later(self, delay_s: float, callback: Callable[[], object]) -> Timer:
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (time.monotonic() + delay_s, next(self._timer_numbers), timer))
+        self._wake()
+        return timer
 
     def watch(self, ready: Callable[[], bool], done: Done) -> None:
         """For work that has no descriptor: poll `ready` until it is true or raises, then call `done`."""
-        if not self._watches and threading.get_ident() not in (self._driver, self._thread.ident):
-            self._wake()
         self._watches[ready] = done
         self._active_at = time.monotonic()
+        self._wake()
 
     def unwatch(self, ready: Callable[[], bool]) -> None:
         self._watches.pop(ready, None)
 
-    def chore(self, work: Callable[[], T], done: Callable[[T | Exception], None], *, join: bool = True) -> None:
-        """Run slow `work` on a thread of its own, without the lock, then `done` with it, even after `close`."""
+    def run_in_thread(self, work: Callable[[], T], done: Callable[[T | Exception], None], *, join: bool = True) -> None:
+        """Run slow `work` on a thread of its own, without the lock, then `done` with it, even after `stop`.
+
+        If no thread can be started, `done` gets a BusyError.
+        """
 
         def run() -> None:
             result: T | Exception
@@ -107,129 +122,125 @@ class Reactor:
             except Exception as error:
                 result = error
             with self:
-                self._guard(partial(done, result))
-                self._chores.discard(thread)
+                _guard(done, result)
+                self._workers.discard(thread)
 
-        thread = threading.Thread(target=run, name="kvferry-chore", daemon=True)
-        thread.start()
+        thread = threading.Thread(target=run, name="kvferry-setup", daemon=True)
         if join:
-            self._chores.add(thread)
-
-    def notify(self) -> None:
-        """Something that `run_until` may be waiting for has happened."""
-        if self._driver is not None:
-            self._changed.notify_all()
-            if self._driver != threading.get_ident():
-                self._wake()
-
-    def step(self) -> None:
-        """Do all that can be done without waiting."""
-        with self._lock:
-            if self.closed:
-                return
-            events = self._epoll.poll(0, 64)
-            for fd, mask in events:
-                if handler := self._handlers.get(fd):
-                    self._guard(handler, mask)
-            self.drain()
-            if self._watches:
-                self._poll_watches()
-            now = time.monotonic()
-            if events:
-                self._active_at = now
-            if now >= self._tick_at:
-                self._tick_at = now + TICK_S
-                self._guard(self._on_tick, now)
-            self.drain()
-
-    def run_until(self, finished: Callable[[], bool], timeout: float | None) -> None:
-        """Drive the loop on this thread, or sleep while another caller does."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+            self._workers.add(thread)
         try:
-            with self._lock:
-                self.step()
-                while True:
-                    if finished() or self.closed or (left := deadline - time.monotonic()) <= 0:
-                        return
-                    if self._driver is None:
-                        break
-                    self._changed.wait(min(left, 1.0))
-                self._driver, self._active_at = threading.get_ident(), time.monotonic()
-                self._standby.modify(self._epoll, 0)
-            while not finished() and not self.closed and (left := deadline - time.monotonic()) > 0:
-                self._pause(self._epoll, left, spin=True)
-                self.step()
-        finally:
-            if self._driver == threading.get_ident():
-                with self._lock:
-                    self._standby.modify(self._epoll, select.EPOLLIN)
-                    self._driver = None
-                    self._changed.notify_all()
-                    if self._watches:
-                        self._wake()
+            thread.start()
+        except (RuntimeError, MemoryError) as error:
+            self._workers.discard(thread)
+            self.soon(partial(done, BusyError(f"cannot start a thread: {error}")))
+
+    chore = run_in_thread  # its name in the first release
+
+    def clean_up(self, work: Callable[[], object]) -> None:
+        """Let go of something that may take a while: on a thread of its own, or here if none can be started."""
+
+        def ended(result: object) -> None:
+            if isinstance(result, BusyError):
+                work()
+            elif isinstance(result, Exception):
+                log.warning("cannot clean up after a peer: %s", result)
+
+        self.run_in_thread(work, ended)
+
+    def catch_up(self) -> None:
+        """Wait until all that was ready at this call has been handled. Call it without the lock."""
+        turn = self._num_turns + 2
+        while self._num_turns < turn and not self.closed and not self.is_current:
+            self._wake()
+            time.sleep(_SHORTEST_NAP_S)
 
     def stop(self) -> None:
-        """End the loop and wait for its threads. Call it without the lock."""
-        with self._lock:
-            self.closed = True
-            os.eventfd_write(self._bell, 1)
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._driver is None)
-            self._chores.add(self._thread)
-        while self._chores:  # the end of one chore may start another
-            with self._lock:
-                thread = self._chores.pop() if self._chores else None
-            if thread and thread.is_alive() and thread is not threading.current_thread():
-                thread.join()
+        self.closed = True
+        self._wake()
+
+    def join_workers(self) -> None:
+        """Call it without the lock. The end of one may start another."""
+        while True:
+            with self:
+                worker = next(iter(self._workers), None)
+            if not worker:
+                return
+            worker.join()
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock, self._wakeup_lock:
+            self.closed = True
             self._handlers.clear()
             self._watches.clear()
-            self._on_tick = lambda now: None
-            self._standby.close()
+            self._timers.clear()
             self._epoll.close()
-            os.close(self._bell)
+            os.close(self._wakeup_fd)
 
-    def _run(self) -> None:
-        while not self.closed:
-            self._pause(self._standby, TICK_S, spin=False)
-            if self._driver is None:
-                self.step()
+    def _run(self, then: Callable[[], object]) -> None:
+        try:
+            while not self.closed:
+                try:
+                    self._turn(self._pause())
+                except MemoryError:
+                    time.sleep(_LONGEST_NAP_S)
+        finally:
+            then()
 
-    def _pause(self, epoll: select.epoll, limit: float, spin: bool) -> None:
-        """Watched work is polled at a small share of the time that it has already taken."""
-        quiet = time.monotonic() - self._active_at
-        if self._watches and (spin or self._driver is None):
-            nap = quiet * _NAP_SHARE
-            if nap > 0.0005:
-                epoll.poll(0.001, 1)
-            elif nap > 0.0001 or not spin:
-                time.sleep(max(nap, 0.00005))
-        elif quiet < self.spin_s and spin == (self._driver is not None):
-            _native.spin(epoll.fileno(), min(limit, self.spin_s - quiet))
-        else:
-            epoll.poll(min(limit, TICK_S), 1)
+    def _turn(self, events: list[tuple[int, int]]) -> None:
+        """Descriptors come before timers, so a timeout never overlooks what came while another thread had the GIL."""
+        with self:
+            for fd, mask in events:
+                if handler := self._handlers.get(fd):
+                    _guard(handler, mask)
+            self._drain()
+            self._poll_watches()
+            now = time.monotonic()
+            while self._timers and self._timers[0][0] <= now:
+                if callback := heapq.heappop(self._timers)[2].callback:
+                    _guard(callback)
+        self._num_turns += 1
+
+    def _pause(self) -> list[tuple[int, int]]:
+        """Watched work is polled at a small share of the time that it has taken, and never for most of the time."""
+        now = time.monotonic()
+        with self._lock:
+            timeout_s = min(self._timers[0][0] - now, _LONGEST_SLEEP_S) if self._timers else _LONGEST_SLEEP_S
+        if self._watches:
+            nap_s = max(min((now - self._active_at) * _NAP_SHARE, _LONGEST_NAP_S), 4 * self._sweep_s, _SHORTEST_NAP_S)
+            if nap_s < _LONGEST_NAP_S / 2:  # epoll counts in milliseconds
+                time.sleep(nap_s)
+                nap_s = 0
+            timeout_s = min(timeout_s, nap_s)
+        return self._epoll.poll(max(timeout_s, 0))
 
     def _poll_watches(self) -> None:
+        began = time.thread_time()
+        ended: list[tuple[Callable[[], bool], Exception | None]] = []
         for ready in list(self._watches):
-            error = None
             try:
-                if ready not in self._watches or not ready():
-                    continue
-            except Exception as raised:
-                error = raised
+                if ready in self._watches and ready():
+                    ended.append((ready, None))
+            except Exception as error:
+                ended.append((ready, error))
+        self._sweep_s = time.thread_time() - began
+        for ready, failure in ended:
             self._active_at = time.monotonic()
             if done := self._watches.pop(ready, None):
-                self._guard(done, error)
+                _guard(done, failure)
+
+    def _drain(self) -> None:
+        while self._soon:
+            _guard(self._soon.popleft())
 
     def _wake(self) -> None:
-        if not self.closed:
-            os.eventfd_write(self._bell, 1)
+        if threading.current_thread() is not self._thread:
+            with self._wakeup_lock:
+                if not self._epoll.closed:
+                    os.eventfd_write(self._wakeup_fd, 1)
 
-    @staticmethod
-    def _guard(callback: Callable[..., object], *arguments: object) -> None:
-        try:
-            callback(*arguments)
-        except Exception:
-            log.exception("a callback failed; the transfers that it served will time out")
+
+def _guard(callback: Callable[..., object], *arguments: object) -> None:
+    try:
+        callback(*arguments)
+    except Exception:
+        log.exception("a callback failed; the transfers that it served will time out")

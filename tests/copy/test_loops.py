@@ -20,7 +20,7 @@ class Bench:
         self.reactor, self.on_gpu = Reactor(), device == "cuda"
         self.reactor.start(lambda now: None)
         if self.on_gpu:
-            from kvferry.copy.cuda.copier import CudaCopier
+            from kvferry.native.cuda.copier import CudaCopier
 
             self.copier = CudaCopier(self.reactor, 0, None)
         else:

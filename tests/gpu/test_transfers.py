@@ -56,7 +56,7 @@ def test_random_deployments_in_every_placement(seed):
 
 
 def test_gpus_without_peer_access_stage_through_the_host_and_say_so(monkeypatch, caplog):
-    monkeypatch.setattr("kvferry.copy.cuda.memory.can_access", lambda *_: False)
+    monkeypatch.setattr("kvferry.native.cuda.memory.can_access", lambda *_: False)
     with (
         world.instance(KV, world.Side(), "cuda", backend="cuda_ipc") as senders,
         world.instance(KV, world.Side(), "cuda", backend="cuda_ipc") as receivers,

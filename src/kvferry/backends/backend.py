@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kvferry.backends.context import Context
-from kvferry.backends.messages import WINDOW
-from kvferry.backends.ring import Ring
-from kvferry.copy.copier import Cancel, Copy
+from kvferry.backends.copier import Cancel, Copy
+from kvferry.backends.ring import WINDOW, Ring
 from kvferry.reactor import Done
 
 

@@ -1,16 +1,17 @@
 """What a Transceiver lends to its backends."""
 
+import logging
 import socket
 import threading
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from kvferry.backends.ring import Ring
+from kvferry.backends.copier import Copier
+from kvferry.backends.ring import WINDOW, Ring
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
-from kvferry.copy.copier import Copier
-from kvferry.copy.host import HostCopier
-from kvferry.reactor import Reactor
+
+log = logging.getLogger("kvferry")
 
 _HOST_CHUNK, _GPU_CHUNK = 4 << 20, 16 << 20
 _MIN_SLOTS = 8
@@ -30,9 +31,11 @@ class Doorway(Protocol):
 
 
 class Context:
-    def __init__(self, config: TransceiverConfig, table: PageTable, reactor: Reactor, doorway: Doorway) -> None:
-        self.config, self.table, self.reactor, self.doorway = config, table, reactor, doorway
-        self.copier = _copier(config, table, reactor)
+    """`core` is private, and only for the built-in backends."""
+
+    def __init__(self, config: TransceiverConfig, table: PageTable, copier: Copier, doorway: Doorway) -> None:
+        self.config, self.table, self.copier, self.doorway = config, table, copier, doorway
+        self.reactor, self.core = copier.reactor, copier.core
         self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}
         self._making = threading.Lock()
@@ -44,8 +47,7 @@ class Context:
         """
         with self._making:
             if (purpose, on_gpu) not in self._rings:
-                slots = (self.config.staging_mb << 20) // self.chunk_bytes
-                shape = (1, PROBE_BYTES) if purpose == "probe" else (slots, self.chunk_bytes)
+                shape = (1, PROBE_BYTES) if purpose == "probe" else (self._num_slots(), self.chunk_bytes)
                 shareable = self.table.device is not None or self.config.backend not in ("nixl", "ucx")
                 self._rings[purpose, on_gpu] = Ring(self.copier, *shape, on_gpu, shareable)
             return self._rings[purpose, on_gpu]
@@ -54,16 +56,16 @@ class Context:
         self.copier.close()
         self._rings.clear()
 
+    def _num_slots(self) -> int:
+        num_slots = (self.config.staging_mb << 20) // self.chunk_bytes
+        if num_slots < WINDOW:
+            needed_mb = WINDOW * self.chunk_bytes >> 20
+            message = "a link has only %d chunks under way, not %d: raise staging_mb to %d, or lower chunk_mb"
+            log.warning(message, num_slots, WINDOW, needed_mb)
+        return num_slots
+
 
 def chunk_bytes(config: TransceiverConfig, on_gpu: bool) -> int:
     if config.chunk_mb:
         return config.chunk_mb << 20
     return min(_GPU_CHUNK if on_gpu else _HOST_CHUNK, (config.staging_mb << 20) // _MIN_SLOTS)
-
-
-def _copier(config: TransceiverConfig, table: PageTable, reactor: Reactor) -> Copier:
-    if table.device is None:
-        return HostCopier(reactor, config.copy_threads)
-    from kvferry.copy.cuda.copier import CudaCopier
-
-    return CudaCopier(reactor, table.device, config.max_sms)

@@ -45,7 +45,7 @@ class CudaIpcBackend(Backend):
             return ShmBackend(self.context).outlet("ring", greeting)
         if greeting != machine():
             raise BackendError("the peer is on another machine")
-        from kvferry.copy.cuda import driver, memory
+        from kvferry.native.cuda import driver, memory
 
         gpu = driver.device(self.context.table.device)
         ring = self.context.ring("send", on_gpu=True) if route == "ring" else None
@@ -67,7 +67,7 @@ class _CudaInlet(MappedInlet):
         self.greeting = machine()
 
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
-        from kvferry.copy.cuda import driver, memory
+        from kvferry.native.cuda import driver, memory
 
         export = msgspec.msgpack.decode(reply, type=_Export)
         gpu, theirs = driver.device(self.context.table.device), memory.find(export.gpu)

@@ -8,13 +8,14 @@ from queue import Empty, SimpleQueue
 
 from kvferry.backends.backend import Inlet
 from kvferry.backends.context import Context
+from kvferry.backends.copier import Copy
 from kvferry.backends.ring import Ring
-from kvferry.copy.copier import Copy
 from kvferry.errors import BackendError
 from kvferry.planning.plan import TransferPlan
-from kvferry.reactor import TICK_S
 
 log = logging.getLogger("kvferry")
+
+_LOOK_S = 0.05  # how often a probe looks whether its Transceiver has closed
 
 
 def is_loopback(host: str) -> bool:
@@ -46,7 +47,7 @@ class FabricInlet(Inlet):
         deadline = time.monotonic() + timeout_s
         while not reactor.closed and time.monotonic() < deadline:
             try:
-                error = ended.get(timeout=TICK_S)
+                error = ended.get(timeout=_LOOK_S)
             except Empty:
                 continue
             if error:

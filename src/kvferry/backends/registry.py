@@ -3,12 +3,14 @@
 import importlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
-from kvferry.errors import BackendError, UsageError
+from kvferry.backends.native_ends import NativeInlet, NativeOutlet
+from kvferry.backends.python_ends import PythonEnds
+from kvferry.errors import BackendError, KVFerryError, UsageError
 
 log = logging.getLogger("kvferry")
 
@@ -19,6 +21,8 @@ _BUILT_IN = {
     "ucx": "UcxBackend",
     "tcp": "TcpBackend",
 }
+_HOST_BACKENDS = ("shm", "nixl", "tcp")
+_GPU_BACKENDS = ("cuda_ipc", *_HOST_BACKENDS)
 
 
 def names() -> list[str]:
@@ -44,8 +48,8 @@ def _load(name: str) -> type[Backend]:
 class Backends:
     """One Transceiver's backends. A named one starts at once, so that it fails at start-up; `auto` waits for a peer."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, python_ends: PythonEnds) -> None:
+        self.context, self._python_ends = context, python_ends
         self._started: dict[str, Backend] = {}
         self._setup = threading.RLock()  # links are made on threads of their own, and share backends and rings
         config = context.config
@@ -57,8 +61,8 @@ class Backends:
     def inlets(self, peer_backend: str, passed_over: list[str]) -> Iterator[tuple[str, str, Inlet]]:
         """(backend, route, inlet) for each way to try, best first. Reasons for skipping one go to `passed_over`."""
         named = [name for name in (self.context.config.backend, peer_backend) if name != "auto"]
-        on_gpu = self.context.table.device is not None
-        for name in named[:1] or ["cuda_ipc", "shm", "nixl", "tcp"][not on_gpu :]:
+        auto_order = _HOST_BACKENDS if self.context.table.device is None else _GPU_BACKENDS
+        for name in named[:1] or auto_order:
             try:
                 routes = self._get(name).routes
             except Exception as error:
@@ -76,6 +80,18 @@ class Backends:
     def outlet(self, name: str, route: str, greeting: bytes) -> Outlet:
         with self._setup:
             return self._get(name).outlet(route, greeting)
+
+    def bind(
+        self, end: Inlet | Outlet, chunk_bytes: int, broken: Callable[[KVFerryError], None]
+    ) -> tuple[tuple[int | None, int | None, int, int], Callable[[], None]]:
+        """The ChunkSpec of csrc/protocol/endpoint.h for one end of a link, and the function that closes that end."""
+        chunks = end.ring._number if end.ring else None, end.max_chunks, min(chunk_bytes, self.context.chunk_bytes)
+        if isinstance(end, NativeInlet | NativeOutlet):
+            return (end.mover, *chunks), end.close
+        if isinstance(end, Outlet) and getattr(end.post, "__func__", None) is Outlet.post:  # the receiver pulls
+            return (None, *chunks), end.close
+        mover, close = self._python_ends.add(end, broken)
+        return (mover, *chunks), close
 
     def close(self) -> None:
         for name, backend in self._started.items():

@@ -1,23 +1,24 @@
-"""Bounded staging memory, shared out so that a peer that stalls cannot take it all."""
+"""Bounded staging memory. The core shares it out: see csrc/staging/ring.h."""
 
 import mmap
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvferry.backends.copier import Copier
 from kvferry.cache.memory import shared_array
-from kvferry.copy.copier import Copier
+
+WINDOW = 4
+"""Full chunks that a link has between being packed and being released."""
+
+_RETRY_S = 0.001
 
 
 class Ring:
-    """`nbytes` at `address`, on GPU `device` or else in host memory. It is freed when nobody refers to it.
-
-    Half of the slots are kept for peers that hold none, so every peer moves on while others are frozen.
-    """
+    """`nbytes` at `address`, on GPU `device` or else in host memory. It is freed when nobody refers to it."""
 
     def __init__(self, copier: Copier, slots: int, slot_bytes: int, on_gpu: bool, shareable: bool = True) -> None:
         self.nbytes, self.slot_bytes = slots * slot_bytes, slot_bytes
@@ -27,41 +28,33 @@ class Ring:
             self.address: int = array.ctypes.data
             weakref.finalize(self, _unpin, copier.reach(self.address, self.nbytes), array).atexit = False
         else:
-            from kvferry.copy.cuda import driver, memory
+            from kvferry.native.cuda import driver, memory
 
             gpu = driver.device(self.device)
             self.address = memory.allocate(gpu, self.nbytes)
             weakref.finalize(self, gpu.release, driver.cu.cuMemFree, self.address).atexit = False
-        self._free = [self.address + n * slot_bytes for n in reversed(range(slots))]  # a stack: warm slots first
-        self._reserve = slots // 2
+        self._core, self._reactor = copier.core, copier.reactor
+        self._number = self._core.add_ring(self.address, slots, slot_bytes)
         self._owners: dict[int, Callable[[], None]] = {}
-        self._held: Counter[Callable[[], None]] = Counter()
-        self._waiting: dict[Callable[[], None], None] = {}
 
     def take(self, retry: Callable[[], None]) -> int | None:
-        """A slot's address. `retry` stands for the peer; after None it is called when it is worth asking again."""
-        if len(self._free) <= (self._reserve if retry in self._held else 0):
-            self._waiting[retry] = None
-            return None
-        slot = self._free.pop()
-        self._owners[slot] = retry
-        self._held[retry] += 1
-        return slot
+        """A slot's address, for a backend's own use until `give`.
+
+        `retry` stands for the peer; after None it is called when it is worth asking again.
+        """
+        if slot := self._core.take_slot(self._number, retry in self._owners.values()):
+            self._owners[slot] = retry
+            return slot
+        self._reactor.call_later(_RETRY_S, retry)
+        return None
 
     def give(self, slot: int) -> None:
-        owner = self._owners.pop(slot)
-        self._held[owner] -= 1
-        if not self._held[owner]:
-            del self._held[owner]
-        self._free.append(slot)
-        for retry in list(self._waiting):
-            if self._free and retry in self._waiting:
-                del self._waiting[retry]
-                retry()
+        del self._owners[slot]
+        self._core.give_slot(self._number, slot)
 
     @property
     def slots_in_use(self) -> int:
-        return len(self._owners)
+        return self._core.slots_in_use(self._number)
 
 
 def _huge_pages(nbytes: int) -> NDArray[np.uint8]:

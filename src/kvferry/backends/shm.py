@@ -5,19 +5,17 @@ behind by a process that dies.
 """
 
 import fcntl
-import mmap
 import os
 import secrets
 import socket
 from collections.abc import Iterable
 
 import msgspec
-import numpy as np
 
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.mapped import MappedInlet, machine
-from kvferry.cache.memory import Segment, find_segment
+from kvferry.cache.memory import Segment, SharedMapping, find_segment
 from kvferry.errors import BackendError
 
 _FDS_A_MESSAGE = 253  # the kernel's limit
@@ -85,8 +83,10 @@ class _ShmInlet(MappedInlet):
         addresses = msgspec.msgpack.decode(reply, type=list[int])
         with self._mailbox:
             while addresses:
-                token, fds, _, _ = socket.recv_fds(self._mailbox, len(self._token), _FDS_A_MESSAGE)
+                token, fds, flags, _ = socket.recv_fds(self._mailbox, len(self._token), _FDS_A_MESSAGE)
                 try:
+                    if flags & socket.MSG_CTRUNC:
+                        raise BackendError("this process is out of descriptors: raise `ulimit -n`")
                     if secrets.compare_digest(token, self._token):
                         for fd in fds:
                             self._map(addresses.pop(0), fd)
@@ -98,9 +98,7 @@ class _ShmInlet(MappedInlet):
         if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise BackendError("the sender's memory is not sealed against shrinking")
         copier = self.context.copier
-        protection = mmap.PROT_READ if copier.device is None else mmap.PROT_READ | mmap.PROT_WRITE  # to pin it
-        mapping = mmap.mmap(fd, 0, mmap.MAP_SHARED | (0 if self.staged else mmap.MAP_POPULATE), protection)
+        mapping = SharedMapping(fd, writable=copier.device is not None, populate=not self.staged)  # writable to pin it
         self.on_close(mapping.close)
-        local = np.frombuffer(mapping, np.uint8).ctypes.data
-        self.on_close(copier.reach(local, len(mapping)))
-        self.add(remote, len(mapping), local)
+        self.on_close(copier.reach(mapping.address, mapping.size))
+        self.add(remote, mapping.size, mapping.address)

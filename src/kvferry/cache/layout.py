@@ -117,10 +117,6 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
         roles = dict.fromkeys(buffer.role for buffer in self.buffers)
         return {role: tuple(buffer for buffer in self.buffers if buffer.role == role) for role in roles}
 
-    def oldest(self, tokens: int) -> int:
-        """The first entry inside the window."""
-        return max(0, tokens - self.window) // self.tokens_per_entry if self.window else 0
-
     def stripe(self, topology: Topology) -> tuple[int, int]:
         """(ways, run): entry e lives on cp_rank `e // run % ways`."""
         if topology.cp == 1 or not self.cp_sharded or not self.rows:
@@ -132,12 +128,6 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
                 f"{self.tokens_per_entry} tokens; use a multiple, or cp_sharded=False"
             )
         return topology.cp, run
-
-    def held(self, entries: int, topology: Topology, rank: int) -> int:
-        """How many of the first `entries` entries live on this rank."""
-        ways, run = self.stripe(topology)
-        rounds, rest = divmod(entries, ways * run)
-        return rounds * run + min(max(rest - rank % ways * run, 0), run)
 
 
 class CacheLayout(Struct, frozen=True, array_like=True, dict=True):
@@ -167,6 +157,12 @@ class CacheLayout(Struct, frozen=True, array_like=True, dict=True):
     @cached_property
     def layers(self) -> frozenset[int]:
         return frozenset(layer for layer, _ in self.index)
+
+    @cached_property
+    def view_numbers(self) -> dict[View, int]:
+        """The numbers by which the core and the wire name pool views."""
+        views = ((group.name, role) for group in self.groups for role in group.views)
+        return {view: number for number, view in enumerate(views)}
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """(address, size) of each buffer that is not empty."""

@@ -1,5 +1,6 @@
 """Host memory that another process on the same machine can map."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -20,6 +21,30 @@ class Segment(NamedTuple):
 
 _segments: dict[int, Segment] = {}  # by descriptor
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_LIBC.mmap.restype = ctypes.c_ssize_t
+_LIBC.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+class SharedMapping:
+    """A whole file in memory, until `close` or until nobody refers to it. Python's mmap would keep a descriptor."""
+
+    def __init__(self, fd: int, writable: bool, populate: bool) -> None:
+        self.size = os.fstat(fd).st_size
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+        self.address: int = _LIBC.mmap(None, self.size, protection, flags, fd, 0)
+        if self.address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._unmap = weakref.finalize(self, _LIBC.munmap, self.address, self.size)
+        self._unmap.atexit = False
+        data = (self.address, not writable)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "data": data, "shape": (self.size,)}
+
+    def close(self) -> None:
+        self._unmap()
+
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:
     """A zeroed array that a receiver on this machine can read with one copy. It lives as long as any view of it."""
@@ -36,14 +61,13 @@ def shared_array(nbytes: int, populate: bool) -> NDArray[np.uint8]:
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)  # no SIGBUS in a reader
-        mapping = mmap.mmap(fd, size, mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0))
+        mapping = SharedMapping(fd, writable=True, populate=populate)
     except BaseException:
         os.close(fd)
         raise
-    array = np.frombuffer(mapping, np.uint8)
-    _segments[fd] = Segment(array.ctypes.data, size, fd)
-    weakref.finalize(array, _release, fd).atexit = False
-    return array[:nbytes]
+    _segments[fd] = Segment(mapping.address, size, fd)
+    weakref.finalize(mapping, _release, fd).atexit = False
+    return np.asarray(mapping)[:nbytes]
 
 
 def find_segment(address: int, size: int) -> Segment | None:

@@ -53,7 +53,7 @@ def libraries() -> dict[str, str]:
 def gpus() -> dict[str, str]:
     """`cuda:N` for each, or else `none` with the reason."""
     try:
-        from kvferry.copy.cuda.driver import call, cu
+        from kvferry.native.cuda.driver import call, cu
 
         call(cu.cuInit, 0)
         devices = [call(cu.cuDeviceGet, ordinal) for ordinal in range(call(cu.cuDeviceGetCount))]

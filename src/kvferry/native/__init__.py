@@ -1,1 +1,1 @@
-"""The compiled extension. Its source is in csrc/."""
+"""The binding of the native core, whose source is in csrc/."""

@@ -1,34 +1,39 @@
 """The planner for any cache: moving data is intersecting boxes."""
 
 from collections.abc import Collection, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from kvferry.cache.blocks import Int64s
+from kvferry.cache.layout import CacheLayout
 from kvferry.cache.topology import Topology
-from kvferry.planning.describer import LayerGroupRows
-from kvferry.planning.lane import Lane
+from kvferry.native import _native
+from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber, LayerGroupRows
+from kvferry.planning.lanes import LaneSpec, compile_lanes
 from kvferry.planning.matching import check_shared_buffers
-from kvferry.planning.plan import TransferPlan
+from kvferry.planning.plan import TransferPlan, from_native
 from kvferry.planning.planner import TransferPlanner
 from kvferry.planning.rank_info import RankInfo
 from kvferry.planning.shares import Share, assign
-from kvferry.planning.tiling import Tiling, widest_tile
 
-_MAX_LANES = 1024  # a source; streaming by layer needs one for each set of layers
-
-_Views = tuple[str, tuple[str, ...], frozenset[int] | None]  # group, roles, layers
+_Lanes = dict[tuple[str, str], _native.Lane]  # by the names of the sending and the receiving group
 
 
 class DefaultTransferPlanner(TransferPlanner):
-    """Compiles a template once a peer, and for each request pairs only slots and row offsets."""
+    """Matches buffers once a peer, and for each request pairs only slots and row offsets.
+
+    The core does that pairing by itself, without the GIL, unless a subclass has a `pair` of its own.
+    """
 
     planner_id: ClassVar[str] = "kvferry.default"
     by_layer: ClassVar[bool] = True
+    _merges_rows: ClassVar[bool] = False
 
     def __init__(self, local: RankInfo) -> None:
         super().__init__(local)
         self._shares: dict[tuple[RankInfo, ...], dict[int, Share]] = {}
-        self._sources: dict[RankInfo, _Source] = {}
+        self._sources: dict[RankInfo, _Lanes] = {}
 
     @classmethod
     def supports_deployment(cls, architecture: str | None, topology: Topology) -> bool:
@@ -50,70 +55,70 @@ class DefaultTransferPlanner(TransferPlanner):
         prompt_len: int,
         dst_start_token: int,
     ) -> TransferPlan:
-        if not (source := self._sources.get(src)):
-            source = self._sources[src] = _Source(src, dst, self._assign(src.group or (src,)).get(src.rank, {}))
-        start, stop = max(token_range[0], dst_start_token), token_range[1]
-        parts, offered = [], _by_table(src_rows)
-        for dst_views, dst_slots in _by_table(dst_rows):
-            for src_views, src_slots in offered:
-                if lane := source.lane(src_views, dst_views):
-                    parts += lane.parts(src_slots, dst_slots, start, stop, prompt_len)
-        return TransferPlan(parts)
+        if src not in self._sources:
+            self._sources[src] = _start_lanes(src, dst, self._lane_specs(src, dst))
+        tokens = max(token_range[0], dst_start_token), token_range[1], prompt_len
+        offered = _by_table(src.layout, src_rows)
+        parts: list[Any] = []
+        for ours in _by_table(dst.layout, dst_rows):
+            for theirs in offered:
+                if lane := self._sources[src].get((theirs.group, ours.group)):
+                    selection = ours.layers, theirs.other_views, ours.other_views
+                    parts += lane.plan(theirs.slots, ours.slots, tokens, selection)
+        return from_native(parts)
 
     def forget_peer(self, peer: RankInfo) -> None:
         def unrelated(ranks: Sequence[RankInfo]) -> bool:
             return all(rank.name != peer.name for rank in ranks)
 
         self._shares = {group: shares for group, shares in self._shares.items() if unrelated(group)}
-        self._sources = {src: source for src, source in self._sources.items() if unrelated((src, *src.group))}
+        self._sources = {src: lanes for src, lanes in self._sources.items() if unrelated((src, *src.group))}
 
     def _assign(self, group: tuple[RankInfo, ...]) -> dict[int, Share]:
         if group not in self._shares:
             self._shares[group] = assign(self.local, group)
         return self._shares[group]
 
-
-class _Source:
-    """All that is compiled for one sending rank."""
-
-    def __init__(self, src: RankInfo, dst: RankInfo, share: Share) -> None:
-        self._src, self._dst, self._share = src, dst, share
-        self._lanes: dict[tuple[_Views, _Views], Lane | None] = {}
-        self._tilings: dict[tuple[str, str], tuple[int, dict[int, Tiling]]] = {}
-
-    def lane(self, src: _Views, dst: _Views) -> Lane | None:
-        try:
-            return self._lanes[src, dst]
-        except KeyError:
-            if len(self._lanes) >= _MAX_LANES:
-                del self._lanes[next(iter(self._lanes))]
-            return self._lanes.setdefault((src, dst), self._compile(src, dst))
-
-    def _compile(self, src_views: _Views, dst_views: _Views) -> Lane | None:
-        (src_name, src_roles, _), (dst_name, dst_roles, layers) = src_views, dst_views
-        src_group, dst_group = self._src.layout.by_name[src_name], self._dst.layout.by_name[dst_name]
-        matches = []
-        for buffer in dst_group.buffers:
-            if (layers is None or buffer.layer in layers) and buffer.role in dst_roles and buffer.role in src_roles:
-                for box in self._share.get((buffer.layer, buffer.role), ()):
-                    group, source = self._src.layout.index[buffer.layer, buffer.role]
-                    if group is src_group:
-                        matches.append((source, buffer, box))
-        if not matches:
-            return None
-        sides = (self._src, src_group), (self._dst, dst_group)
-        if (src_name, dst_name) not in self._tilings:
-            tile = widest_tile(*sides)
-            self._tilings[src_name, dst_name] = tile, {size: Tiling(*sides, size) for size in (tile, 1)}
-        return Lane(*sides, matches, *self._tilings[src_name, dst_name])
+    def _lane_specs(self, src: RankInfo, dst: RankInfo) -> list[LaneSpec]:
+        share = self._assign(src.group or (src,)).get(src.rank, {})
+        return compile_lanes(src, dst, share, self._merges_rows)
 
 
-def _by_table(rows: Sequence[LayerGroupRows]) -> list[tuple[_Views, Int64s]]:
+def core_lanes(describer: CacheDescriber, planner: TransferPlanner, src: RankInfo) -> list[LaneSpec] | None:
+    """What lets the core plan each offer of `src` by itself. None if that would pass over a plug-in's own code."""
+    describes_as_usual = getattr(describer.rows, "__func__", None) is DefaultCacheDescriber.rows
+    pairs_as_usual = getattr(planner.pair, "__func__", None) is DefaultTransferPlanner.pair
+    if describes_as_usual and pairs_as_usual and isinstance(planner, DefaultTransferPlanner):
+        return planner._lane_specs(src, planner.local)
+    return None
+
+
+def _start_lanes(src: RankInfo, dst: RankInfo, specs: list[LaneSpec]) -> _Lanes:
+    lanes = {}
+    for spec in specs:
+        lane = _native.Lane()
+        lane.start(spec)
+        lanes[src.layout.groups[spec.src_number].name, dst.layout.groups[spec.dst_number].name] = lane
+    return lanes
+
+
+class _Table(NamedTuple):
+    group: str
+    slots: bytes
+    layers: list[int] | None
+    other_views: list[int]  # those of the group that do not use this table
+
+
+def _by_table(layout: CacheLayout, rows: Sequence[LayerGroupRows]) -> list[_Table]:
     """Neighbouring views that share a block table are planned together, so that their runs can merge."""
-    tables: list[tuple[_Views, Int64s]] = []
+    tables: list[_Table] = []
+    last_slots: Int64s | None = None
     for view in rows:
-        roles: tuple[str, ...] = ()
-        if tables and tables[-1][1] is view.slots and tables[-1][0][0] == view.group.name:
-            roles = tables.pop()[0][1]
-        tables.append(((view.group.name, (*roles, view.role), view.layers), view.slots))
+        name = view.group.name
+        if view.slots is not last_slots or tables[-1].group != name:
+            slots = np.asarray(view.slots, np.int64).tobytes()
+            layers = None if view.layers is None else sorted(view.layers)
+            tables.append(_Table(name, slots, layers, [layout.view_numbers[name, role] for role in view.group.views]))
+            last_slots = view.slots
+        tables[-1].other_views.remove(layout.view_numbers[name, view.role])
     return tables

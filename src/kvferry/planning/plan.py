@@ -1,11 +1,8 @@
 """A copy, kept factored: loop nests compiled once a peer, times the pairs of offsets of one request."""
 
 import math
-from array import array
 from collections.abc import Iterable
-from functools import cached_property
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +13,6 @@ from kvferry.errors import UsageError
 Loop = tuple[int, int, int]
 """(count, source stride, destination stride)"""
 
-MAX_LOOPS = 6
-
 
 class Nest:
     """For each pair of base addresses, `loops` (outer to inner) round one contiguous run of bytes."""
@@ -27,12 +22,6 @@ class Nest:
         self.loops, self.run = loops, run
         self.fragment_count = len(self.src) * math.prod(count for count, _, _ in loops)
         self.nbytes = self.fragment_count * run
-
-    @cached_property
-    def words(self) -> bytes:
-        """The nest as the copy loops read it; csrc/plan.h has the format."""
-        head = array("q", (len(self.src), self.run, len(self.loops), *chain(*self.loops)))
-        return head.tobytes() + self.src.tobytes() + self.dst.tobytes()
 
 
 class Part(NamedTuple):
@@ -82,3 +71,19 @@ class TransferPlan:
 
     def __repr__(self) -> str:
         return f"<TransferPlan: {self.nbytes} bytes in {self.fragment_count} fragments>"
+
+
+def to_native(plan: TransferPlan) -> list[tuple[Any, ...]]:
+    """Its parts as the struct of csrc/planning/plan.h."""
+    return [
+        (nest.run, nest.loops, nest.src.tobytes(), nest.dst.tobytes(), src.tobytes(), dst.tobytes())
+        for nest, src, dst in plan.parts
+    ]
+
+
+def from_native(parts: Iterable[Any]) -> TransferPlan:
+    made = []
+    for run, loops, *arrays in parts:
+        src_bases, dst_bases, src, dst = (np.frombuffer(words, np.int64) for words in arrays)
+        made.append(Part(Nest(src_bases, dst_bases, tuple(loops), run), src, dst))
+    return TransferPlan(made)

@@ -1,15 +1,23 @@
-"""The handle of one send or receive."""
+"""The handle of one send or receive.
+
+Its state lives in the core, and each change is one call of it. So a signal handler may raise at any line here.
+"""
 
 import asyncio
 import enum
-import time
+import math
+import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from kvferry.errors import KVFerryError, UsageError
+from kvferry.cache.blocks import BlockChecker, check_count
+from kvferry.errors import BusyError, KVFerryError, ProtocolError, UsageError
+from kvferry.native import _native
+from kvferry.native.faults import to_error
 from kvferry.reactor import Reactor
-from kvferry.transfer.readiness import refuse_late_aux
+from kvferry.transfer.fences import Fences
+from kvferry.transfer.small import decode_small, encode_small
 
 
 class Status(enum.Enum):
@@ -17,6 +25,12 @@ class Status(enum.Enum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+STATUSES = tuple(Status)
+"""By the core's number for each."""
+
+_PENDING = Status.PENDING
 
 
 @dataclass(slots=True)
@@ -37,35 +51,80 @@ class Stats:
     total_s: float = 0.0
 
 
-class Transfer:
+def fill_stats(stats: Stats, fields: Any) -> Stats:
+    """From the struct of csrc/protocol/transfer.h."""
+    stats.backend, stats.transport, stats.planner, stats.nbytes, stats.fragments, peers, *times = fields
+    stats.peers.update(peers)
+    stats.plan_s, stats.copy_s, stats.total_s = times
+    stats.queue_s = max(0.0, stats.total_s - stats.plan_s - stats.copy_s)
+    return stats
+
+
+class Shared(NamedTuple):
+    """What all the transfers of one Transceiver use."""
+
+    checker: BlockChecker
+    fences: Fences
+    reactor: Reactor
+    awaiters: dict[int, list[Callable[[], None]]]  # by the number of the transfer
+
+
+@dataclass(slots=True)
+class _Details:
+    """Made when first asked for. One that was handed out early is filled in when the end is seen."""
+
+    stats: Stats = field(default_factory=Stats)
+    aux: dict[str, Any] = field(default_factory=dict)
+    skipped: list[tuple[int, str]] = field(default_factory=list)
+    filled: bool = False
+
+
+class Transfer(_native.Handle):
     """Made by `Transceiver.send` and `receive`. It ends exactly once, and then its blocks are the caller's again."""
 
-    def __init__(self, reactor: Reactor, request: str, kind: Literal["send", "receive"]) -> None:
-        self.id, self.kind = request, kind
-        self.status = Status.PENDING
-        self.error: KVFerryError | None = None
-        self.aux: dict[str, Any] = {}
-        self.skipped: list[tuple[int, str]] = []
+    id: str
+    kind: Literal["send", "receive"]
+    _shared: Shared
+    _status = _PENDING
+    _error: KVFerryError | None = None
+    _details: _Details | None = None
+    _merged_aux: tuple[dict[str, Any], bytes] = ({}, b"")  # a sender's so far, with its encoding; or all that came
+    _num_tokens = 0  # these two only of a streaming send
+    _advancing: "threading.RLock | None" = None
+
+    @property
+    def status(self) -> Status:
+        if self._status is _PENDING and (state := self._state()):
+            self._see_end(STATUSES[state])
+        return self._status
+
+    @property
+    def error(self) -> KVFerryError | None:
+        return None if self.status is _PENDING else self._error
+
+    @property
+    def aux(self) -> dict[str, Any]:
+        return self._look().aux
+
+    @property
+    def skipped(self) -> list[tuple[int, str]]:
         """The (layer, role) of optional buffers that were left unfilled."""
-        self.stats = Stats()
-        self._reactor, self._began = reactor, time.perf_counter()
-        self._cancelled = False
-        self._cancel: Callable[[], None] | None = None
-        self._advance: Callable[..., None] | None = None
-        self._callbacks: list[Callable[[], object]] = []
+        return self._look().skipped
+
+    @property
+    def stats(self) -> Stats:
+        return self._look().stats
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Drive progress on this thread until the transfer ends or `timeout` seconds have passed."""
-        if self.status is Status.PENDING:
-            self._reactor.run_until(lambda: self.status is not Status.PENDING, timeout)
+        """Sleep until the transfer ends or `timeout` seconds have passed."""
+        self._wait(math.inf if timeout is None else timeout)
         return self.status
 
     def cancel(self) -> None:
         """End it now, without waiting for any peer. Does nothing if it has ended."""
-        with self._reactor:
-            if cancel := self._cancel:
-                self._cancelled = True
-                cancel()
+        self._cancel()
+        if self.status is _PENDING:  # a Python backend may be able to stop its read
+            self._shared.reactor.catch_up()
 
     def advance(
         self,
@@ -82,13 +141,26 @@ class Transfer:
         count of layers from 0. A call with neither marks nothing. `blocks` replaces the tables that it names. Give
         `aux` by the call that completes the offer. Until then every call renews both sides' `timeout_s`.
         """
-        if not self._advance:
+        if not self._advancing:
             raise UsageError(f"request {self.id!r}: advance() is only for a send with streaming=True")
-        with self._reactor:
-            if self.status is Status.PENDING:
-                self._advance(tokens, layers, blocks, aux, stream)
-            elif self.status is Status.DONE:
-                refuse_late_aux(self.aux, aux)
+        if self._state():
+            self._refuse_late_aux(aux)
+            return
+        marks = tokens is not None or layers is not None
+        if not marks and blocks is None and aux is None:
+            raise UsageError("advance() needs tokens, layers, blocks or aux")
+        checker, fences, _, _ = self._shared
+        num_tokens = self._num_tokens if tokens is None else check_count("tokens", tokens, self._num_tokens)
+        listed, below = (None, None) if layers is None else _chosen_layers(layers)
+        tables = [] if blocks is None else checker.tables(blocks)
+        try:
+            with self._advancing:
+                merged = self._merged_aux if aux is None else merge_aux(self._merged_aux[0], aux)
+                self._advance((marks, num_tokens, listed, below, tables, merged[1]), fences.after(stream, self))
+                self._merged_aux = merged
+        except Exception as error:
+            explain(error, checker, tables)
+            raise
 
     def __await__(self) -> Generator[Any, None, Status]:
         """Cancelling the awaiting task does not cancel the transfer."""
@@ -99,27 +171,65 @@ class Transfer:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(ended.set)
 
-        with self._reactor:
-            if self.status is not Status.PENDING:
-                return self.status
-            self._callbacks.append(wake)
-        yield from ended.wait().__await__()
+        awaiters = self._shared.awaiters
+        awaiters.setdefault(self._number(), []).append(wake)
+        if self._await():
+            yield from ended.wait().__await__()
+        else:
+            for other in awaiters.pop(self._number(), ()):
+                other()
         return self.status
 
     def __repr__(self) -> str:
         return f"<Transfer {self.kind} {self.id!r}: {self.status.name}{f', {self.error!r}' if self.error else ''}>"
 
-    def _end(self, error: KVFerryError | None) -> None:
-        stats = self.stats
-        stats.total_s = time.perf_counter() - self._began
-        stats.queue_s = max(0.0, stats.total_s - stats.plan_s - stats.copy_s)
-        self._cancel, self._advance = None, self._advance and _ended
-        self.error = error
-        self.status = Status.DONE if not error else Status.CANCELLED if self._cancelled else Status.FAILED
-        while self._callbacks:
-            self._reactor.soon(self._callbacks.pop())
-        self._reactor.notify()
+    def _see_end(self, status: Status) -> None:
+        if status is not Status.DONE:
+            self._error = to_error(self._fault() or ("", ""))
+        elif pieces := self._aux():
+            try:
+                self._merged_aux = {key: v for _, data in sorted(pieces) for key, v in decode_small(data).items()}, b""
+            except ProtocolError as error:
+                self._error, status = error, Status.FAILED
+        if self._details:
+            self._fill(self._details)
+        self._status = status
+
+    def _look(self) -> _Details:
+        details: _Details = self._details or vars(self).setdefault("_details", _Details())
+        if self.status is not _PENDING and not details.filled:
+            self._fill(details)
+        return details
+
+    def _fill(self, details: _Details) -> None:
+        fill_stats(details.stats, self._stats())
+        details.aux.update(self._merged_aux[0])
+        details.skipped[:] = sorted(self._skipped())
+        details.filled = True
+
+    def _refuse_late_aux(self, aux: dict[str, Any] | None) -> None:
+        given, encoded = self._merged_aux
+        if aux and self.status is Status.DONE and merge_aux(given, aux)[1] != encoded:
+            raise UsageError("aux came after the advance() that made all of this rank's layers ready; give it by then")
 
 
-def _ended(*_: object) -> None:
-    """Stands in for `advance` so that an ended transfer holds on to nothing."""
+def merge_aux(given: dict[str, Any], more: object) -> tuple[dict[str, Any], bytes]:
+    if not isinstance(more, dict):
+        raise UsageError(f"aux must be a dict, not {type(more).__name__}")
+    merged = given | more
+    return merged, encode_small("aux", merged) if merged else b""
+
+
+def explain(error: BaseException, checker: BlockChecker, tables: list[list[Any] | None]) -> None:
+    """Raises a KVFerryError in place of an error of the core's binding. Any other, as of a signal handler, stands."""
+    if isinstance(error, MemoryError):
+        raise BusyError("this rank is out of memory") from error
+    if isinstance(error, TypeError | OverflowError):
+        checker.explain(tables)
+
+
+def _chosen_layers(layers: int | Iterable[int]) -> tuple[list[int] | None, int | None]:
+    """Their numbers, or else the number that they all lie below."""
+    if type(layers) is not int and isinstance(layers, Iterable) and getattr(layers, "ndim", None) != 0:
+        return [check_count("a layer", layer) for layer in layers], None
+    return None, check_count("layers", layers)

@@ -1,6 +1,5 @@
 """A NIXL agent, made through NIXL's C API so that native code can use it without the GIL."""
 
-import ctypes
 import importlib
 import secrets
 import sys
@@ -14,7 +13,6 @@ from typing import Any
 from kvferry.backends.nixl import capi
 from kvferry.backends.ucx import introspect
 from kvferry.backends.ucx.environment import IDLE_POLL_MS, context_options, current, loading_ucx
-from kvferry.cache.blocks import Int64s
 from kvferry.errors import BackendError
 
 PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
@@ -53,7 +51,6 @@ class Agent:
         self._registered: set[tuple[int, int]] = set()
         self._links: Counter[str] = Counter()
         self._endpoints: dict[str, set[int]] = {}
-        self._reads: set[int] = set()
         with current(device):
             try:
                 with loading_ucx():
@@ -69,6 +66,11 @@ class Agent:
             except capi.NixlError as error:
                 hint = "check UCX_TLS and UCX_NET_DEVICES" if plugin == "UCX" else "install its library and driver"
                 raise BackendError(f"NIXL cannot start its {plugin} plugin ({error}): {hint}") from error
+
+    @property
+    def spec(self) -> tuple[str, int, int | None]:
+        """The struct of csrc/net/nixl/agent.h."""
+        return self.library, self.handle, self._device
 
     def register(self, ranges: Iterable[tuple[int, int]], device: int | None) -> None:
         with self._lock, current(device):
@@ -125,8 +127,6 @@ class Agent:
     def close(self) -> None:
         """Ends the connections, and with them the reads that are still running in either direction."""
         with self._lock, current(self._device):
-            for read in list(self._reads):
-                self._release(read)
             self.handle = 0
             self._destroy()
 
@@ -159,62 +159,3 @@ class Agent:
     def _knows(self, name: str) -> bool:
         """False after `close`. Some versions of NIXL also forget a peer whose connection has broken."""
         return self._api.status("check_remote_md", self.handle, name.encode(), None) == capi.SUCCESS
-
-    # Reads and notifications
-
-    def read(self, name: str, pieces: Int64s, device: int | None, their_device: int | None) -> int:
-        """Post rows of (source, destination, size). On one host, this may do the whole copy."""
-        api, request = self._api, ctypes.c_void_p()
-        with (
-            self._lock,
-            current(device),
-            api.temporary("xfer_dlist", capi.memory_type(device)) as local,
-            api.temporary("xfer_dlist", capi.memory_type(their_device)) as remote,
-        ):
-            for source, destination, size in pieces.tolist():
-                api.call("xfer_dlist_add_desc", local, destination, size, device or 0)
-                api.call("xfer_dlist_add_desc", remote, source, size, their_device or 0)
-            api.call("create_xfer_req", self.handle, capi.READ, local, remote, name.encode(), request, None)
-            read = request.value or 0
-            self._reads.add(read)
-            try:
-                api.call("post_xfer_req", self.handle, read, None)
-            except capi.NixlError:
-                self._release(read)
-                raise
-        return read
-
-    def ended(self, read: int) -> bool:
-        """Raises if the read failed. Once it is true or has raised, the read's handle is gone."""
-        with self._lock, current(self._device):
-            status = self._api.status("get_xfer_status", self.handle, read)
-            if status != capi.IN_PROGRESS and read in self._reads:
-                self._release(read)
-        if status < 0:
-            raise capi.NixlError("get_xfer_status", status)
-        return status == capi.SUCCESS
-
-    def send(self, name: str, message: bytes) -> None:
-        with self._lock:
-            self._api.call("gen_notif", self.handle, name.encode(), message, len(message), None)
-
-    def received(self) -> list[bytes]:
-        api, messages = self._api, []
-        data, size = ctypes.c_void_p(), ctypes.c_size_t()
-        with self._lock, api.temporary("notif_map") as notifications:
-            api.call("get_notifs", self.handle, notifications, None)
-            for peer in range(api.size("notif_map_size", notifications)):
-                name = ctypes.string_at(api.pointer("notif_map_get_agent_at", notifications, peer))
-                for index in range(api.size("notif_map_get_notifs_size", notifications, name)):
-                    api.call("notif_map_get_notif", notifications, name, index, data, size)
-                    messages.append(ctypes.string_at(data, size.value))
-        return messages
-
-    def is_disconnect(self, error: Exception) -> bool:
-        """The C API has no status for it. But a read that NIXL has accepted fails for hardly any other reason."""
-        return isinstance(error, capi.NixlError) and error.function in ("post_xfer_req", "get_xfer_status")
-
-    def _release(self, read: int) -> None:
-        self._reads.remove(read)
-        self._api.status("release_xfer_req", self.handle, read)
-        self._api.status("destroy_xfer_req", read)

@@ -8,8 +8,8 @@ from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.nixl.agents import Agents
-from kvferry.backends.nixl.mail import Mailbox, MailInlet, MailOutlet
 from kvferry.backends.nixl.reader import Greeting, Reader, Reply, pool_ranges
+from kvferry.backends.nixl.tcp_fallback import Awaited, MailInlet, MailOutlet
 from kvferry.errors import BackendError
 
 log = logging.getLogger("kvferry")
@@ -20,13 +20,15 @@ class NixlBackend(Backend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.routes = ("pool",) * context.config.direct + (*fabric.routes(context), "mail")
-        self._agents, self._mailbox = Agents(context), Mailbox(context.chunk_bytes)
+        staged = (*fabric.routes(context), "mail")
+        self.routes = ("pool", *staged) if context.config.direct else staged
+        self._agents = Agents(context)
+        self._awaited: Awaited = {}
 
     def inlet(self, route: str) -> Inlet:
         if route == "mail":
-            return MailInlet(self.context, self._agents, self._mailbox)
-        return Reader(self.context, self._agents, self._mailbox, route)
+            return MailInlet(self.context, self._agents, self._awaited)
+        return Reader(self.context, self._agents, self._awaited, route)
 
     def outlet(self, route: str, greeting: bytes) -> Outlet:
         if route == "mail":

@@ -10,9 +10,8 @@ from typing import Any
 from kvferry.backends.ucx.introspect import mapped_files
 from kvferry.errors import BackendError
 
-SUCCESS, IN_PROGRESS, NOT_FOUND = 0, 1, -6
+SUCCESS, NOT_FOUND = 0, -6
 DRAM, VRAM = 0, 1
-READ = 0
 SYNC_STRICT, SYNC_READERS_WRITER = 1, 2
 
 _FILE_NAME = "libnixl_capi.so"
@@ -59,23 +58,6 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "load_remote_md": [_HANDLE, c_char_p, c_size_t, _OUT],
     "check_remote_md": [_HANDLE, c_char_p, _HANDLE],
     "invalidate_remote_md": [_HANDLE, c_char_p],
-    # Reads and notifications
-    "create_xfer_dlist": [c_int, _OUT],
-    "xfer_dlist_add_desc": [_HANDLE, c_size_t, c_size_t, c_uint64],
-    "destroy_xfer_dlist": [_HANDLE],
-    "create_xfer_req": [_HANDLE, c_int, _HANDLE, _HANDLE, c_char_p, _OUT, _HANDLE],
-    "post_xfer_req": [_HANDLE, _HANDLE, _HANDLE],
-    "get_xfer_status": [_HANDLE, _HANDLE],
-    "release_xfer_req": [_HANDLE, _HANDLE],
-    "destroy_xfer_req": [_HANDLE],
-    "gen_notif": [_HANDLE, c_char_p, c_char_p, c_size_t, _HANDLE],
-    "create_notif_map": [_OUT],
-    "get_notifs": [_HANDLE, _HANDLE, _HANDLE],
-    "notif_map_size": [_HANDLE, _SIZE_OUT],
-    "notif_map_get_agent_at": [_HANDLE, c_size_t, _OUT],
-    "notif_map_get_notifs_size": [_HANDLE, c_char_p, _SIZE_OUT],
-    "notif_map_get_notif": [_HANDLE, c_char_p, c_size_t, _OUT, _SIZE_OUT],
-    "destroy_notif_map": [_HANDLE],
 }
 
 

@@ -17,12 +17,12 @@ import msgspec
 from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
+from kvferry.backends.copier import Cancel, Copy
 from kvferry.backends.mapped import machine
-from kvferry.backends.messages import WINDOW
+from kvferry.backends.ring import WINDOW
 from kvferry.backends.ucx import environment
 from kvferry.backends.ucx.importing import import_ucxx
 from kvferry.backends.ucx.introspect import UcxLibrary
-from kvferry.copy.copier import Cancel, Copy
 from kvferry.errors import BackendError, PeerLostError
 from kvferry.reactor import Done
 
@@ -134,7 +134,7 @@ class _Pipe:
         return ended
 
     def close(self) -> None:
-        self._backend.context.reactor.chore(self._disconnect, lambda _: None)
+        self._backend.context.reactor.clean_up(self._disconnect)
 
     def _disconnect(self) -> None:
         """A cancelled send keeps the worker alive until it is counted, by a method that UCXX offers only in C++."""

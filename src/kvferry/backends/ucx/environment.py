@@ -23,7 +23,7 @@ def current(device: int | None) -> AbstractContextManager[None]:
     """Makes a GPU's context current, which UCX needs in order to recognise its memory."""
     if device is None:
         return nullcontext()
-    from kvferry.copy.cuda import driver
+    from kvferry.native.cuda import driver
 
     return driver.device(device)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from kvferry.copy.host import default_threads
+from kvferry.backends.copier import default_threads
 from kvferry.errors import PeerLostError
 from kvferry.harness.bench.rig import Rig
 from kvferry.harness.memory import Array, memory_on

@@ -7,8 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from kvferry.backends.nixl.read import batches
-from kvferry.cache.blocks import NO_SLOTS, Int64s
+from kvferry.cache.blocks import Int64s
 from kvferry.harness.bench.cases import Case
 from kvferry.harness.bench.rig import Rig
 from kvferry.harness.dry_plan import DryPlan, DryRank
@@ -16,6 +15,7 @@ from kvferry.harness.memory import Array
 from kvferry.harness.pool import Request
 from kvferry.harness.remote import remote
 from kvferry.harness.station import Instance, Station
+from kvferry.planning import TransferPlan
 
 SAMPLE = 8192
 """A peer's settings are tried on this many fragments. The best one then moves them all."""
@@ -48,7 +48,7 @@ class Course:
         parts = []
         for rank, plan in DryPlan(senders, receiver).plans(request).items():
             bases = [address_of(senders[rank].pool.storage), address_of(receiver.pool.storage), 0]
-            parts.append(np.insert(np.concatenate(batches(plan, plan.nbytes, NO_SLOTS)) - bases, 0, rank, axis=1))
+            parts.append(np.insert(_joined_fragments(plan) - bases, 0, rank, axis=1))
         return np.concatenate(parts)
 
 
@@ -85,3 +85,12 @@ def storages(station: Station) -> list[Array]:
 @remote
 def pools(station: Station) -> list[tuple[int, int]]:
     return [(address_of(storage), len(storage)) for storage in storages(station)]
+
+
+def _joined_fragments(plan: TransferPlan) -> Int64s:
+    """Rows of (source, destination, size), with those that follow each other on both sides as one."""
+    source, destination, size = plan.fragments()
+    begins = np.ones(len(size), bool)
+    begins[1:] = (np.diff(source) != size[:-1]) | (np.diff(destination) != size[:-1])
+    first = np.flatnonzero(begins)
+    return np.column_stack([source[first], destination[first], np.add.reduceat(size, first)])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvferry.backends.messages import WINDOW
+from kvferry.backends.ring import WINDOW
 from kvferry.harness.bench.rig import MIB, Rig
 from kvferry.harness.compare.course import Course, Result, address_of, race, storages
 from kvferry.harness.compare.stock_nixl import Ranges, agent_of, connected

@@ -1,0 +1,182 @@
+#include "copy/cuda/copier.h"
+
+namespace kvferry::cuda {
+namespace {
+
+constexpr i64 kSmallCopyBytes = 64 * MiB;
+constexpr i64 kRunningBytes = 4096 * MiB;  // a launch cannot be taken back, so this bounds what a cancel waits for
+constexpr i64 kBytesPerBlock = 16 * KiB;   // a small copy takes no more SMs than it can keep busy
+constexpr i64 kTableBytes = kMaxPlanWords * sizeof(i64);
+constexpr unsigned kThreadsPerBlock = 512;
+constexpr unsigned kNonBlocking = 1;
+
+// The bits that are set in any address of one side. The kernel takes its widest access from them.
+i64 address_bits(const Part& part, const Words& bases, const Words& offsets, i64 Loop::*stride) {
+    i64 bits = 0;
+    for (i64 base : bases) bits |= base;
+    for (i64 offset : offsets) bits |= offset;
+    for (const Loop& loop : part.loops) bits |= loop.*stride;
+    return bits;
+}
+
+// Writes the plan as the kernel reads it, and returns the end. kernel.cu has the format.
+i64* write_table(const Plan& plan, i64* out) {
+    for (const Part& part : plan.parts) {
+        *out++ = length(part.src_offsets);
+        *out++ = length(part.src_bases);
+        *out++ = part.run;
+        *out++ = length(part.loops);
+        *out++ = address_bits(part, part.src_bases, part.src_offsets, &Loop::src_stride);
+        *out++ = address_bits(part, part.dst_bases, part.dst_offsets, &Loop::dst_stride);
+        for (const Loop& loop : part.loops) {
+            *out++ = loop.count;
+            *out++ = loop.src_stride;
+            *out++ = loop.dst_stride;
+        }
+        for (const Words* words : {&part.src_bases, &part.dst_bases, &part.src_offsets, &part.dst_offsets}) {
+            out = std::copy(words->begin(), words->end(), out);
+        }
+    }
+    return out;
+}
+
+}  // namespace
+
+Copier::Copier(Completions& completions, Kernel kernel) : completions_(completions), kernel_(kernel) {
+    try {
+        allocate();
+    } catch (...) {
+        Copier::close();
+        throw;
+    }
+}
+
+void Copier::allocate() {
+    const Scope scope(kernel_.ordinal);
+    const i64 nbytes = length(queues_) * kMaxLaunches * kTableBytes;
+    call(driver().alloc_host, &host_, kPinnedBytes + nbytes);
+    call(driver().alloc, &gpu_, nbytes);
+    int lowest = 0;
+    int highest = 0;
+    call(driver().priority_range, &lowest, &highest);
+    i64 offset = 0;
+    for (Queue& queue : queues_) {
+        call(driver().stream_create, &queue.stream, kNonBlocking, highest);
+        for (Table& table : queue.tables) {
+            table.host = reinterpret_cast<i64*>(pinned_buffer() + kPinnedBytes + offset);
+            table.gpu = gpu_ + offset;
+            offset += kTableBytes;
+        }
+    }
+}
+
+void Copier::start(const JobPtr& job) {
+    if (closed_) return completions_.report(job, link_closed());
+    Queue& queue = queues_[job->copy.nbytes() > kSmallCopyBytes];
+    queue.waiting.push_back(job);
+    feed(queue);
+}
+
+bool Copier::cancel(const JobPtr& job) {
+    job->cancelled = true;
+    if (!job->num_workers) completions_.report(job);
+    return true;
+}
+
+void Copier::poll() {
+    for (Queue& queue : queues_) {
+        retire(queue);
+        feed(queue);
+    }
+}
+
+void Copier::close() {
+    if (std::exchange(closed_, true)) return;
+    std::optional<Scope> scope;
+    try {
+        scope.emplace(kernel_.ordinal);
+    } catch (const Fault&) {
+        return;  // the context is gone, and all that was in it
+    }
+    for (Queue& queue : queues_) {
+        if (!queue.stream) continue;
+        driver().stream_synchronize(queue.stream);
+        driver().stream_destroy(queue.stream);
+        for (const Launch& each : queue.running) completions_.report(each.job, link_closed());
+        for (const JobPtr& job : queue.waiting) completions_.report(job, link_closed());
+        queue.running.clear();
+        queue.waiting.clear();
+    }
+    if (gpu_) driver().free(gpu_);
+    if (host_) driver().free_host(host_);
+}
+
+void Copier::feed(Queue& queue) {
+    while (!queue.waiting.empty() && queue.running.size() < kMaxLaunches && queue.running_bytes < kRunningBytes) {
+        const JobPtr job = std::move(queue.waiting.front());
+        queue.waiting.pop_front();
+        if (job->cancelled) continue;
+        try {
+            launch(queue, job);
+        } catch (const Fault& failure) {
+            completions_.report(job, failure);
+        } catch (const std::bad_alloc&) {
+            completions_.report(job, out_of_memory());
+        }
+    }
+}
+
+void Copier::launch(Queue& queue, const JobPtr& job) {
+    Copy& copy = job->copy;
+    if (!copy.plan || copy.plan->num_words > kMaxPlanWords) {
+        throw fault("BackendError", "a GPU copy needs a plan, of at most ", kMaxPlanWords / 2, " pairs of addresses");
+    }
+    const Scope scope(kernel_.ordinal);
+    try {
+        Table& table = uploaded(queue, copy.plan);
+        void* arguments[] = {&table.gpu, &copy.begin, &copy.end, &copy.src, &copy.dst};
+        const auto blocks = static_cast<unsigned>(std::min(kernel_.max_blocks, copy.nbytes() / kBytesPerBlock + 1));
+        call(driver().launch, reinterpret_cast<Handle>(kernel_.function), blocks, 1u, 1u, kThreadsPerBlock, 1u, 1u, 0u,
+             queue.stream, +arguments, nullptr);
+        queue.running.push_back({job, &table, Event(kernel_.ordinal, queue.stream)});
+        table.num_launches++;
+    } catch (...) {
+        driver().stream_synchronize(queue.stream);  // the kernel may be running, with no event to say when it ends
+        throw;
+    }
+    queue.running_bytes += copy.nbytes();
+    job->num_workers = 1;
+}
+
+void Copier::retire(Queue& queue) {
+    for (; !queue.running.empty(); queue.running.pop_front()) {
+        const Launch& oldest = queue.running.front();
+        MaybeFault failure;
+        try {
+            const Scope scope(kernel_.ordinal);
+            if (!oldest.event.passed()) return;
+        } catch (const Fault& raised) {
+            failure = raised;
+        }
+        note_activity();
+        oldest.table->num_launches--;
+        queue.running_bytes -= oldest.job->copy.nbytes();
+        completions_.report(oldest.job, std::move(failure));
+    }
+}
+
+// There are as many tables as launches, so one is always free. One whose plan is gone is taken first.
+Copier::Table& Copier::uploaded(Queue& queue, const PlanPtr& plan) {
+    Table* free = nullptr;
+    for (Table& table : queue.tables) {
+        if (table.plan.lock() == plan) return table;
+        if (!table.num_launches && (!free || !free->plan.expired())) free = &table;
+    }
+    free->plan.reset();
+    const i64* end = write_table(*plan, free->host);
+    call(driver().upload, free->gpu, free->host, (end - free->host) * sizeof(i64), queue.stream);
+    free->plan = plan;
+    return *free;
+}
+
+}  // namespace kvferry::cuda

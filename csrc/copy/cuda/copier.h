@@ -1,0 +1,75 @@
+// The copier for GPU memory: one launch a copy, polled by the progress thread. Used under the core's lock.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "copy/cuda/driver.h"
+#include "copy/mover.h"
+
+namespace kvferry::cuda {
+
+// The kernel of kvferry/native/cuda/kernel.cu, which Python has compiled and loaded for the life of the process.
+struct Kernel {
+    i64 ordinal = 0;
+    i64 function = 0;
+    i64 max_blocks = 0;
+    KV_FIELDS(ordinal, function, max_blocks)
+};
+
+class Copier : public Mover {
+public:
+    // Allocates all that it will need, since an allocation waits for the whole device. Throws Fault.
+    Copier(Completions& completions, Kernel kernel);
+    ~Copier() override { Copier::close(); }
+
+    void start(const JobPtr& job) override;
+    bool cancel(const JobPtr& job) override;
+    void poll() override;
+    bool needs_polling() const override { return !queues_[0].running.empty() || !queues_[1].running.empty(); }
+    void close() override;
+
+    // kPinnedBytes of host memory that the kernel can write, until `close`.
+    i64 pinned_buffer() const { return reinterpret_cast<i64>(host_); }
+    static constexpr i64 kPinnedBytes = 256 * KiB;
+
+private:
+    static constexpr int kMaxLaunches = 8;
+
+    // Where a plan lies on the host and on the GPU. It stays there for the plan's other chunks.
+    struct Table {
+        i64* host = nullptr;
+        i64 gpu = 0;
+        std::weak_ptr<const Plan> plan;
+        int num_launches = 0;
+    };
+
+    struct Launch {
+        JobPtr job;
+        Table* table;
+        Event event;
+    };
+
+    struct Queue {
+        Handle stream = nullptr;
+        std::array<Table, kMaxLaunches> tables;
+        std::deque<JobPtr> waiting;
+        std::deque<Launch> running;
+        i64 running_bytes = 0;
+    };
+
+    void allocate();
+    void feed(Queue& queue);
+    void launch(Queue& queue, const JobPtr& job);
+    void retire(Queue& queue);
+    static Table& uploaded(Queue& queue, const PlanPtr& plan);
+
+    Completions& completions_;
+    const Kernel kernel_;
+    void* host_ = nullptr;
+    i64 gpu_ = 0;
+    std::array<Queue, 2> queues_;  // small copies have a stream of their own, and so never wait for a large one
+    bool closed_ = false;
+};
+
+}  // namespace kvferry::cuda

@@ -1,0 +1,151 @@
+#include "net/nixl/reader.h"
+
+namespace kvferry::nixl {
+namespace {
+
+constexpr i64 kBatchFragments = 512;
+constexpr size_t kMaxBatches = 4;
+
+struct Fragment {
+    i64 src, dst, size;
+};
+
+std::vector<Fragment> joined_fragments(const Copy& copy, const Words& borders) {
+    const auto is_border = [&](i64 address) { return std::binary_search(borders.begin(), borders.end(), address); };
+    std::vector<Fragment> fragments;
+    for_each_run(copy, [&](i64 src, i64 dst, i64 size, i64) {
+        Fragment* last = fragments.empty() ? nullptr : &fragments.back();
+        const bool follows = last && src == last->src + last->size && dst == last->dst + last->size;
+        if (follows && !is_border(src) && !is_border(dst)) {
+            last->size += size;
+        } else {
+            fragments.push_back({src, dst, size});
+        }
+        return true;
+    });
+    return fragments;
+}
+
+// A whole number of runs, if they are all alike.
+i64 batch_size(const Job& job, i64 most) {
+    const i64 left = job.copy.nbytes() - job.cursor;
+    if (!job.copy.plan) return left;
+    const i64 run = job.copy.plan->nbytes / job.copy.plan->num_fragments;
+    return std::min(left, run * std::clamp<i64>(most / run, 1, kBatchFragments));
+}
+
+}  // namespace
+
+Reader::Reader(Agent& agent, Completions& completions, ReaderSpec spec, Words borders)
+    : agent_(agent), completions_(completions), spec_(std::move(spec)), borders_(std::move(borders)) {
+    std::sort(borders_.begin(), borders_.end());
+}
+
+void Reader::start(const JobPtr& job) {
+    std::lock_guard lock(mutex_);
+    if (closed_) return completions_.report(job, link_closed());
+    agent_.wake(shared_from_this());
+    queue_.push(job, is_small(job->copy));
+}
+
+bool Reader::cancel(const JobPtr& job) {
+    std::lock_guard lock(mutex_);
+    job->cancelled = true;
+    if (!job->num_workers) completions_.report(job);
+    return !job->num_workers;
+}
+
+void Reader::close() {
+    std::lock_guard lock(mutex_);
+    closed_ = true;
+    queue_.remove_where([&](const JobPtr& job) {
+        if (job->cancelled.exchange(true)) return true;
+        job->fault = link_closed();
+        if (!job->num_workers) completions_.report(job, job->fault);
+        return true;
+    });
+}
+
+Channel::State Reader::advance() {
+    bool moved = posted_.size() < kMaxBatches && post_next();
+    for (auto batch = posted_.begin(); batch != posted_.end();) {
+        if (batch->status == Api::kInProgress) batch->status = agent_.api.status(agent_.handle, batch->request);
+        if (batch->status == Api::kInProgress) {
+            ++batch;
+            continue;
+        }
+        // NIXL checks the ranges when a request is made, so what fails later is the connection.
+        MaybeFault failure;
+        if (batch->status)
+            failure = fault("PeerLostError", "a NIXL read from the sender failed: status ", batch->status);
+        finish(*batch, std::move(failure));
+        batch = posted_.erase(batch);
+        moved = true;
+    }
+    return moved ? kMoved : posted_.empty() ? kIdle : kWaiting;
+}
+
+void Reader::abandon() {
+    close();
+    for (Batch& batch : posted_) finish(batch, link_closed());
+    posted_.clear();
+}
+
+// False if nothing is left to post.
+bool Reader::post_next() {
+    std::unique_lock lock(mutex_);
+    while (!queue_.empty() && queue_.front()->cancelled) queue_.served(0, true);
+    if (queue_.empty()) return false;
+    Batch batch{queue_.front()};
+    Job& job = *batch.job;
+    const Copy copy = job.copy.slice(job.cursor, batch_size(job, spec_.batch_bytes));
+    job.cursor += copy.nbytes();
+    job.num_workers++;
+    queue_.served(copy.nbytes(), job.cursor == job.copy.nbytes());
+    lock.unlock();
+    try {
+        std::list<Batch> added{batch};
+        post(added.front(), copy);
+        posted_.splice(posted_.end(), added);
+    } catch (const Fault& failure) {
+        finish(batch, failure);
+    } catch (const std::bad_alloc&) {
+        finish(batch, out_of_memory());
+    }
+    return true;
+}
+
+void Reader::post(Batch& batch, const Copy& copy) {
+    const Api& api = agent_.api;
+    const auto check = [](int status) {
+        if (status) throw fault("BackendError", "NIXL cannot make a read from the sender: status ", status);
+    };
+    Owned local(api.destroy_list), remote(api.destroy_list);
+    check(api.create_list(spec_.device ? Api::kGpuMemory : Api::kHostMemory, &local.handle));
+    check(api.create_list(spec_.their_device ? Api::kGpuMemory : Api::kHostMemory, &remote.handle));
+    for (const Fragment& fragment : joined_fragments(copy, borders_)) {
+        check(api.add_to_list(local.handle, fragment.dst, fragment.size, spec_.device.value_or(0)));
+        check(api.add_to_list(remote.handle, fragment.src, fragment.size, spec_.their_device.value_or(0)));
+    }
+    check(api.create(agent_.handle, Api::kRead, local.handle, remote.handle, spec_.peer.c_str(), &batch.request,
+                     nullptr));
+    batch.status = api.post(agent_.handle, batch.request, nullptr);
+}
+
+void Reader::finish(Batch& batch, MaybeFault failure) {
+    if (batch.request) {
+        agent_.api.release(agent_.handle, batch.request);
+        agent_.api.destroy(batch.request);
+    }
+    note_activity();
+    std::lock_guard lock(mutex_);
+    Job& job = *batch.job;
+    if (failure) {
+        job.fault = std::move(failure);
+        job.cancelled = true;
+    }
+    if (--job.num_workers) return;
+    if (job.cancelled || job.cursor == job.copy.nbytes()) completions_.report(batch.job, job.fault);
+}
+
+}  // namespace kvferry::nixl

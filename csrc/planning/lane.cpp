@@ -1,0 +1,208 @@
+#include "planning/lane.h"
+
+namespace kvferry {
+namespace {
+
+constexpr size_t kMaxTemplates = 1024;  // streaming by layer needs one for each set of layers
+
+// Division by a number that is nearly always a power of two.
+class Divisor {
+public:
+    explicit Divisor(i64 value) : value_(value), shift_(value & (value - 1) ? -1 : __builtin_ctzll(value)) {}
+    i64 quotient(i64 n) const { return shift_ < 0 ? n / value_ : n >> shift_; }
+    i64 remainder(i64 n) const { return n - quotient(n) * value_; }
+
+private:
+    i64 value_;
+    int shift_;
+};
+
+// Where a rank keeps each entry of a group.
+class Striping {
+public:
+    explicit Striping(const Group& group)
+        : group_(group), ways_(group.ways), stripe_(group.stripe), rows_(group.rows) {}
+
+    bool holds(i64 entry) const {
+        return group_.ways == 1 || ways_.remainder(stripe_.quotient(entry)) == group_.cp_rank;
+    }
+
+    // The entry at this rank's local position.
+    i64 entry_at(i64 position) const {
+        if (group_.ways == 1) return position;
+        const i64 stripe = stripe_.quotient(position) * group_.ways + group_.cp_rank;
+        return stripe * group_.stripe + stripe_.remainder(position);
+    }
+
+    // (block, row) of an entry that this rank holds.
+    std::pair<i64, i64> place(i64 entry) const {
+        i64 position = entry;
+        if (group_.ways > 1)
+            position = ways_.quotient(stripe_.quotient(entry)) * group_.stripe + stripe_.remainder(entry);
+        return {rows_.quotient(position), rows_.remainder(position)};
+    }
+
+private:
+    const Group& group_;
+    Divisor ways_, stripe_, rows_;
+};
+
+void add_offsets(const Digits& digits, const Words& indices, Words& offsets) {
+    if (length(digits) == 1) {
+        const i64 stride = digits[0].second;
+        for (i64 n = 0; n < length(indices); n++) offsets[n] += indices[n] * stride;
+        return;
+    }
+    for (i64 n = 0; n < length(indices); n++) {
+        i64 index = indices[n];
+        for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit) {
+            offsets[n] += index % digit->first * digit->second;
+            index /= digit->first;
+        }
+    }
+}
+
+Words locate(const Locator& locator, const Words& slots, const Words& rows) {
+    Words offsets(slots.size());
+    add_offsets(locator.block, slots, offsets);
+    if (!locator.token.empty()) add_offsets(locator.token, rows, offsets);
+    return offsets;
+}
+
+// An edge's entries follow each other in one block, so on plain token axes they are a loop, which may merge.
+void fold_edge(Part& edge, const Locator& src, const Locator& dst) {
+    if (length(src.token) != 1 || length(dst.token) != 1 || length(edge.loops) == kMaxLoops) return;
+    edge.loops.push_back({length(edge.src_offsets), src.token[0].second, dst.token[0].second});
+    merge_loops(edge.loops, edge.run);
+    edge.src_offsets.resize(1);
+    edge.dst_offsets.resize(1);
+}
+
+// Appends one part for each length of streak. The part's own arrays are reused for its lone rows.
+void append_merged_rows(Part part, std::vector<Part>& out) {
+    Words& src = part.src_offsets;
+    Words& dst = part.dst_offsets;
+    std::map<i64, Part> streaks;
+    i64 num_lone = 0;
+    for (i64 first = 0, end = 1; first < length(src); first = end++) {
+        while (end < length(src) && src[end] - src[end - 1] == part.run && dst[end] - dst[end - 1] == part.run) end++;
+        if (end - first == 1) {
+            src[num_lone] = src[first];
+            dst[num_lone] = dst[first];
+            num_lone++;
+        } else {
+            streaks[end - first].src_offsets.push_back(src[first]);
+            streaks[end - first].dst_offsets.push_back(dst[first]);
+        }
+    }
+    for (auto& [rows, streak] : streaks) {
+        streak.run = part.run * rows;
+        streak.src_bases = part.src_bases;
+        streak.dst_bases = part.dst_bases;
+        out.push_back(std::move(streak));
+    }
+    src.resize(num_lone);
+    dst.resize(num_lone);
+    if (num_lone) out.push_back(std::move(part));
+}
+
+i64 wanted_slot(const Group& group, const Words& slots, i64 block) {
+    if (block < length(slots)) return slots[block];
+    throw fault("UsageError", "blocks['", group.name, "'] of the receiver has no block ", block);
+}
+
+}  // namespace
+
+void Lane::plan(const Words& src_slots, const Words& dst_slots, TokenRange range, const Selection& selection,
+                std::vector<Part>& out) {
+    const Group& group = spec_.dst;
+    const i64 tile = spec_.tile;
+    if (compiled(tile, selection).empty()) return;
+    if (!group.rows) {
+        if (wanted_slot(group, dst_slots, 0) < 0) return;
+        if (src_slots.empty() || src_slots[0] < 0) throw missing("has no slot for its state");
+        append({{src_slots[0]}, {0}, {dst_slots[0]}, {0}}, tile, selection, out);
+        return;
+    }
+    const i64 floor = range.start / group.tokens_per_entry;
+    const i64 last = std::min(range.stop, range.num_tokens) / group.tokens_per_entry;
+    i64 first = std::max(floor, group.oldest(range.num_tokens));
+    if (first >= last) return;
+    const i64 evicted = std::min(last, spec_.src.oldest(range.num_tokens));
+    for_each_tile(first, evicted, 1, [&](auto, auto dst) {
+        if (wanted_slot(group, dst_slots, dst.first) < 0) return;
+        throw missing(text("holds a window of only ", spec_.src.window, " tokens"));
+    });
+    // Rows between `start` and the window, and rows past the prompt, may hold anything: round out to whole tiles.
+    first = std::max(floor, first / tile * tile);
+    const i64 body_start = std::min(ceil_div(first, tile) * tile, last);
+    const i64 body_stop = range.stop >= range.num_tokens ? last : std::max(last / tile * tile, body_start);
+    append(places(src_slots, dst_slots, body_start, body_stop, tile), tile, selection, out);
+    append(places(src_slots, dst_slots, first, body_start, 1), 1, selection, out);
+    append(places(src_slots, dst_slots, body_stop, last, 1), 1, selection, out);
+}
+
+const Template& Lane::compiled(i64 tile, const Selection& selection) {
+    auto& cache = tile == spec_.tile ? of_tiles_ : of_entries_;
+    if (const Template* known = lookup(cache, selection)) return *known;
+    if (cache.size() >= kMaxTemplates) cache.clear();
+    Template made = compile_template(tile == spec_.tile ? spec_.tile_shapes : spec_.entry_shapes, selection);
+    return cache.emplace(selection, std::move(made)).first->second;
+}
+
+// Visits the (block, row) on each side of the tiles that begin in [begin, end) and that both ranks hold.
+template <typename Visit>
+void Lane::for_each_tile(i64 begin, i64 end, i64 tile, Visit visit) const {
+    const Striping src(spec_.src);
+    const Striping dst(spec_.dst);
+    const bool by_src = spec_.src.ways > spec_.dst.ways;  // step through the side that holds fewer
+    const Group& sparse = by_src ? spec_.src : spec_.dst;
+    const i64 stop = sparse.held(end);
+    for (i64 position = sparse.held(begin); position < stop; position += tile) {
+        const i64 entry = (by_src ? src : dst).entry_at(position);
+        if ((by_src ? dst : src).holds(entry)) visit(src.place(entry), dst.place(entry));
+    }
+}
+
+Lane::Places Lane::places(const Words& src_slots, const Words& dst_slots, i64 begin, i64 end, i64 tile) const {
+    Places found;
+    if (begin >= end) return found;
+    const i64 most = ceil_div(end - begin, tile * std::max(spec_.src.ways, spec_.dst.ways));
+    for (Words* words : {&found.src_slots, &found.src_rows, &found.dst_slots, &found.dst_rows}) words->reserve(most);
+    for_each_tile(begin, end, tile, [&](auto src, auto dst) {
+        const i64 dst_slot = wanted_slot(spec_.dst, dst_slots, dst.first);
+        if (dst_slot < 0) return;
+        if (src.first >= length(src_slots)) throw missing(text("has no block ", src.first));
+        if (src_slots[src.first] < 0) throw missing(text("has no slot for block ", src.first));
+        found.src_slots.push_back(src_slots[src.first]);
+        found.src_rows.push_back(src.second);
+        found.dst_slots.push_back(dst_slot);
+        found.dst_rows.push_back(dst.second);
+    });
+    return found;
+}
+
+void Lane::append(const Places& places, i64 tile, const Selection& selection, std::vector<Part>& out) {
+    if (places.dst_slots.empty()) return;
+    for (const Nests& nests : compiled(tile, selection)) {
+        const Words src_offsets = locate(nests.src, places.src_slots, places.src_rows);
+        const Words dst_offsets = locate(nests.dst, places.dst_slots, places.dst_rows);
+        for (Part part : nests.parts) {
+            part.src_offsets = src_offsets;
+            part.dst_offsets = dst_offsets;
+            if (tile < spec_.tile) fold_edge(part, nests.src, nests.dst);
+            if (spec_.merges_rows && part.loops.empty()) {
+                append_merged_rows(std::move(part), out);
+            } else {
+                out.push_back(std::move(part));
+            }
+        }
+    }
+}
+
+Fault Lane::missing(const std::string& why) const {
+    return fault("MissingDataError", "the sender lacks wanted data: group '", spec_.src.name, "' of rank ",
+                 spec_.src_rank, " ", why);
+}
+
+}  // namespace kvferry

@@ -1,0 +1,73 @@
+#include "protocol/readiness.h"
+
+namespace kvferry {
+
+Readiness::Readiness(const Layout& layout, i64 num_tokens, Words excluded)
+    : layout_(layout),
+      num_tokens_(num_tokens),
+      excluded_(std::move(excluded)),
+      tables_(layout.groups.size()),
+      num_offered_(layout.groups.size()),
+      ready_(layout.layers.size()) {}
+
+Progress Readiness::begin(Tables tables, Blob aux, bool streaming) {
+    return update(ready_, !streaming, std::move(tables), std::move(aux));
+}
+
+std::optional<Progress> Readiness::advance(Advance change) {
+    if (complete_) {
+        if (change.aux.data == aux_.data) return std::nullopt;
+        throw fault("UsageError", "aux came after the advance() that made all of this rank's layers ready; ",
+                    "give it by then");
+    }
+    Words ready = ready_;
+    for (i64 n = 0; change.marks && n < length(ready); n++) {
+        const i64 layer = layout_.layers[n];
+        if (change.layers && !contains(*change.layers, layer)) continue;
+        if (change.layers_below && layer >= *change.layers_below) continue;
+        ready[n] = std::max(ready[n], change.num_tokens);
+    }
+    const bool all_ready = std::all_of(ready.begin(), ready.end(), [&](i64 count) { return count == num_tokens_; });
+    const bool complete = change.marks && change.num_tokens == num_tokens_ && all_ready;
+    return update(std::move(ready), complete, std::move(change.tables), std::move(change.aux));
+}
+
+Offer Readiness::offer(i64 serial, const Progress& progress) const {
+    return {serial, num_tokens_, progress.complete, progress.ready, excluded_, progress.complete ? aux_ : Blob{}, {}};
+}
+
+Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) {
+    tables.resize(tables_.size());
+    check_slots(layout_, tables);
+    Progress progress{complete, {}, Words(tables_.size())};
+    for (i64 n = 0; n < length(tables_); n++) {
+        const Group& group = layout_.groups[n];
+        if (group.is_excluded(excluded_) || !(complete || group.streams())) continue;
+        const Words& slots = tables[n] ? *tables[n] : tables_[n];
+        progress.num_blocks[n] = group.covered_by(slots, complete ? num_tokens_ : ready_in(group, ready));
+        if (tables[n] && !std::equal(tables_[n].begin(), tables_[n].begin() + num_offered_[n], slots.begin())) {
+            throw fault("UsageError", "blocks['", group.name, "'] must be the whole table, ",
+                        "with its ready blocks unchanged");
+        }
+    }
+    for (i64 n = 0; !complete && n < length(ready); n++) {
+        if (n == 0 || ready[n] != ready[n - 1]) progress.ready.push_back({layout_.layers[n], 0, ready[n]});
+        progress.ready.back().last = layout_.layers[n];
+    }
+    num_offered_ = progress.num_blocks;
+    for (i64 n = 0; n < length(tables_); n++) {
+        if (tables[n]) tables_[n] = std::move(*tables[n]);
+    }
+    ready_ = std::move(ready);
+    complete_ = complete;
+    aux_ = std::move(aux);
+    return progress;
+}
+
+i64 Readiness::ready_in(const Group& group, const Words& ready) const {
+    i64 most = 0;
+    for (i64 layer : group.layers) most = std::max(most, ready[layout_.layer_index(layer)]);
+    return most;
+}
+
+}  // namespace kvferry

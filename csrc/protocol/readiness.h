@@ -1,0 +1,53 @@
+// What a sender has ready of one request, as it grows. A call that throws Fault changes nothing.
+#pragma once
+
+#include "planning/layout.h"
+#include "protocol/messages.h"
+
+namespace kvferry {
+
+// What one call made ready. The tables themselves stay with the Readiness, since their ready blocks never change.
+struct Progress {
+    bool complete = false;
+    std::vector<Ready> ready;
+    Words num_blocks;  // by group
+};
+
+// The arguments of `Transfer.advance`.
+struct Advance {
+    bool marks = false;  // whether `num_tokens` are now ready in the chosen layers
+    i64 num_tokens = 0;
+    std::optional<Words> layers;
+    std::optional<i64> layers_below;
+    Tables tables;
+    Blob aux;  // all of it so far
+    KV_FIELDS(marks, num_tokens, layers, layers_below, tables, aux)
+};
+
+class Readiness {
+public:
+    Readiness(const Layout& layout, i64 num_tokens, Words excluded);
+
+    Progress begin(Tables tables, Blob aux, bool streaming);
+
+    // Nothing if the offer was already complete.
+    std::optional<Progress> advance(Advance change);
+
+    const Words& table(i64 group) const { return tables_[group]; }
+    Offer offer(i64 serial, const Progress& progress) const;
+
+private:
+    Progress update(Words ready, bool complete, Tables tables, Blob aux);
+    i64 ready_in(const Group& group, const Words& ready) const;
+
+    const Layout& layout_;
+    const i64 num_tokens_;
+    const Words excluded_;
+    std::vector<Words> tables_;
+    Words num_offered_;  // blocks by group
+    Words ready_;        // tokens, in the order of the layout's layers
+    bool complete_ = false;
+    Blob aux_;
+};
+
+}  // namespace kvferry

@@ -1,0 +1,127 @@
+// The sender's state machine. It does no I/O, and is used under the core's lock.
+//
+// Its one rule of safety: Held is said only while the transfer is pending, to a rank that has had its last offer.
+#pragma once
+
+#include "protocol/readiness.h"
+#include "protocol/ttl_map.h"
+#include "staging/packer.h"
+
+namespace kvferry {
+
+// A receiving rank, as Python has introduced it.
+struct ReceiverInfo {
+    std::string name;
+    std::string claimant;  // its instance and DP group
+    i64 rank = 0;
+    i64 group_size = 0;  // the ranks of that group
+    MaybeFault refusal;  // the answer to all its requests, if the two sides disagree
+    KV_FIELDS(name, claimant, rank, group_size, refusal)
+};
+
+// It lives until `SendStateMachine::lose` has returned.
+struct ReceiverConnection : ReceiverInfo {
+    ConnectionId id = 0;
+    std::shared_ptr<Packer> packer;
+    i64 num_claims = 0;
+    bool announced = false;
+};
+
+// Two claimants may reach a DP group's ranks in different orders, so only its first rank, the arbiter, picks one. The
+// others offer to both, and learn the winner from the first commit, which needs the arbiter's offer. In an instance's
+// sole group, the arbiter knows that the request will be its own, and may pick before `send`.
+class SendStateMachine {
+public:
+    struct Settings {
+        i64 rank;
+        double timeout_s;
+        i64 max_claims;  // of one receiving rank
+        bool arbiter;
+        bool sole_group;
+    };
+
+    SendStateMachine(Environment& environment, Settings settings);
+
+    // From the caller. `post` and `advance` throw Fault for a mistake, and then change nothing.
+    void post(const TransferPtr& transfer, std::unique_ptr<Readiness> readiness, Progress progress, FenceId fence);
+    void advance(const Transfer& transfer, Advance change, FenceId fence);
+    void pass_fence(const Transfer& transfer, FenceId fence, const MaybeFault& failure);
+    void cancel(Transfer& transfer);
+    void cancel_all();
+
+    // Fails all sends, present and future.
+    void refuse_all(const Fault& why);
+
+    // From a receiver.
+    void ask(ReceiverConnection& receiver, const Ask& message);
+    void commit(ReceiverConnection& receiver, const Commit& message);
+    void abort(ReceiverConnection& receiver, const Abort& message);
+    void withdraw(ReceiverConnection& receiver, const std::string& id);
+    void renew(ReceiverConnection& receiver, const std::string& id);
+    void lose(ReceiverConnection& receiver, const Fault& why, bool idle);
+
+    void tick();
+
+    bool serves(const ReceiverConnection& receiver, const std::string& id);
+    bool receivers_waiting(const std::string& id);
+
+    // Each request, and what it waits for.
+    std::vector<std::pair<std::string, std::string>> describe() const;
+
+private:
+    // A receiving rank's Ask, until it commits.
+    struct Claim {
+        ReceiverConnection* receiver;
+        Ask ask;
+        Words num_sent;  // blocks by group
+    };
+
+    struct Pending {
+        FenceId fence;
+        Progress progress;
+    };
+
+    struct Request {
+        std::string id;
+        TransferPtr transfer;  // null until `send`, since receivers may come first
+        std::unique_ptr<Readiness> readiness;
+        std::list<Pending> pending;  // the first waits for its fence
+        std::optional<Progress> offered;
+        std::vector<Claim> claims;
+        std::map<i64, Report> reports;  // by the rank that has committed
+        std::string winner;
+        std::vector<std::pair<std::string, Fault>> quitters;  // claimants that gave up while a rival was in the running
+
+        Claim* claim_of(const ReceiverConnection& receiver);
+        bool open_to(const std::string& claimant) const { return winner.empty() || winner == claimant; }
+        const Fault* fault_of(const std::string& claimant) const;
+    };
+
+    struct Outcome {
+        std::shared_ptr<const Fault> fault;
+        size_t winner = 0;  // a hash, since there are many of these; 0 for none
+        bool posted = false;
+    };
+
+    Request& entry(const std::string& id);
+    void publish(Request& request);
+    void offer(const Request& request, Claim& claim);
+    void arbitrate(Request& request);
+    void award(Request& request, const std::string& claimant);
+    void settle(Request& request);
+    template <typename Predicate>
+    void refuse(Request& request, const Fault& why, Predicate chosen);
+    void remove_claim(Request& request, ReceiverConnection& receiver);
+    void end(Request& request, MaybeFault failure);
+    static std::string waiting_for(const Request& request);
+
+    Environment& environment_;
+    const Settings settings_;
+    std::map<std::string, Request> live_;
+    TtlMap<std::string> leases_;
+    TtlMap<std::string, Outcome> outcomes_;
+    MaybeFault refusal_;
+    bool overflowed_ = false;
+};
+
+}  // namespace kvferry

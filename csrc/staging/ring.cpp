@@ -1,0 +1,81 @@
+#include "staging/ring.h"
+
+namespace kvferry {
+
+Ring::Ring(i64 address, i64 num_slots, i64 slot_bytes) : num_slots_(num_slots), slot_bytes_(slot_bytes) {
+    for (i64 n = num_slots - 1; n >= 0; n--) free_.push_back(address + n * slot_bytes);
+}
+
+std::optional<Slot> Ring::acquire(RingUser& user) {
+    const bool its_turn = served_ == &user || !next_in_line();
+    if (!its_turn || !has_room(held_by(&user), user.can_give_back())) {
+        if (!contains(line_, &user)) line_.push_back(&user);
+        return std::nullopt;
+    }
+    served_ = nullptr;
+    const bool revocable = length(free_) <= ceil_div(num_slots_, 2);
+    return Slot{take(&user), revocable};
+}
+
+i64 Ring::try_acquire(bool holds_any) { return has_room(holds_any, false) ? take(nullptr) : 0; }
+
+void Ring::release(i64 address) {
+    auto owner = owners_.find(address);
+    if (owner == owners_.end()) return;
+    if (--num_held_[owner->second] == 0) num_held_.erase(owner->second);
+    owners_.erase(owner);
+    free_.push_back(address);
+}
+
+void Ring::forget(RingUser& user) {
+    erase_where(line_, [&](RingUser* waiting) { return waiting == &user; });
+}
+
+void Ring::serve() {
+    while (RingUser* user = next_in_line()) {
+        forget(*user);
+        served_ = user;
+        user->resume();
+    }
+    served_ = nullptr;
+}
+
+void Ring::tick() {
+    if (line_.empty()) return;
+    std::vector<RingUser*> holders;
+    for (const auto& [address, user] : owners_) {
+        const bool others_wait = length(line_) > 1 || line_[0] != user;
+        if (user && others_wait && !contains(holders, user)) holders.push_back(user);
+    }
+    for (RingUser* holder : holders) holder->give_back_if_stalled();
+}
+
+i64 Ring::held_by(RingUser* user) const {
+    const i64* count = lookup(num_held_, user);
+    return count ? *count : 0;
+}
+
+// The reserve never keeps a lone link from its whole window.
+bool Ring::has_room(bool holds_any, bool can_give_back) const {
+    const i64 reserve = std::clamp<i64>(num_slots_ - kWindow, 0, num_slots_ / 2);
+    return length(free_) > (holds_any && !can_give_back ? reserve : 0);
+}
+
+RingUser* Ring::next_in_line() const {
+    RingUser* next = nullptr;
+    if (free_.empty()) return next;
+    for (RingUser* user : line_) {
+        if (has_room(held_by(user), user->can_give_back()) && (!next || held_by(user) < held_by(next))) next = user;
+    }
+    return next;
+}
+
+i64 Ring::take(RingUser* user) {
+    const i64 address = free_.back();
+    owners_[address] = user;
+    num_held_[user]++;
+    free_.pop_back();
+    return address;
+}
+
+}  // namespace kvferry

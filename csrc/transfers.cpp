@@ -1,0 +1,101 @@
+#include "transfers.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+#include <climits>
+
+#include "system.h"
+
+namespace kvferry {
+namespace {
+
+void make_room(std::vector<TransferPtr>& list, size_t more) {
+    if (list.capacity() < list.size() + more) list.reserve(2 * (list.size() + more));
+}
+
+}  // namespace
+
+Transfers::Transfers(Environment& environment, MetricSettings settings, i64 limit)
+    : environment_(environment), settings_(std::move(settings)), limit_(limit) {
+    for (Metrics& metrics : metrics_) metrics.buckets.resize(settings_.bucket_bounds_s.size() + 1);
+}
+
+void Transfers::begin(Transfer& transfer) {
+    Metrics& metrics = metrics_[transfer.sending];
+    if (metrics.in_flight >= limit_) {
+        const char* kind = transfer.sending ? "send" : "receive";
+        throw fault("BusyError", "this rank already has max_transfers (", limit_, ") ", kind, "s in flight");
+    }
+    std::lock_guard lock(ended_mutex_);
+    make_room(unpublished_, in_flight() + 1);
+    make_room(ended_, in_flight() + 1);
+    metrics.in_flight++;
+    transfer.number = next_number_++;
+}
+
+void Transfers::retract(const Transfer& transfer) { metrics_[transfer.sending].in_flight--; }
+
+void Transfers::end(const TransferPtr& transfer) {
+    if (std::exchange(transfer->ended, true)) return;
+    transfer->stats.total_s = environment_.now() - transfer->began;
+    unpublished_.push_back(transfer);
+}
+
+void Transfers::publish() {
+    if (unpublished_.empty()) return;
+    {
+        std::lock_guard lock(ended_mutex_);  // so that `poll` lists a transfer that is seen to have ended
+        for (const TransferPtr& transfer : unpublished_) {
+            metrics_[transfer->sending].in_flight--;
+            ended_.push_back(transfer);
+            transfer->status = transfer->final_status();
+        }
+    }
+    for (const TransferPtr& transfer : unpublished_) {
+        if (transfer->has_sleepers) syscall(SYS_futex, &transfer->status, FUTEX_WAKE_PRIVATE, INT_MAX);
+        try {
+            if (transfer->awaited) environment_.emit(event::WakeAwaiters{transfer->number});
+            count(*transfer);
+        } catch (const std::bad_alloc&) {
+            continue;  // it has ended all the same
+        }
+    }
+    unpublished_.clear();
+}
+
+std::vector<TransferPtr> Transfers::take_ended() {
+    std::lock_guard lock(ended_mutex_);
+    std::vector<TransferPtr> taken = ended_;
+    ended_.clear();
+    return taken;
+}
+
+void Transfers::count(const Transfer& transfer) {
+    Metrics& metrics = metrics_[transfer.sending];
+    const Stats& stats = transfer.stats;
+    if (transfer.logged || transfer.final_status() == kFailed) {
+        environment_.emit(
+            event::TransferEnded{transfer.id, transfer.sending, transfer.final_status(), transfer.fault, stats});
+    }
+    if (const MaybeFault& failure = transfer.fault) {
+        metrics.outcomes[{transfer.final_status(),
+                          contains(settings_.faults, failure->kind) ? failure->kind : "KVFerryError"}]++;
+        return;
+    }
+    metrics.outcomes[{kDone, ""}]++;
+    auto& [nbytes, fragments] = metrics.moved[contains(settings_.backends, stats.backend) ? stats.backend : "other"];
+    __builtin_add_overflow(nbytes, stats.nbytes, &nbytes);  // a peer's figures may wrap a counter, but no more
+    __builtin_add_overflow(fragments, stats.fragments, &fragments);
+    const std::vector<double>& bounds = settings_.bucket_bounds_s;
+    metrics.buckets[std::lower_bound(bounds.begin(), bounds.end(), stats.total_s) - bounds.begin()]++;
+    metrics.seconds += stats.total_s;
+}
+
+void sleep_until_ended(Transfer& transfer, double seconds) {
+    transfer.has_sleepers = true;
+    const timespec limit = as_timespec(seconds);
+    syscall(SYS_futex, &transfer.status, FUTEX_WAIT_PRIVATE, kPending, &limit);
+}
+
+}  // namespace kvferry

@@ -1,1 +1,0 @@
-"""Runs a plan: a compiled loop on the host, or one kernel launch on a GPU."""

@@ -1,0 +1,1 @@
+"""Addresses, the handshake, connections and membership: all that comes before a request."""

@@ -1,0 +1,198 @@
+"""A rank's listening port and all its connections."""
+
+import logging
+import os
+import secrets
+import socket
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+from kvferry.config import TransceiverConfig, resolve_key
+from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
+from kvferry.native import _native, events
+from kvferry.native.faults import to_error
+from kvferry.reactor import Reactor
+from kvferry.transfer.control.address import Address
+from kvferry.transfer.control.connection import Connection, Handler
+from kvferry.transfer.control.handshake import SECRET_BYTES, Handshake, opening
+from kvferry.transfer.control.messages import Message
+
+log = logging.getLogger("kvferry")
+
+_MAX_STRANGERS = 512
+_ACCEPT_RETRY_S = 0.05
+
+Greeter = Callable[[Connection, Message], Handler]
+"""Takes a caller's first message, and gives the handler of the rest."""
+
+
+class Network:
+    def __init__(
+        self, core: _native.Core, queue: events.Events, reactor: Reactor, config: TransceiverConfig, greet: Greeter
+    ) -> None:
+        self._core, self._reactor, self._greet = core, reactor, greet
+        self._heartbeat_s, self._key = config.heartbeat_s, resolve_key(config.key)
+        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
+        self._strangers: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
+        self._tickets: dict[bytes, Callable[[socket.socket], None]] = {}
+        self._accepting = True
+        self.closed = False
+        queue.subscribe(events.Control, lambda event: self._lent[event.connection].deliver(event.body))
+        queue.subscribe(events.Closed, lambda event: self._lent[event.connection].ended(to_error(event.fault)))
+        queue.subscribe(events.Released, lambda event: self._lent.pop(event.connection).handler.released())
+        self._listener = _listen(config.host.strip("[]"), config.port)
+        self.port: int = self._listener.getsockname()[1]
+        self._resume()
+        _networks.add(self)
+
+    def dial(self, address: Address, handler: Handler) -> Connection:
+        connection = self._connection(str(address), handler)
+
+        def connected(result: socket.socket | Exception) -> None:
+            if isinstance(result, Exception):
+                connection.close(PeerLostError(f"cannot reach {address}: {result}"))
+            elif connection.closed or self.closed:
+                result.close()
+            else:
+                handshake = Handshake(self._key, calling=True)
+                connection.shake_hands(result, handshake, self._heartbeat_s, partial(self._lend, connection))
+
+        if not self.closed:
+            connect = partial(socket.create_connection, address[:2], self._heartbeat_s)
+            self._reactor.run_in_thread(connect, connected, join=False)
+        return connection
+
+    def expect(self, arrived: Callable[[socket.socket], None]) -> bytes:
+        ticket = secrets.token_bytes(SECRET_BYTES)
+        self._tickets[ticket] = arrived
+        return ticket
+
+    def revoke(self, ticket: bytes) -> None:
+        self._tickets.pop(ticket, None)
+
+    def enter(self, peer: tuple[str, int], ticket: bytes) -> socket.socket:
+        connection = socket.create_connection(peer, self._heartbeat_s)
+        try:
+            connection.sendall(opening(ticket, is_ticket=True), socket.MSG_NOSIGNAL)
+            if not connection.recv(1):
+                raise ConnectionRefusedError("the peer refused the data connection")
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def close(self, reason: KVFerryError) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._reactor.unregister(self._listener.fileno())
+        self._listener.close()
+        for connection in list(self._connections):
+            connection.close(reason)
+
+    def release_all(self) -> None:
+        """Once the core has stopped, which ends the reads that a frozen peer had kept open."""
+        while self._lent:
+            self._lent.popitem()[1].handler.released()
+
+    def disown(self) -> None:
+        """In a fork, whose copies of the sockets would hide its parent's death and keep its port."""
+        self._listener.close()
+        for connection in self._connections:
+            connection.disown()
+
+    def _connection(self, name: str, handler: Handler) -> Connection:
+        connection = Connection(self._core, self._reactor, name, handler)
+        self._connections.add(connection)
+        return connection
+
+    def _lend(self, connection: Connection) -> None:
+        try:
+            connection.lend()
+        except UsageError:  # the core has closed, and the reactor is about to hear of it
+            connection.close(PeerLostError("this rank has closed"))
+        finally:
+            if connection.number:
+                self._lent[connection.number] = connection
+
+    def _resume(self) -> None:
+        if not self.closed:
+            self._reactor.register(self._listener.fileno(), self._accept)
+
+    def _accept(self, _: int) -> None:
+        try:
+            accepted, (host, port, *_rest) = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:  # out of descriptors: try again in a while, and do not spin
+            if self._accepting:
+                log.warning("cannot accept a connection: %s", error)
+            self._accepting = False
+            self._reactor.unregister(self._listener.fileno())
+            self._reactor.call_later(_ACCEPT_RETRY_S, self._resume)
+            return
+        self._accepting = True
+        if len(self._strangers) >= _MAX_STRANGERS:
+            next(iter(self._strangers)).close(BusyError("too many handshakes at once"))
+        stranger = _Stranger(self._strangers, self._greet)
+        connection = stranger.connection = self._connection(f"{host} port {port}", stranger)
+        self._strangers[connection] = None
+        handshake = Handshake(self._key, calling=False)
+        connection.shake_hands(accepted, handshake, self._heartbeat_s, partial(self._admit, connection, handshake))
+
+    def _admit(self, connection: Connection, handshake: Handshake) -> None:
+        if not handshake.ticket:
+            self._lend(connection)
+            return
+        del self._strangers[connection]
+        data_socket = connection.detach()
+        if not data_socket:
+            return
+        try:
+            arrived = self._tickets.pop(handshake.ticket)
+            data_socket.send(b"\1", socket.MSG_NOSIGNAL)
+        except (KeyError, OSError):
+            log.warning("refused a data connection from %s", connection.name)
+            data_socket.close()
+        else:
+            arrived(data_socket)
+
+
+class _Stranger(Handler):
+    connection: Connection
+
+    def __init__(self, strangers: dict[Connection, None], greet: Greeter) -> None:
+        self._strangers, self._greet = strangers, greet
+
+    def handle(self, message: Message) -> None:
+        self.connection.handler = self._greet(self.connection, message)
+        del self._strangers[self.connection]
+
+    def lost(self, error: KVFerryError) -> None:
+        del self._strangers[self.connection]
+        level = logging.DEBUG if isinstance(error, PeerLostError) else logging.WARNING
+        log.log(level, "turned away %s: %s", self.connection.name, error)
+
+
+_networks: weakref.WeakSet[Network] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for network in _networks:
+        network.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot listen on {host} port {port}: {error}") from error
+    listener.setblocking(False)
+    return listener

@@ -1,0 +1,119 @@
+"""Who a rank is, and whether it can work with a peer."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, structs
+
+from kvferry.cache.layout import CacheLayout
+from kvferry.cache.page_table import PageTable
+from kvferry.cache.topology import Topology
+from kvferry.config import TransceiverConfig
+from kvferry.errors import PeerIncompatibleError, UsageError
+from kvferry.planning.describer import CacheDescriber
+from kvferry.planning.matching import require_equal
+from kvferry.planning.rank_info import RankInfo
+from kvferry.planning.registry import candidates
+from kvferry.planning.selection import accept
+
+FEATURES: frozenset[str] = frozenset()
+"""The additions to wire protocol 2 that this release knows."""
+
+
+class Profile(Struct):
+    """All that a peer needs to know of a rank. It crosses as a map, and names that are not known are ignored.
+
+    A rank uses an addition to the protocol only with a peer that lists it in `features`. One whose own profile would be
+    misread without an addition lists that in `requires`, and a peer that does not know it refuses the rank.
+    """
+
+    address: Annotated[str, Meta(max_length=2000)]
+    model: str
+    architecture: str | None
+    facts: dict[str, Any]
+    topology: Topology
+    rank: Annotated[int, Meta(ge=0)]
+    layout: CacheLayout
+    planners: dict[str, bytes]
+    describer_id: str
+    backend: str
+    bounded_replay_on_generation: bool
+    checksums: bool
+    timeout_s: Annotated[float, Meta(gt=0)]
+    features: frozenset[str] = FEATURES
+    requires: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.topology.size:
+            raise UsageError(f"rank {self.rank} is outside {self.topology}, which has {self.topology.size} ranks")
+
+    def rank_info(self) -> RankInfo:
+        return RankInfo(
+            self.layout,
+            model=self.model,
+            topology=self.topology,
+            rank=self.rank,
+            architecture=self.architecture,
+            facts=self.facts,
+            name=self.address,
+        )
+
+
+def check_table(table: PageTable, topology: Topology) -> None:
+    """What can be said against a table from its own rank alone."""
+    alone = topology.size // topology.dp == topology.pp
+    for group in table.layout.groups:
+        group.stripe(topology)
+        for buffer in group.buffers if alone else ():
+            for axis in buffer.form.axes:
+                if axis.size < axis.total:
+                    raise UsageError(
+                        f"buffer of {buffer}: its shard leaves a gap: it holds {axis.size} of {axis.total} on axis "
+                        f"{axis.name!r}, and under {topology} no other rank holds the rest"
+                    )
+
+
+class Identity:
+    def __init__(self, info: RankInfo, describer: CacheDescriber, config: TransceiverConfig) -> None:
+        self.info, self.describer = info, describer
+        self.planners = candidates(info, config.planner)
+        self.profile = Profile(
+            address=info.name,
+            model=info.model,
+            architecture=info.architecture,
+            facts=info.facts,
+            topology=info.topology,
+            rank=info.rank,
+            layout=info.layout,
+            planners={name: planner.describe() for name, planner in self.planners.items()},
+            describer_id=describer.describer_id,
+            backend=config.backend,
+            bounded_replay_on_generation=config.bounded_replay_on_generation,
+            checksums=config.checksums,
+            timeout_s=float(config.timeout_s),
+        )
+
+    def accept(self, profile: Profile, peer: RankInfo) -> list[str]:
+        """The planners that can serve this peer. Raises PeerIncompatibleError if there is none."""
+        ours = self.profile
+        if unknown := profile.requires - FEATURES:
+            raise PeerIncompatibleError(
+                f"{peer.name} needs {', '.join(sorted(unknown))}: upgrade kvferry on {ours.address}"
+            )
+        try:
+            require_equal("describer_id", self.info, ours.describer_id, peer, profile.describer_id)
+            accepted = accept(self.info, self.planners, peer, profile.planners)
+            fields = ["bounded_replay_on_generation"]
+            if "auto" not in (ours.backend, profile.backend):
+                fields.append("backend")
+            for field in fields:
+                require_equal(field, self.info, getattr(ours, field), peer, getattr(profile, field))
+        except ValueError as error:
+            raise PeerIncompatibleError(str(error)) from error
+        return accepted
+
+    def offering(self, planners: list[str]) -> Profile:
+        return structs.replace(self.profile, planners={name: self.profile.planners[name] for name in planners})
+
+    def forget(self, peer: RankInfo) -> None:
+        for planner in self.planners.values():
+            planner.forget_peer(peer)

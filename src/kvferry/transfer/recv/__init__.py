@@ -1,0 +1,1 @@
+"""What Python does for a receiver: it meets senders, makes routes, and runs planners of other packages."""

@@ -1,0 +1,172 @@
+"""A sending rank, as the receiver sees it: its connection, its profile and the link that bytes take."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from kvferry.backends.backend import Inlet
+from kvferry.backends.native_ends import NativeInlet
+from kvferry.backends.registry import Backends
+from kvferry.cache.layout import CacheLayout
+from kvferry.errors import BackendError, KVFerryError, PeerIncompatibleError, ProtocolError
+from kvferry.native.faults import to_error
+from kvferry.planning.rank_info import RankInfo
+from kvferry.transfer.control.address import Address, parse
+from kvferry.transfer.control.connection import Handler
+from kvferry.transfer.control.messages import Hello, Message, Open, Opened, Roster, Welcome
+from kvferry.transfer.control.network import Network
+from kvferry.transfer.control.profile import Identity, Profile
+
+log = logging.getLogger("kvferry")
+
+_Candidate = tuple[str, str, Inlet]  # backend and route
+
+
+class Link(NamedTuple):
+    backend: str
+    inlet: Inlet
+    layout: CacheLayout  # the sender's, at the addresses that plans must use
+
+
+class Observer(Protocol):
+    def on_change(self, sender: "SenderConnection") -> None:
+        """It was welcomed or linked, or has brought a new roster."""
+
+    def on_link_failed(self, sender: "SenderConnection", error: KVFerryError) -> None: ...
+
+    def on_lost(self, sender: "SenderConnection", error: KVFerryError) -> None: ...
+
+
+class SenderConnection(Handler):
+    profile: Profile  # these two once it is welcomed
+    info: RankInfo
+
+    def __init__(
+        self, identity: Identity, backends: Backends, network: Network, address: Address, observer: Observer
+    ) -> None:
+        self._identity, self._backends, self._network, self._observer = identity, backends, network, observer
+        self._context = backends.context
+        self.address, self.name = address, str(address)
+        self.welcomed = False
+        self.roster = Roster(-1, {})
+        self.accepted: list[str] = []
+        self.refusal: KVFerryError | None = None  # stands as long as the connection
+        self.error: KVFerryError | None = None  # why it was lost
+        self.link: Link | None = None
+        self._close_inlet: Callable[[], None] | None = None
+        self._candidates: Iterator[_Candidate] | None = None  # while a link is being made
+        self._offered: _Candidate | None = None  # awaits the sender's reply
+        self._passed_over: list[str] = []
+        self.connection = network.dial(address, self)
+        self.connection.tell(Hello(address.incarnation, identity.profile))
+
+    def open_link(self) -> None:
+        if not self.link and not self._candidates:
+            self._passed_over = []
+            self._candidates = self._backends.inlets(self.profile.backend, self._passed_over)
+            self._try_next(self._candidates)
+
+    def handle(self, message: Message) -> None:
+        match message:
+            case Welcome() if not self.welcomed:
+                self._welcome(message)
+            case Roster() if self.welcomed:
+                self.roster = self._checked(message)
+                self._observer.on_change(self)
+            case Opened() if self._offered:
+                candidate, self._offered = self._offered, None
+                attach = partial(self._attach, candidate, message)
+                self._context.reactor.run_in_thread(attach, partial(self._attached, candidate))
+            case _:
+                raise ProtocolError(f"the sender sent {type(message).__name__} out of turn")
+
+    def lost(self, error: KVFerryError) -> None:
+        self.error = error
+        self._observer.on_lost(self, error)
+        if self.link and not isinstance(self.link.inlet, NativeInlet):  # its reads may end only through `close`
+            self._end_link()
+        if self._offered:
+            self._offered[2].close()
+        if self.welcomed:
+            self._identity.forget(self.info)
+            self._context.reactor.call_later(0, partial(self._log_loss, error))
+
+    def released(self) -> None:
+        self._end_link()
+        self.link = self._offered = self._candidates = None
+
+    def _log_loss(self, error: KVFerryError) -> None:
+        if not self._network.closed:
+            log.info("lost %s: %s", self.name, error)
+
+    def _end_link(self) -> None:
+        close, self._close_inlet = self._close_inlet, None
+        if close:
+            close()
+
+    def _welcome(self, welcome: Welcome) -> None:
+        profile = self.profile = welcome.profile
+        self.roster = self._checked(welcome.roster)
+        if profile.address != self.name:
+            raise ProtocolError(f"{self.name} calls itself {profile.address}")
+        self.info = profile.rank_info()
+        self._context.core.add_sender(self.connection.number, (self.name, profile.rank, profile.timeout_s))
+        self.welcomed = True
+        try:
+            if welcome.refusal:
+                raise PeerIncompatibleError(welcome.refusal[1])
+            self.accepted = self._identity.accept(profile, self.info)
+        except PeerIncompatibleError as error:
+            self.refusal = error
+        self._observer.on_change(self)
+
+    def _checked(self, roster: Roster) -> Roster:
+        for rank, address in roster.addresses.items():
+            if not 0 <= rank < self.profile.topology.size or parse(address).instance != self.address.instance:
+                raise ProtocolError(f"the roster of {self.name} lists {address} as its rank {rank}")
+        return roster
+
+    def _try_next(self, candidates: Iterator[_Candidate]) -> None:
+        self._context.reactor.run_in_thread(lambda: next(candidates, None), self._offer)
+
+    def _offer(self, candidate: _Candidate | Exception | None) -> None:
+        if not isinstance(candidate, tuple):
+            self._candidates = None
+            if candidate:
+                self._passed_over.append(str(candidate))
+            self._observer.on_link_failed(self, BackendError(f"no backend reaches {self.name}: {self._reasons()}"))
+        elif self.error:
+            candidate[2].close()
+        else:
+            backend, route, inlet = self._offered = candidate
+            chunk_bytes = min(self._context.chunk_bytes, inlet.ring.slot_bytes if inlet.ring else 1 << 40)
+            self.connection.tell(Open(backend, route, inlet.greeting, chunk_bytes))
+
+    def _attach(self, candidate: _Candidate, opened: Opened) -> Link:
+        backend, _, inlet = candidate
+        if opened.refusal:
+            raise to_error(opened.refusal)
+        inlet.attach(opened.reply, self.address[:2])
+        layout = self.profile.layout
+        return Link(backend, inlet, layout if inlet.staged else layout.moved(inlet.locate))
+
+    def _attached(self, candidate: _Candidate, link: Link | Exception) -> None:
+        backend, _, inlet = candidate
+        if self.error or isinstance(link, Exception):
+            inlet.close()
+            self._passed_over.append(f"{backend}: {link}")
+            if self._candidates and not self.error:
+                self._try_next(self._candidates)
+            return
+        self.link, self._candidates = link, None
+        chunks, self._close_inlet = self._backends.bind(inlet, self._context.chunk_bytes, self.connection.close)
+        windows = inlet.windows if isinstance(inlet, NativeInlet) else None
+        self._context.core.open_link(self.connection.number, (backend, inlet.transport, inlet.staged, chunks, windows))
+        slower = f"; passed over {self._reasons()}" if self._passed_over else ""
+        level = logging.WARNING if slower and inlet.staged else logging.INFO
+        log.log(level, "reading from %s by %s (%s)%s", self.name, backend, inlet.transport, slower)
+        self._observer.on_change(self)
+
+    def _reasons(self) -> str:
+        return "; ".join(dict.fromkeys(self._passed_over))

@@ -1,0 +1,164 @@
+"""All that runs behind one Transceiver: how it is put together, and taken apart."""
+
+import os
+import secrets
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from kvferry.backends.context import Context
+from kvferry.backends.copier import Copier, default_threads
+from kvferry.backends.python_ends import PythonEnds
+from kvferry.backends.registry import Backends
+from kvferry.cache.blocks import BlockChecker
+from kvferry.cache.native_layout import native_layout
+from kvferry.cache.page_table import PageTable
+from kvferry.config import TransceiverConfig
+from kvferry.errors import BusyError, PeerLostError, ProtocolError
+from kvferry.native import _native, events
+from kvferry.native.faults import to_fault
+from kvferry.planning.describer import CacheDescriber
+from kvferry.planning.rank_info import RankInfo
+from kvferry.reactor import Reactor
+from kvferry.transfer.control.address import Address, parse
+from kvferry.transfer.control.connection import Connection, Handler
+from kvferry.transfer.control.membership import Membership
+from kvferry.transfer.control.messages import Hello, Join, Message
+from kvferry.transfer.control.network import Network
+from kvferry.transfer.control.profile import Identity
+from kvferry.transfer.fences import Fences
+from kvferry.transfer.metrics import metric_settings
+from kvferry.transfer.recv.manager import RecvManager
+from kvferry.transfer.reporting import Reporter
+from kvferry.transfer.send.manager import SendManager
+from kvferry.transfer.transfer import Shared
+
+_GPU_SPIN_S = 0.05
+_CLOSE_LOOK_S = 0.0005
+
+
+class Runtime:
+    """The reactor's thread takes it apart, so a signal that interrupts `close` leaves nothing half done."""
+
+    def __init__(
+        self,
+        table: PageTable,
+        info: RankInfo,
+        leader: Address | None,
+        describer: CacheDescriber,
+        config: TransceiverConfig,
+    ) -> None:
+        self._pid, self._ended = os.getpid(), False
+        with ExitStack() as undo:
+            try:
+                reactor = self.reactor = Reactor()
+            except OSError as error:
+                raise BusyError(f"cannot make a descriptor: {error}") from error
+            undo.callback(reactor.close)
+            core = self.core = _native.Core()
+            core.start(_core_settings(table, info, config))
+            undo.callback(core.stop)
+            queue = self._events = events.Events(core)
+            undo.callback(queue.close)
+
+            network = self.network = Network(core, queue, reactor, config, self._greet)
+            self.address = _own_address(config, network.port, leader)
+            self._farewell = PeerLostError(f"{self.address} has closed")
+            undo.callback(network.close, self._farewell)
+            parse(str(self.address))
+            identity = self.identity = Identity(replace(info, name=str(self.address)), describer, config)
+
+            context = Context(config, table, Copier(core, queue, reactor, table.device), network)
+            undo.callback(context.close)
+            backends = Backends(context, PythonEnds(core, queue))
+            undo.callback(backends.close)
+            self.reporter = Reporter(f"rank_{info.rank}_{self.address.incarnation}", queue)
+            undo.callback(self.reporter.close)
+
+            self.shared = Shared(BlockChecker(table, info.topology), Fences(table, reactor, queue), reactor, {})
+            sending = self.sending = SendManager(identity, backends)
+            self.receiving = RecvManager(identity, backends, network, queue)
+            self.membership = Membership(identity, reactor, network, leader, sending.on_roster, sending.on_join_refused)
+            queue.subscribe(events.WakeAwaiters, self._wake_awaiters)
+            queue.subscribe(events.Closing, self._on_closing)
+            reactor.register(core.event_fd(), lambda _: queue.dispatch())
+            reactor.soon(self.membership.join)
+            self._undo = undo.pop_all()
+
+    def start(self) -> None:
+        try:
+            self.reactor.start(self._take_apart)
+        except RuntimeError as error:
+            self._take_apart()
+            raise BusyError(f"cannot start a thread: {error}") from error
+
+    def begin_close(self) -> None:
+        if os.getpid() == self._pid:
+            self.core.close(to_fault(self._farewell))
+
+    def wait_closed(self) -> None:
+        """It takes no lock, so a signal handler may call it while it is being called."""
+        while not self._ended and os.getpid() == self._pid and not self.reactor.is_current:
+            time.sleep(_CLOSE_LOOK_S)
+
+    def _greet(self, connection: Connection, message: Message) -> Handler:
+        if not isinstance(message, Hello | Join):
+            raise ProtocolError(f"a caller began with {type(message).__name__}")
+        if message.target not in (self.address.incarnation, ""):
+            raise PeerLostError(f"the peer has restarted: its port now belongs to {self.address}")
+        if isinstance(message, Join):
+            return self.membership.admit(connection, message)
+        return self.sending.greet(connection, message.profile, self.membership.roster)
+
+    def _wake_awaiters(self, event: events.WakeAwaiters) -> None:
+        for wake in self.shared.awaiters.pop(event.transfer, ()):
+            wake()
+
+    def _on_closing(self, _: events.Closing) -> None:
+        """The reactor goes on until the reads that cannot be stopped have ended."""
+        self.network.close(self._farewell)
+        self.reactor.watch(lambda: not self.core.in_flight(), lambda _: self.reactor.stop())
+
+    def _take_apart(self) -> None:
+        reactor = self.reactor
+        try:
+            reactor.join_workers()
+            with reactor:
+                self._events.dispatch()
+            self.core.stop()
+            with reactor:
+                self.network.release_all()
+            reactor.join_workers()
+            with reactor:
+                self._undo.close()
+        finally:
+            self._ended = True
+
+
+def _core_settings(table: PageTable, info: RankInfo, config: TransceiverConfig) -> tuple[Any, ...]:
+    """The struct of csrc/core.h."""
+    topology, rank = info.topology, info.rank
+    arbiter = rank == topology.dp_group(topology.dp_rank(rank))[0]
+    layout = native_layout(table.layout, topology, rank)
+    endpoint = layout, rank, config.timeout_s, config.max_transfers, arbiter, topology.dp == 1
+    gpu_kernel = None
+    if table.device is not None:
+        from kvferry.native.cuda import kernel
+
+        gpu_kernel = kernel.describe(table.device, config.max_sms)
+    copy_threads = config.copy_threads or default_threads()
+    return endpoint, metric_settings(), config.heartbeat_s, _spin_s(config, table), copy_threads, gpu_kernel
+
+
+def _spin_s(config: TransceiverConfig, table: PageTable) -> float:
+    """Only a GPU copy is so quick that waking a core shows, and only a large machine has a core to spare."""
+    if config.spin_ms is not None:
+        return config.spin_ms / 1000
+    return _GPU_SPIN_S if table.device is not None and len(os.sched_getaffinity(0)) > 4 else 0.0
+
+
+def _own_address(config: TransceiverConfig, port: int, leader: Address | None) -> Address:
+    incarnation = secrets.token_hex(8)
+    host = (config.advertise_host or config.host).strip("[]")
+    return Address(host, port, leader.instance if leader else incarnation, incarnation)

@@ -1,0 +1,1 @@
+"""What Python does for a sender: it welcomes receivers and opens their links."""

@@ -1,0 +1,29 @@
+"""The receivers that have reached this rank."""
+
+from kvferry.backends.registry import Backends
+from kvferry.errors import KVFerryError
+from kvferry.native.faults import to_fault
+from kvferry.transfer.control.connection import Connection
+from kvferry.transfer.control.messages import Roster
+from kvferry.transfer.control.profile import Identity, Profile
+from kvferry.transfer.send.peer import ReceiverConnection
+
+
+class SendManager:
+    def __init__(self, identity: Identity, backends: Backends) -> None:
+        self._identity, self._backends = identity, backends
+        self.receivers: set[ReceiverConnection] = set()
+
+    def greet(self, connection: Connection, profile: Profile, roster: Roster) -> ReceiverConnection:
+        receiver = ReceiverConnection(self._identity, self._backends, connection, profile, self.receivers.discard)
+        receiver.welcome(roster)
+        self.receivers.add(receiver)
+        return receiver
+
+    def on_roster(self, roster: Roster) -> None:
+        for receiver in self.receivers:
+            receiver.connection.tell(roster)
+
+    def on_join_refused(self, error: KVFerryError) -> None:
+        """No receiver will ever find this rank, so its sends fail."""
+        self._backends.context.core.refuse_sends(to_fault(error))

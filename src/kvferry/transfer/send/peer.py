@@ -1,0 +1,83 @@
+"""A receiving rank, as the sender sees it: its connection, and this end of its link."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from kvferry.backends.backend import Outlet
+from kvferry.backends.registry import Backends
+from kvferry.errors import KVFerryError, PeerIncompatibleError, ProtocolError
+from kvferry.native.faults import Fault, to_fault
+from kvferry.transfer.control.address import parse
+from kvferry.transfer.control.connection import Connection, Handler
+from kvferry.transfer.control.messages import Message, Open, Opened, Roster, Welcome
+from kvferry.transfer.control.profile import Identity, Profile
+
+log = logging.getLogger("kvferry")
+
+
+class ReceiverConnection(Handler):
+    def __init__(
+        self,
+        identity: Identity,
+        backends: Backends,
+        connection: Connection,
+        profile: Profile,
+        left: Callable[["ReceiverConnection"], None],
+    ) -> None:
+        self._identity, self._backends, self._left = identity, backends, left
+        self._core, self._reactor = backends.context.core, backends.context.reactor
+        self.connection, self._profile, self._info = connection, profile, profile.rank_info()
+        self._refusal: Fault | None = None
+        self._outlet: Outlet | None = None  # kept until `released`, since its ring must be
+        self._close_outlet: Callable[[], None] | None = None
+        self._opening = False
+
+    def welcome(self, roster: Roster) -> None:
+        profile, topology = self._profile, self._profile.topology
+        claimant = f"{parse(profile.address).instance}/{topology.dp_rank(profile.rank)}"
+        accepted = []
+        try:
+            accepted = self._identity.accept(profile, self._info)
+        except PeerIncompatibleError as error:
+            log.warning("refused %s: %s", profile.address, error)
+            self._refusal = to_fault(error)
+        info = profile.address, claimant, profile.rank, topology.size // topology.dp, self._refusal
+        self.connection.rename(profile.address)
+        self._core.add_receiver(self.connection.number, info)
+        self.connection.tell(Welcome(self._identity.offering(accepted), roster, self._refusal))
+
+    def handle(self, message: Message) -> None:
+        if not isinstance(message, Open) or self._opening or self._refusal:
+            raise ProtocolError(f"the receiver sent {type(message).__name__} out of turn")
+        self._core.set_outlet(self.connection.number, None)
+        self._end_link()
+        self._opening = True
+        make = partial(self._backends.outlet, message.backend, message.route, message.greeting)
+        self._reactor.run_in_thread(make, partial(self._opened, message))
+
+    def lost(self, error: KVFerryError) -> None:
+        self._left(self)
+        self._end_link()
+        self._identity.forget(self._info)
+
+    def released(self) -> None:
+        self._outlet = None
+
+    def _opened(self, request: Open, outlet: Outlet | Exception) -> None:
+        self._opening = False
+        if isinstance(outlet, Exception):
+            self.connection.tell(Opened(b"", to_fault(outlet)))
+            return
+        if self.connection.closed:
+            outlet.close()
+            return
+        self._outlet = outlet
+        chunks, self._close_outlet = self._backends.bind(outlet, request.chunk_bytes, self.connection.close)
+        self._core.set_outlet(self.connection.number, chunks)
+        self.connection.tell(Opened(outlet.reply, None))
+
+    def _end_link(self) -> None:
+        close, self._close_outlet = self._close_outlet, None
+        if close:
+            close()
