@@ -22,7 +22,7 @@ native = Extension(
     [str(source) for source in SOURCES],
     include_dirs=["csrc"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-std=c++17", "-O2", "-g0", "-pthread", "-fvisibility=hidden"],
+    extra_compile_args=["-std=c++17", "-O2", "-g0", "-fno-plt", "-pthread", "-fvisibility=hidden"],
     extra_link_args=["-pthread"],
     libraries=["dl"],
     py_limited_api=True,

@@ -60,8 +60,9 @@ std::string text(const Pieces&... pieces) {
     return out;
 }
 
+// It is kept out of line, so that the paths of a healthy request stay short.
 template <typename... Pieces>
-Fault fault(const char* kind, const Pieces&... pieces) {
+[[gnu::cold, gnu::noinline]] Fault fault(const char* kind, const Pieces&... pieces) {
     return {kind, text(pieces...)};
 }
 

@@ -8,6 +8,7 @@ namespace kvferry {
 namespace {
 
 constexpr double kTickS = 0.05;
+constexpr double kExpectS = 500e-6;  // longer than a caller's checks take
 constexpr size_t kReserveBytes = MiB;
 constexpr int kLockSpins = 2000;
 
@@ -111,6 +112,12 @@ std::vector<Event> Core::take_events() {
     return std::exchange(events_, {});
 }
 
+void Core::expect_receive() {
+    if (spin_s_ <= 0 || !poller_.is_asleep()) return;
+    receive_expected_ = true;
+    poller_.wake();
+}
+
 void Core::close(Fault why) {
     const Command command(*this);
     if (closed_) return;
@@ -175,10 +182,15 @@ void Core::run() {
     prctl(PR_SET_TIMERSLACK, 1000);  // nanoseconds; the default would multiply a short nap
     epoll_event ready[Poller::kMaxReady];
     double active_at = 0;
+    double expected_until = 0;
     double wait_s = 0;
     bool spin = false;
     while (true) {
         const auto [num_ready, happened] = poller_.wait(ready, wait_s, spin);
+        if (receive_expected_.exchange(false)) {
+            expected_until = now() + kExpectS;
+            copier_->warm_up();
+        }
         for (int n = 0; n < kLockSpins && num_callers_; n++) sched_yield();
         std::lock_guard lock(mutex_);
         if (stopped_) return;
@@ -191,9 +203,10 @@ void Core::run() {
         const double time = now();
         if (happened) active_at = time;
         const double quiet_s = time - active_at;
-        spin = quiet_s < spin_s_ && transfers_.in_flight();
+        const double spin_left_s = transfers_.in_flight() ? spin_s_ - quiet_s : expected_until - time;
+        spin = spin_left_s > 0;
         wait_s = ticked_at_ + kTickS - time;
-        if (spin) wait_s = std::min(wait_s, spin_s_ - quiet_s);
+        if (spin) wait_s = std::min(wait_s, spin_left_s);
         if (polling_) wait_s = spin ? 0 : std::min(wait_s, nap_after(quiet_s));
     }
 }

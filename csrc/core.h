@@ -37,6 +37,9 @@ public:
     explicit Core(CoreSettings settings);
     ~Core() override { stop(); }
 
+    // A `receive` is coming. If the progress thread may spin, it wakes and warms up while the caller makes its checks.
+    void expect_receive();
+
     // core_transfers.cpp: the caller's commands.
     TransferPtr send(std::string id, Tables tables, i64 num_tokens, Words excluded, Blob aux, bool streaming,
                      std::optional<After> after, bool logged);
@@ -151,6 +154,7 @@ private:
     std::map<i64, nixl::Agent> nixl_agents_;  // by handle
     Endpoint endpoint_;
 
+    std::atomic<bool> receive_expected_{false};
     std::mutex mutex_;
     std::atomic<int> num_callers_{0};  // that want the lock, which the progress thread would otherwise keep taking
     std::map<ConnectionId, Connection> connections_;

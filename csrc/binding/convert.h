@@ -168,7 +168,9 @@ struct Convert<Words> {
         const Object list = PyList_CheckExact(object) ? Object::borrow(object) : Object(PySequence_List(object));
         Words words(PyList_Size(list.get()));
         for (i64 n = 0; n < length(words); n++) {
-            words[n] = from_python<i64>(Object::borrow(PyList_GetItem(list.get(), n)).get());
+            PyObject* item = PyList_GetItem(list.get(), n);
+            const bool is_plain = item && PyLong_CheckExact(item);  // any other's `__index__` may change the list
+            words[n] = is_plain ? from_python<i64>(item) : from_python<i64>(Object::borrow(item).get());
         }
         return words;
     }

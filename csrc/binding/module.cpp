@@ -214,6 +214,7 @@ PyMethodDef core_methods[] = {
     method<&CoreHolder::give_slot>("give_slot"),
     method<&CoreHolder::slots_in_use>("slots_in_use"),
     method<&CoreHolder::stop>("stop"),
+    method<&Core::expect_receive>("expect_receive"),
     method<&Core::hold>("hold"),
     method<&Core::decline>("decline"),
     method<&Core::receivers_waiting>("receivers_waiting"),

@@ -102,6 +102,9 @@ public:
     virtual void poll() {}
     virtual bool needs_polling() const { return false; }
 
+    // A copy is likely to start soon. Alone of these calls, it comes without the lock, on the progress thread.
+    virtual void warm_up() {}
+
     // Ends its jobs as soon as it can, and fails later ones.
     virtual void close() = 0;
 

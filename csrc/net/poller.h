@@ -35,6 +35,8 @@ public:
         if (asleep_.exchange(false)) eventfd_write(wakeup_.get(), 1);
     }
 
+    bool is_asleep() const { return asleep_; }
+
     // Waits for `seconds` at most, spinning or asleep. Gives the number of `ready`, and whether anything happened.
     std::pair<int, bool> wait(epoll_event* ready, double seconds, bool spin) {
         const int count = spin ? spin_for(ready, seconds) : sleep_for(ready, seconds);

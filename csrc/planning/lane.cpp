@@ -120,7 +120,7 @@ void Lane::plan(const Words& src_slots, const Words& dst_slots, TokenRange range
     if (compiled(tile, selection).empty()) return;
     if (!group.rows) {
         if (wanted_slot(group, dst_slots, 0) < 0) return;
-        if (src_slots.empty() || src_slots[0] < 0) throw missing("has no slot for its state");
+        if (src_slots.empty() || src_slots[0] < 0) refuse("has no slot for its state");
         append({{src_slots[0]}, {0}, {dst_slots[0]}, {0}}, tile, selection, out);
         return;
     }
@@ -131,7 +131,7 @@ void Lane::plan(const Words& src_slots, const Words& dst_slots, TokenRange range
     const i64 evicted = std::min(last, spec_.src.oldest(range.num_tokens));
     for_each_tile(first, evicted, 1, [&](auto, auto dst) {
         if (wanted_slot(group, dst_slots, dst.first) < 0) return;
-        throw missing(text("holds a window of only ", spec_.src.window, " tokens"));
+        refuse("holds a window of only ", spec_.src.window, " tokens");
     });
     // Rows between `start` and the window, and rows past the prompt, may hold anything: round out to whole tiles.
     first = std::max(floor, first / tile * tile);
@@ -167,29 +167,31 @@ void Lane::for_each_tile(i64 begin, i64 end, i64 tile, Visit visit) const {
 Lane::Places Lane::places(const Words& src_slots, const Words& dst_slots, i64 begin, i64 end, i64 tile) const {
     Places found;
     if (begin >= end) return found;
-    const i64 most = ceil_div(end - begin, tile * std::max(spec_.src.ways, spec_.dst.ways));
-    for (Words* words : {&found.src_slots, &found.src_rows, &found.dst_slots, &found.dst_rows}) words->reserve(most);
+    const Group& sparse = spec_.src.ways > spec_.dst.ways ? spec_.src : spec_.dst;
+    const auto columns = {&found.src_slots, &found.src_rows, &found.dst_slots, &found.dst_rows};
+    for (Words* column : columns) column->resize(ceil_div(sparse.held(end) - sparse.held(begin), tile));
+    i64 count = 0;
     for_each_tile(begin, end, tile, [&](auto src, auto dst) {
         const i64 dst_slot = wanted_slot(spec_.dst, dst_slots, dst.first);
         if (dst_slot < 0) return;
-        if (src.first >= length(src_slots)) throw missing(text("has no block ", src.first));
-        if (src_slots[src.first] < 0) throw missing(text("has no slot for block ", src.first));
-        found.src_slots.push_back(src_slots[src.first]);
-        found.src_rows.push_back(src.second);
-        found.dst_slots.push_back(dst_slot);
-        found.dst_rows.push_back(dst.second);
+        if (src.first >= length(src_slots)) refuse("has no block ", src.first);
+        if (src_slots[src.first] < 0) refuse("has no slot for block ", src.first);
+        found.src_slots[count] = src_slots[src.first];
+        found.src_rows[count] = src.second;
+        found.dst_slots[count] = dst_slot;
+        found.dst_rows[count] = dst.second;
+        count++;
     });
+    for (Words* column : columns) column->resize(count);
     return found;
 }
 
 void Lane::append(const Places& places, i64 tile, const Selection& selection, std::vector<Part>& out) {
     if (places.dst_slots.empty()) return;
     for (const Nests& nests : compiled(tile, selection)) {
-        const Words src_offsets = locate(nests.src, places.src_slots, places.src_rows);
-        const Words dst_offsets = locate(nests.dst, places.dst_slots, places.dst_rows);
         for (Part part : nests.parts) {
-            part.src_offsets = src_offsets;
-            part.dst_offsets = dst_offsets;
+            part.src_offsets = locate(nests.src, places.src_slots, places.src_rows);
+            part.dst_offsets = locate(nests.dst, places.dst_slots, places.dst_rows);
             if (tile < spec_.tile) fold_edge(part, nests.src, nests.dst);
             if (spec_.merges_rows && part.loops.empty()) {
                 append_merged_rows(std::move(part), out);
@@ -200,9 +202,10 @@ void Lane::append(const Places& places, i64 tile, const Selection& selection, st
     }
 }
 
-Fault Lane::missing(const std::string& why) const {
-    return fault("MissingDataError", "the sender lacks wanted data: group '", spec_.src.name, "' of rank ",
-                 spec_.src_rank, " ", why);
+template <typename... Pieces>
+void Lane::refuse(const Pieces&... why) const {
+    throw fault("MissingDataError", "the sender lacks wanted data: group '", spec_.src.name, "' of rank ",
+                spec_.src_rank, " ", why...);
 }
 
 }  // namespace kvferry

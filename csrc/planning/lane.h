@@ -50,7 +50,8 @@ private:
     void append(const Places& places, i64 tile, const Selection& selection, std::vector<Part>& out);
     template <typename Visit>
     void for_each_tile(i64 begin, i64 end, i64 tile, Visit visit) const;
-    Fault missing(const std::string& why) const;
+    template <typename... Pieces>
+    [[noreturn, gnu::noinline]] void refuse(const Pieces&... why) const;
 
     LaneSpec spec_;
     std::map<Selection, Template> of_tiles_, of_entries_;

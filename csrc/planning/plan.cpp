@@ -41,21 +41,23 @@ bool are_addresses(const Words& words) {
     return std::all_of(words.begin(), words.end(), [](i64 word) { return 0 <= word && word < kMaxAddress; });
 }
 
+Fault malformed_plan() { return fault("ProtocolError", "the receiver sent a malformed plan"); }
+
 // The bytes that a peer's part spans from one base and offset. Throws Fault if its numbers make no sense.
 i64 checked_extent(const Part& part) {
-    const Fault malformed = fault("ProtocolError", "the receiver sent a malformed plan");
-    if (part.run < 1 || part.src_bases.empty() || part.src_offsets.empty()) throw malformed;
+    if (part.run < 1 || part.src_bases.empty() || part.src_offsets.empty()) throw malformed_plan();
     if (length(part.loops) > kMaxLoops || !are_addresses(part.src_bases) || !are_addresses(part.src_offsets)) {
-        throw malformed;
+        throw malformed_plan();
     }
     __int128 extent = part.run;
     __int128 nbytes = extent * length(part.src_bases) * length(part.src_offsets);
     for (const Loop& loop : part.loops) {
-        if (loop.count < 1 || loop.src_stride < 0 || nbytes > kMaxPlanBytes || extent > kMaxAddress) throw malformed;
+        if (loop.count < 1 || loop.src_stride < 0 || nbytes > kMaxPlanBytes || extent > kMaxAddress)
+            throw malformed_plan();
         nbytes *= loop.count;
         extent += static_cast<__int128>(loop.count - 1) * loop.src_stride;
     }
-    if (nbytes > kMaxPlanBytes || extent > kMaxAddress) throw malformed;
+    if (nbytes > kMaxPlanBytes || extent > kMaxAddress) throw malformed_plan();
     return static_cast<i64>(extent);
 }
 

@@ -5,6 +5,8 @@ namespace {
 
 constexpr double kInletPatienceS = 0.5;  // longer than TCP takes to repeat a lost packet
 
+Fault unasked() { return fault("ProtocolError", "the sender packed more than it was asked for"); }
+
 ChunkLabel label_of(const Packed& message) { return {message.read, message.tag, message.nbytes}; }
 
 }  // namespace
@@ -24,8 +26,7 @@ void Unpacker::packed(const Packed& message) {
     if (message.tag < next_tag_) return;
     if (message.tag != next_tag_) throw fault("ProtocolError", "the sender's chunk ", next_tag_, " went missing");
     const bool fits = 0 < message.nbytes && message.nbytes <= settings_.chunk_bytes;
-    const Fault unasked = fault("ProtocolError", "the sender packed more than it was asked for");
-    if (!fits || num_borrowed_ >= settings_.max_chunks) throw unasked;
+    if (!fits || num_borrowed_ >= settings_.max_chunks) throw unasked();
     if (Read* read = lookup(reads_, message.read)) {
         const i64* owed = lookup(read->owed, message.begin);
         if (owed && *owed == message.nbytes) {
@@ -33,7 +34,7 @@ void Unpacker::packed(const Packed& message) {
         } else if (message.begin == read->announced && message.nbytes <= read->plan->nbytes - read->announced) {
             read->announced += message.nbytes;
         } else {
-            throw unasked;
+            throw unasked();
         }
     }
     announced_.push_back(std::make_shared<Chunk>(Chunk{message, locate(message)}));

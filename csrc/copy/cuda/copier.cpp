@@ -6,7 +6,7 @@ namespace {
 constexpr i64 kSmallCopyBytes = 64 * MiB;
 constexpr i64 kRunningBytes = 4096 * MiB;  // a launch cannot be taken back, so this bounds what a cancel waits for
 constexpr i64 kBytesPerBlock = 16 * KiB;   // a small copy takes no more SMs than it can keep busy
-constexpr i64 kTableBytes = kMaxPlanWords * sizeof(i64);
+constexpr i64 kCounterBytes = 128;
 constexpr unsigned kThreadsPerBlock = 512;
 constexpr unsigned kNonBlocking = 1;
 
@@ -53,15 +53,18 @@ Copier::Copier(Completions& completions, Kernel kernel) : completions_(completio
 
 void Copier::allocate() {
     const Scope scope(kernel_.ordinal);
-    const i64 nbytes = length(queues_) * kMaxLaunches * kTableBytes;
-    call(driver().alloc_host, &host_, kPinnedBytes + nbytes);
-    call(driver().alloc, &gpu_, nbytes);
+    call(driver().alloc_host, &host_, kPinnedBytes + kAllTablesBytes);
+    call(driver().alloc, &gpu_, kAllTablesBytes + 3 * kCounterBytes);  // the first are for `warm_up`'s upload
     int lowest = 0;
     int highest = 0;
     call(driver().priority_range, &lowest, &highest);
     i64 offset = 0;
+    i64 counters = gpu_ + kAllTablesBytes;
     for (Queue& queue : queues_) {
         call(driver().stream_create, &queue.stream, kNonBlocking, highest);
+        counters += kCounterBytes;
+        queue.counters = counters;
+        call(driver().fill, queue.counters, 0, kCounterBytes, queue.stream);
         for (Table& table : queue.tables) {
             table.host = reinterpret_cast<i64*>(pinned_buffer() + kPinnedBytes + offset);
             table.gpu = gpu_ + offset;
@@ -87,6 +90,18 @@ void Copier::poll() {
     for (Queue& queue : queues_) {
         retire(queue);
         feed(queue);
+    }
+}
+
+// After a pause, the driver's first launch takes several times as long as the next. This one copies nothing.
+void Copier::warm_up() {
+    try {
+        const Scope scope(kernel_.ordinal);
+        call(driver().upload, gpu_ + kAllTablesBytes, host_, sizeof(i64), queues_[0].stream);
+        launch_kernel(queues_[0], 0, {});
+        Event(kernel_.ordinal, queues_[0].stream).passed();
+    } catch (...) {
+        return;  // a real copy will report it
     }
 }
 
@@ -127,17 +142,14 @@ void Copier::feed(Queue& queue) {
 }
 
 void Copier::launch(Queue& queue, const JobPtr& job) {
-    Copy& copy = job->copy;
+    const Copy& copy = job->copy;
     if (!copy.plan || copy.plan->num_words > kMaxPlanWords) {
         throw fault("BackendError", "a GPU copy needs a plan, of at most ", kMaxPlanWords / 2, " pairs of addresses");
     }
     const Scope scope(kernel_.ordinal);
     try {
         Table& table = uploaded(queue, copy.plan);
-        void* arguments[] = {&table.gpu, &copy.begin, &copy.end, &copy.src, &copy.dst};
-        const auto blocks = static_cast<unsigned>(std::min(kernel_.max_blocks, copy.nbytes() / kBytesPerBlock + 1));
-        call(driver().launch, reinterpret_cast<Handle>(kernel_.function), blocks, 1u, 1u, kThreadsPerBlock, 1u, 1u, 0u,
-             queue.stream, +arguments, nullptr);
+        launch_kernel(queue, table.gpu, {nullptr, copy.begin, copy.end, copy.src, copy.dst});
         queue.running.push_back({job, &table, Event(kernel_.ordinal, queue.stream)});
         table.num_launches++;
     } catch (...) {
@@ -146,6 +158,14 @@ void Copier::launch(Queue& queue, const JobPtr& job) {
     }
     queue.running_bytes += copy.nbytes();
     job->num_workers = 1;
+}
+
+void Copier::launch_kernel(const Queue& queue, i64 table, Copy copy) const {
+    i64 counters = queue.counters;
+    void* arguments[] = {&table, &copy.begin, &copy.end, &copy.src, &copy.dst, &counters};
+    const auto blocks = static_cast<unsigned>(std::min(kernel_.max_blocks, copy.nbytes() / kBytesPerBlock + 1));
+    call(driver().launch, reinterpret_cast<Handle>(kernel_.function), blocks, 1u, 1u, kThreadsPerBlock, 1u, 1u, 0u,
+         queue.stream, +arguments, nullptr);
 }
 
 void Copier::retire(Queue& queue) {

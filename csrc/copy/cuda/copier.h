@@ -27,6 +27,7 @@ public:
     bool cancel(const JobPtr& job) override;
     void poll() override;
     bool needs_polling() const override { return !queues_[0].running.empty() || !queues_[1].running.empty(); }
+    void warm_up() override;
     void close() override;
 
     // kPinnedBytes of host memory that the kernel can write, until `close`.
@@ -35,6 +36,8 @@ public:
 
 private:
     static constexpr int kMaxLaunches = 8;
+    static constexpr i64 kTableBytes = kMaxPlanWords * sizeof(i64);
+    static constexpr i64 kAllTablesBytes = 2 * kMaxLaunches * kTableBytes;
 
     // Where a plan lies on the host and on the GPU. It stays there for the plan's other chunks.
     struct Table {
@@ -52,6 +55,7 @@ private:
 
     struct Queue {
         Handle stream = nullptr;
+        i64 counters = 0;  // the kernel's, on the GPU
         std::array<Table, kMaxLaunches> tables;
         std::deque<JobPtr> waiting;
         std::deque<Launch> running;
@@ -62,6 +66,7 @@ private:
     void feed(Queue& queue);
     void launch(Queue& queue, const JobPtr& job);
     void retire(Queue& queue);
+    void launch_kernel(const Queue& queue, i64 table, Copy copy) const;
     static Table& uploaded(Queue& queue, const PlanPtr& plan);
 
     Completions& completions_;

@@ -32,6 +32,7 @@ struct Driver : Library {
     Function<i64> free{*this, "cuMemFree_v2"};
     Function<void**, size_t> alloc_host{*this, "cuMemAllocHost_v2"};
     Function<void*> free_host{*this, "cuMemFreeHost"};
+    Function<i64, unsigned char, size_t, Handle> fill{*this, "cuMemsetD8Async"};
     Function<i64, const void*, size_t, Handle> upload{*this, "cuMemcpyHtoDAsync_v2"};
     Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**>
         launch{*this, "cuLaunchKernel"};

@@ -21,6 +21,7 @@ class Fences:
 
     def __init__(self, table: PageTable, reactor: Reactor, queue: events.Events) -> None:
         self._device, self._has_memory, self._reactor = table.device, bool(table.layout.groups), reactor
+        self._current_stream: Callable[[int], int] = self._find_current_stream
         self._numbers = itertools.count(1)
         self._announced: dict[int, tuple[_native.Handle, Callable[[], bool]]] = {}  # until the core asks for them
         queue.subscribe(events.WatchFence, self._watch)
@@ -29,7 +30,7 @@ class Fences:
         """`stream` is a CUDA stream, or an event: anything else with `query()`. None means that nothing is queued."""
         device = self._device
         if stream is None:
-            return None if device is None else ((device, _current_stream(device)), 0)
+            return None if device is None else ((device, self._current_stream(device)), 0)
         if not self._has_memory:
             return None
         if hasattr(stream, "cuda_stream") and hasattr(stream, "device_index"):  # torch's
@@ -64,14 +65,15 @@ class Fences:
 
         self._reactor.watch(lambda: bool(transfer._state()) or query(), passed)
 
-
-def _current_stream(device: int) -> int:
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # the same, without making an object
-        return int(quick(device) if quick else torch.cuda.current_stream(device).cuda_stream)
-    cupy = sys.modules.get("cupy")
-    return int(cupy.cuda.get_current_stream(device).ptr) if cupy else 0
+    def _find_current_stream(self, device: int) -> int:
+        """Once torch uses CUDA it always will, so its own function then takes this one's place."""
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):  # the same, without making an object
+                self._current_stream = quick
+            return int(torch.cuda.current_stream(device).cuda_stream)
+        cupy = sys.modules.get("cupy")
+        return int(cupy.cuda.get_current_stream(device).ptr) if cupy else 0
 
 
 def _handle(stream: Any) -> int:

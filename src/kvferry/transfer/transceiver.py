@@ -130,6 +130,7 @@ class Transceiver:
         `source` is the address of any rank of the sending instance. `exclude` lists (group, role) views to leave alone.
         Nothing is written before the work queued on `stream` has finished.
         """
+        self._core.expect_receive()
         shared = self._shared
         name = _valid(id), parse(source).instance, source
         if self._unwritable:

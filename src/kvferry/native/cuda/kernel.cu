@@ -6,17 +6,26 @@
 //
 // A segment is up to 32 words that lie side by side on both sides. Each lane of a warp works out the addresses of one
 // segment, and then the whole warp copies those 32 segments. So the divisions are paid once a segment, not once a word.
+//
+// SMs differ in how quickly they reach memory, so warps draw their turns from a counter: the quicker ones take more.
 typedef long long i64;
 typedef unsigned long long u64;
 
 #define THREADS 512
 #define UNROLL 8  // loads that a thread keeps in flight
+#define TURN_BYTES 8192  // the least that a warp copies for one draw
 #define MAX_LOOPS 6
 #define ALL_LANES 0xffffffffu
 
 // A count, with what turns division of a 32-bit number by it into a multiplication.
 struct Divisor {
     u64 count, magic;
+};
+
+// Zero between launches. Launches that may run at once each need their own.
+struct Counters {
+    u64 turns;
+    unsigned finished_blocks;
 };
 
 struct Part {
@@ -78,11 +87,25 @@ __device__ __forceinline__ void copy_words(i64 src, i64 dst, int shift, int word
     else copy_segments<Word, 2, false>(src, dst, shift, words);
 }
 
+// Copies segments [first, end) of a part.
+__device__ __forceinline__ void copy_turn(const Part &p, u64 first, u64 end, int width) {
+    for (u64 segment = first; segment < end; segment += 32) {
+        i64 from, to;
+        locate(p, min(segment + threadIdx.x % 32, end - 1), from, to);
+        const int words = (int)min(end - segment, 32ull) << p.shift;
+        if (width == 16) copy_words<uint4>(from, to, p.shift, words);
+        else if (width == 8) copy_words<u64>(from, to, p.shift, words);
+        else if (width == 4) copy_words<unsigned>(from, to, p.shift, words);
+        else if (width == 2) copy_words<unsigned short>(from, to, p.shift, words);
+        else copy_words<unsigned char>(from, to, p.shift, words);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    kvferry_copy(const i64 *table, i64 begin, i64 end, const char *src, char *dst) {
+    kvferry_copy(const i64 *table, i64 begin, i64 end, const char *src, char *dst, Counters *counters) {
     __shared__ Part p;
     const unsigned warps = gridDim.x * (THREADS / 32);
-    unsigned warp = threadIdx.x / 32 * gridDim.x + blockIdx.x;
+    u64 turn = threadIdx.x / 32 * gridDim.x + blockIdx.x, first_turn = 0;  // counted over all parts
     for (i64 first = 0; begin < end;) {
         const i64 pairs = table[0], bases = table[1], run = table[2], depth = table[3];
         const i64 *loops = table + 6, *arrays = loops + 3 * depth;
@@ -107,23 +130,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                 p.segment_bytes = segment_bytes, p.shift = __ffs(segment_bytes) - __ffs(width);
             }
             __syncthreads();
-            for (u64 segment = 32ull * warp; segment < p.count; segment += 32ull * warps) {
-                i64 from, to;
-                locate(p, min(segment + threadIdx.x % 32, p.count - 1), from, to);
-                const int words = (int)min(p.count - segment, 32ull) << p.shift;
-                if (width == 16) copy_words<uint4>(from, to, p.shift, words);
-                else if (width == 8) copy_words<u64>(from, to, p.shift, words);
-                else if (width == 4) copy_words<unsigned>(from, to, p.shift, words);
-                else if (width == 2) copy_words<unsigned short>(from, to, p.shift, words);
-                else copy_words<unsigned char>(from, to, p.shift, words);
+            const int shift = __ffs(max(TURN_BYTES, 32 * segment_bytes)) - __ffs(segment_bytes);  // segments a turn
+            const u64 end_turn = first_turn + ((p.count - 1) >> shift) + 1;
+            while (turn < end_turn) {
+                const u64 drawn = threadIdx.x % 32 ? 0 : atomicAdd(&counters->turns, 1ull);  // it arrives meanwhile
+                const u64 segment = (turn - first_turn) << shift;
+                copy_turn(p, segment, min(segment + (1ull << shift), p.count), width);
+                turn = warps + __shfl_sync(ALL_LANES, drawn, 0);
             }
-            // The next part begins with the warps that this one left idle, so that many small parts spread out.
-            warp = (warp + warps - (unsigned)((p.count + 31) / 32) % warps) % warps;
+            first_turn = end_turn;
             begin += size;
             if (src) src += size;
             if (dst) dst += size;
         }
         first += nbytes;
         table = arrays + 2 * (bases + pairs);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        if (atomicInc(&counters->finished_blocks, gridDim.x - 1) == gridDim.x - 1) counters->turns = 0;
     }
 }
