@@ -62,7 +62,8 @@ i64 Core::start_copy(i64 mover_number, std::vector<Part> parts, i64 begin, i64 e
     if (stopped_) throw link_closed();
     const i64 number = next_copy_++;
     const MoverPtr mover = endpoint_.mover(mover_number);
-    const JobPtr job = make_job({plan, begin, end, src, dst}, {}, [this, number](const MaybeFault& failure) {
+    const ChunkLabel label{0, 0, end - begin};
+    const JobPtr job = make_job({plan, begin, end, src, dst}, label, [this, number](const MaybeFault& failure) {
         copies_.erase(number);
         emit(event::CopyEnded{number, failure});
     });
