@@ -7,24 +7,31 @@ import threading
 import numpy as np
 import pytest
 
-from kvferry.copy.copier import Copy
-from kvferry.copy.host import HostCopier
+import kvferry as kf
+from kvferry.backends.copier import Copy
 from kvferry.planning.plan import Nest, Part, TransferPlan
-from kvferry.reactor import Reactor
+
+
+def open_transceiver(device="cpu"):
+    """Its pool only says which kind of copier it has."""
+    pool = np.zeros((1, 1, 16), np.uint8)
+    if device == "cuda":
+        import torch
+
+        pool = torch.from_numpy(pool).cuda()
+    table = kf.PageTable([kf.LayerGroup("full", [kf.Buffer(pool, "block token dim", 0, "key")])])
+    return kf.Transceiver(table, model="m", config=kf.TransceiverConfig(copy_threads=3))
+
+
+def copier_of(ferry):
+    return ferry._runtime.sending._backends.context.copier
 
 
 class Bench:
     """A copier, and memory of its kind."""
 
-    def __init__(self, device):
-        self.reactor, self.on_gpu = Reactor(), device == "cuda"
-        self.reactor.start(lambda now: None)
-        if self.on_gpu:
-            from kvferry.native.cuda.copier import CudaCopier
-
-            self.copier = CudaCopier(self.reactor, 0, None)
-        else:
-            self.copier = HostCopier(self.reactor, 3)
+    def __init__(self, copier):
+        self.copier, self.reactor, self.on_gpu = copier, copier.reactor, copier.device is not None
 
     def put(self, array):
         if not self.on_gpu:
@@ -50,11 +57,8 @@ class Bench:
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def bench(request):
-    bench = Bench(request.param)
-    yield bench
-    bench.reactor.stop()
-    bench.copier.close()
-    bench.reactor.close()
+    with open_transceiver(request.param) as ferry:
+        yield Bench(copier_of(ferry))
 
 
 def random_parts(rng, large):

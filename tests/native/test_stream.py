@@ -1,7 +1,9 @@
 """Plans through a socket: short runs are packed, long ones move in place, and small jobs need no thread."""
 
+import ctypes
 import fcntl
 import itertools
+import mmap
 import os
 import queue
 import random
@@ -12,29 +14,31 @@ import struct
 import numpy as np
 import pytest
 
-from kvferry.copy.copier import Copy
-from kvferry.copy.crew import Crew, Task
+import kvferry as kf
+from kvferry.backends.copier import Copy
 from kvferry.planning.plan import Nest, Part, TransferPlan
-from kvferry.reactor import Reactor
-from tests.copy.test_loops import planned, random_parts
+from tests.native.test_copy_loops import copier_of, open_transceiver, planned, random_parts
 
 MIB = 1 << 20
+PROT_NONE = 0
 
 
 class Wire:
-    def __init__(self):
+    """`sender` and `receiver` are the core's numbers for the two ends of one connection."""
+
+    def __init__(self, copier):
         with socket.create_server(("127.0.0.1", 0)) as server:
             self.near = socket.create_connection(server.getsockname())
             self.far = server.accept()[0]
         self.near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        self.reactor, self._results = Reactor(), queue.Queue()
-        self.sender = Crew(self.reactor, Task.SEND, socket=self.near.fileno())
-        self.receiver = Crew(self.reactor, Task.RECEIVE, socket=self.far.fileno())
-        self.reactor.start(lambda now: None)
+        self.copier, self.reactor, self._results = copier, copier.reactor, queue.Queue()
+        self.sender, self.receiver = copier.core.add_stream(True), copier.core.add_stream(False)
+        copier.core.attach_stream(self.sender, self.near.fileno())
+        copier.core.attach_stream(self.receiver, self.far.fileno())
 
-    def start(self, crew, plan, begin=0, end=None):
+    def start(self, stream, plan, begin=0, end=None, **dense):
         with self.reactor:
-            return crew.start(Copy(plan, begin, end or plan.nbytes), self._results.put)
+            return self.copier.start(Copy(plan, begin, end or plan.nbytes, **dense), self._results.put, stream)
 
     def results(self, count):
         return [self._results.get(timeout=30) for _ in range(count)]
@@ -42,11 +46,16 @@ class Wire:
 
 @pytest.fixture
 def wire():
-    wire = Wire()
-    yield wire
-    wire.reactor.stop()
-    for resource_ in (wire.sender, wire.receiver, wire.reactor, wire.near, wire.far):
-        resource_.close()
+    with open_transceiver() as ferry:
+        wire = Wire(copier_of(ferry))
+        yield wire
+    wire.near.close()
+    wire.far.close()
+
+
+def label(nbytes):
+    """What precedes the bytes of a copy that belongs to no read."""
+    return struct.pack("<3q", 0, 0, nbytes)
 
 
 def whole(nbytes, run):
@@ -64,9 +73,10 @@ def test_any_plan_cut_anywhere(wire, large):
         parts, size = random_parts(rng, large)
         source, target = np.random.default_rng(seed).integers(0, 256, 1 << 18, np.uint8), np.zeros(size, np.uint8)
         plan, _, expected = planned(parts, size, source, source.ctypes.data, target.ctypes.data)
-        for crew in rng.sample([wire.sender, wire.receiver], 2):
-            for begin, end in itertools.pairwise([0, *sorted(rng.sample(range(1, plan.nbytes), 2)), plan.nbytes]):
-                wire.start(crew, plan, begin, end)
+        cuts = [0, *sorted(rng.sample(range(1, plan.nbytes), 2)), plan.nbytes]
+        for stream in rng.sample([wire.sender, wire.receiver], 2):
+            for begin, end in itertools.pairwise(cuts):
+                wire.start(stream, plan, begin, end)
         assert wire.results(6) == [None] * 6
         assert np.array_equal(target, expected), seed
 
@@ -74,9 +84,9 @@ def test_any_plan_cut_anywhere(wire, large):
 def test_small_jobs_go_on_where_a_full_socket_stopped_them(wire):
     plan, source, target = whole(48 * MIB, 256)
     spans = list(itertools.pairwise([*range(0, plan.nbytes, 60_001), plan.nbytes]))
-    for crew in (wire.sender, wire.receiver):
+    for stream in (wire.sender, wire.receiver):
         for span in spans:
-            wire.start(crew, plan, *span)
+            wire.start(stream, plan, *span)
     assert set(wire.results(2 * len(spans))) == {None}
     assert np.array_equal(target, source)
 
@@ -84,17 +94,16 @@ def test_small_jobs_go_on_where_a_full_socket_stopped_them(wire):
 @pytest.mark.parametrize("run", [256, 8192])
 @pytest.mark.parametrize("nbytes", [32 << 10, 8 * MIB])
 def test_a_receive_cancelled_halfway_writes_no_more_and_keeps_the_stream_in_step(wire, run, nbytes):
-    (plan, _source, target), (following, sent, got) = whole(nbytes, run), whole(MIB, run)
-    wire.start(wire.sender, plan, 0, 1001)
-    assert wire.results(1) == [None]
+    (plan, source, target), (following, sent, got) = whole(nbytes, run), whole(MIB, run)
+    wire.near.sendall(label(nbytes) + source[:1001].tobytes())
     cancel = wire.start(wire.receiver, plan)
     with wire.reactor:
         assert cancel()
     target[:] = 0
-    wire.start(wire.sender, plan, 1001)
+    wire.near.sendall(source[1001:])
     wire.start(wire.sender, following)
     wire.start(wire.receiver, following)
-    assert wire.results(3) == [None] * 3
+    assert wire.results(2) == [None] * 2
     assert not target.any() and np.array_equal(got, sent)
 
 
@@ -106,8 +115,9 @@ def test_a_send_that_nobody_reads_can_be_cancelled_and_its_memory_freed(wire, ru
     with wire.reactor:
         assert cancel()
     del source
+    with wire.reactor:
+        assert wire.start(wire.receiver, plan)()  # a cancelled receive drains its bytes
     wire.start(wire.sender, following)
-    wire.receiver.drain(plan.nbytes)
     wire.start(wire.receiver, following)
     assert wire.results(2) == [None] * 2
     assert np.array_equal(got, sent)
@@ -120,22 +130,35 @@ def test_a_closed_socket_is_an_error_on_both_sides(wire, run, nbytes):
     wire.near.shutdown(socket.SHUT_WR)
     wire.start(wire.sender, plan)
     wire.start(wire.receiver, plan)
-    assert all(isinstance(error, ConnectionError) for error in wire.results(2))
+    assert all(isinstance(error, kf.PeerLostError) for error in wire.results(2))
 
 
 @pytest.mark.parametrize("run", [256, 8192])
-def test_no_byte_follows_a_send_that_failed_on_a_living_socket(wire, run):
-    (plan, source, _target), (following, *_memory) = whole(64 * MIB, run), whole(32 << 10, run)
-    wire.near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 20_000))
-    wire.start(wire.sender, plan)
-    assert isinstance(wire.results(1)[0], BlockingIOError)
+@pytest.mark.parametrize("nbytes", [32 << 10, 8 * MIB])
+def test_a_chunk_with_another_label_is_refused_and_never_lands(wire, run, nbytes):
+    (longer, *_memory), (plan, _source, target) = whole(2 * nbytes, run), whole(nbytes, run)
+    wire.start(wire.receiver, plan)
+    with wire.reactor:
+        wire.copier.start(Copy(longer, 0, longer.nbytes), lambda _: None, wire.sender)
+    assert isinstance(wire.results(1)[0], kf.ProtocolError)
+    assert not target.any()
+    wire.copier.core.close_mover(wire.sender)
+
+
+def test_no_byte_follows_a_send_that_failed_on_a_living_socket(wire):
+    """The kernel refuses the second half of the slot."""
+    (plan, *_memory), (following, *_more_memory) = whole(2 * MIB, 256), whole(32 << 10, 256)
+    slot = np.frombuffer(mmap.mmap(-1, 2 * MIB), np.uint8)
+    slot[:MIB] = np.random.default_rng(0).integers(1, 256, MIB, np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(slot.ctypes.data + MIB), ctypes.c_size_t(MIB), PROT_NONE) == 0
+    wire.start(wire.sender, plan, src=slot.ctypes.data)
+    wire.start(wire.sender, following)
     wire.far.settimeout(10)
     with wire.far.makefile("rb") as stream:
-        arrived = stream.read(MIB)
-        wire.start(wire.sender, following)
-        arrived += stream.read()
-    assert isinstance(wire.results(1)[0], OSError)
-    assert arrived == source[: len(arrived)].tobytes()
+        arrived = stream.read()
+    wire.start(wire.sender, following)
+    assert all(isinstance(error, kf.BackendError) for error in wire.results(3))
+    assert arrived == label(2 * MIB) + slot[:MIB].tobytes()
 
 
 @pytest.mark.parametrize("refused", ["pipe", "splice"])
