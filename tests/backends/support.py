@@ -4,6 +4,7 @@ from importlib.util import find_spec
 import pytest
 
 from kvferry.backends.nixl.agent import PACKAGES
+from tests.transfer.frames import Offer, Packed
 from tests.transfer.rig import done, pending, until
 
 needs_nixl = pytest.mark.skipif(not any(map(find_spec, PACKAGES)), reason="NIXL is not installed")
@@ -21,19 +22,12 @@ def hide(monkeypatch, *modules):
         monkeypatch.setitem(sys.modules, module, None)
 
 
-def stall(sender, receiver, request, monkeypatch):
+def stall(sender, receiver, request, tap):
     """Freezes the sender just before the receiver reads its first chunk."""
     sender.call("send", "warm")
     done(receiver.receive("warm", sender))
-    kind = type(receiver_link(receiver).inlet)
-    read, frozen = kind.read, []
-
-    def freeze_and_read(*arguments):
-        if not frozen:
-            frozen.append(sender.freeze())
-        return read(*arguments)
-
-    monkeypatch.setattr(kind, "read", freeze_and_read)
+    last_word, frozen = Packed if receiver_link(receiver).inlet.staged else Offer, []
+    tap.before_arrival(last_word, lambda: frozen.append(sender.freeze()))
     sender.call("send", request)
     got = receiver.receive(request, sender)
     until(lambda: frozen)
@@ -42,6 +36,6 @@ def stall(sender, receiver, request, monkeypatch):
 
 
 def receiver_link(receiver):
-    (source,) = receiver.ferry._receiving.sources.values()
-    (peer,) = source.peers.values()
-    return peer.link
+    (instance,) = receiver.ferry._runtime.receiving.instances.values()
+    (sender,) = instance.senders.values()
+    return sender.link

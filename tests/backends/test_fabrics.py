@@ -119,11 +119,9 @@ def test_a_process_that_never_closes_exits_0_and_prints_nothing(backend):
 @pytest.mark.slow
 @fabrics
 @pytest.mark.parametrize("fate", ["thaws", "dies", "outlasts the receiver"])
-def test_a_read_from_a_frozen_sender_is_cancelled_at_once_and_never_lands(
-    backend, fate, over_tcp, process, rank, monkeypatch
-):
+def test_a_read_from_a_frozen_sender_is_cancelled_at_once_and_never_lands(backend, fate, over_tcp, process, rank, tap):
     sender, receiver = process(backend=backend, **LARGE), rank(backend, **LARGE)
-    got = stall(sender, receiver, "r", monkeypatch)
+    got = stall(sender, receiver, "r", tap)
     ring = receiver_link(receiver).inlet.ring
     assert ring.slots_in_use or backend == "nixl"  # over TCP, NIXL sends a chunk before it announces it
     got.cancel()
@@ -141,9 +139,9 @@ def test_a_read_from_a_frozen_sender_is_cancelled_at_once_and_never_lands(
 
 @pytest.mark.slow
 @fabrics
-def test_a_sender_that_was_given_up_is_read_again_once_it_thaws(backend, over_tcp, process, rank, monkeypatch):
+def test_a_sender_that_was_given_up_is_read_again_once_it_thaws(backend, over_tcp, process, rank, tap):
     sender, receiver = process(backend=backend, **LARGE), rank(backend, heartbeat_s=3, **LARGE)
-    failed(stall(sender, receiver, "r", monkeypatch), kf.PeerLostError, "frozen")
+    failed(stall(sender, receiver, "r", tap), kf.PeerLostError, "frozen")
     sender.thaw()
     sender.call("send", "again")
     done(receiver.receive("again", sender))
@@ -156,13 +154,13 @@ def test_a_sender_outlives_receivers_that_are_killed_while_bytes_flow(backend, o
     size = {"slots": 8, "dim": 1 << 15, "staging_mb": 8}
     sender, receivers = process(backend=backend, **size), [process(backend=backend, **size) for _ in range(3)]
     for number, receiver in enumerate(receivers):
-        first, *others = (f"r{number}-{n}" for n in range(20))
-        sender.call("send", first, (0,), fill=False)
-        for request in others:
-            receiver.call("receive", request, sender.address)
-        for request in others:
+        requests = [f"r{number}-{n}" for n in range(60)]
+        for request in requests:
             sender.call("send", request, fill=False)
-        receiver.call("receive", first, sender.address, (0,))
-        assert receiver.call("outcome", first) == ("DONE", None)
+        sender.freeze()  # so that all start together, oldest first
+        for request in requests:
+            receiver.call("receive", request, sender.address)
+        sender.thaw()
+        assert receiver.call("outcome", requests[0]) == ("DONE", None)
         receiver.kill()
-        assert sender.call("outcome", others[-1]) == ("FAILED", "PeerLostError")
+        assert sender.call("outcome", requests[-1]) == ("FAILED", "PeerLostError")

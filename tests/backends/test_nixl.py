@@ -3,29 +3,31 @@
 import ctypes
 import os
 import time
-from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 import kvferry as kf
+from kvferry.backends.copier import Copy
 from kvferry.backends.nixl import capi
 from kvferry.backends.nixl.agent import PACKAGES, Agent
-from kvferry.backends.nixl.read import batches
 from kvferry.planning import TransferPlan
 from tests import world
 from tests.backends.support import LARGE, hide, needs_nixl, receiver_link, stall
-from tests.transfer.rig import PATIENCE_S, failed, move, pending, until
+from tests.native.test_copy_loops import copier_of, open_transceiver
+from tests.transfer.rig import PATIENCE_S, done, failed, move, pending
 
 
-def test_batches_merge_neighbours_up_to_a_size_and_not_across_a_border():
-    plan = TransferPlan.from_fragments([0, 10, 20, 30, 40, 90], [100, 110, 120, 130, 140, 150], [10] * 6)
-    assert [rows.tolist() for rows in batches(plan, 40, np.array([120]))] == [
-        [[0, 100, 20], [20, 120, 20]],
-        [[40, 140, 10], [90, 150, 10]],
-    ]
-    scattered = TransferPlan.from_fragments(np.arange(1300) * 2, np.arange(1300), np.ones(1300))
-    assert [len(rows) for rows in batches(scattered, 1 << 20, np.array([]))] == [512, 512, 276]
+@needs_nixl
+@pytest.mark.parametrize("step", [1, 2], ids=["neighbours", "scattered"])
+def test_a_direct_read_of_several_batches(pair, step):
+    """A batch has at most 512 fragments, of which neighbours are joined."""
+    sender, receiver = pair("nixl", direct=True, slots=1300, dim=1)
+    slots = range(0, 650 * step, step)
+    done(sender.send("r", slots), got := receiver.receive("r", sender, slots))
+    assert got.stats.transport.endswith(", direct")
+    assert receiver.holds("r", slots) and receiver.clean_outside(slots)
 
 
 @needs_nixl
@@ -57,7 +59,7 @@ def test_unless_both_set_direct_no_pool_is_registered_and_the_log_says_why(direc
 def test_a_chunk_outside_the_senders_ring_is_not_read(pair):
     sender, receiver = pair("nixl")
     move(sender, receiver)
-    with pytest.raises(kf.ProtocolError, match="outside the memory that it exposes"):
+    with pytest.raises(kf.ProtocolError, match="outside the memory that it shares"):
         receiver_link(receiver).inlet.locate(sender.pool.ctypes.data, 1)
 
 
@@ -100,13 +102,19 @@ def test_an_agent_without_a_progress_thread_reads_and_reconnects(transports, mon
     source, destination = np.zeros((2, 1 << 20), np.uint8)
     sender.register([(source.ctypes.data, source.nbytes)], None)
     reader.register([(destination.ctypes.data, source.nbytes)], None)
-    pieces = np.array([[source.ctypes.data, destination.ctypes.data, source.nbytes]])
-    for number in range(1, 4):
-        source[:] = number
-        name = reader.connect(sender.metadata())
-        until(partial(reader.ended, reader.read(name, pieces, None, None)))
-        assert (destination == number).all() and "/" in reader.transport(name, False)
-        reader.disconnect(name)
+    copy, ended = Copy(TransferPlan(), 0, source.nbytes, source.ctypes.data, destination.ctypes.data), SimpleQueue()
+    with open_transceiver() as ferry:
+        copier = copier_of(ferry)
+        for number in range(1, 4):
+            source[:] = number
+            name = reader.connect(sender.metadata())
+            mover = copier.core.add_nixl_reader(reader.spec, (name, None, None, source.nbytes), [])
+            with copier.reactor:
+                copier.start(copy, ended.put, mover)
+            assert ended.get(timeout=PATIENCE_S) is None
+            assert (destination == number).all() and "/" in reader.transport(name, False)
+            copier.core.close_mover(mover)
+            reader.disconnect(name)
     reader.close()
     sender.close()
 
@@ -120,10 +128,10 @@ def test_direct_under_auto_needs_nixl_at_start_up(rank, monkeypatch):
 @pytest.mark.slow
 @needs_nixl
 @pytest.mark.parametrize("fate", ["thaws", "dies"])
-def test_a_cancelled_direct_read_stays_pending_until_it_has_ended(fate, process, rank, monkeypatch):
+def test_a_cancelled_direct_read_stays_pending_until_it_has_ended(fate, process, rank, tap, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     sender, receiver = process(backend="nixl", direct=True, **LARGE), rank("nixl", direct=True, **LARGE)
-    got = stall(sender, receiver, "r", monkeypatch)
+    got = stall(sender, receiver, "r", tap)
     got.cancel()
     pending(got)
     sender.kill() if fate == "dies" else sender.thaw()
@@ -135,10 +143,10 @@ def test_a_cancelled_direct_read_stays_pending_until_it_has_ended(fate, process,
 
 @pytest.mark.slow
 @needs_nixl
-def test_a_sender_killed_during_a_direct_read(process, rank, monkeypatch):
+def test_a_sender_killed_during_a_direct_read(process, rank, tap, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     sender, receiver = process(backend="nixl", direct=True, **LARGE), rank("nixl", direct=True, **LARGE)
-    got = stall(sender, receiver, "r", monkeypatch)
+    got = stall(sender, receiver, "r", tap)
     sender.kill()
     failed(got, kf.PeerLostError)
     move(rank("nixl", direct=True, **LARGE), receiver)

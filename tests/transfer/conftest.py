@@ -1,15 +1,32 @@
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 
 import pytest
 
 import kvferry as kf
+from kvferry.backends.nixl.agent import Agent
 from tests.transfer.process import Process
 from tests.transfer.rig import Rank, until
 from tests.transfer.tap import Tap
 
 _LIBRARIES = [pytest.param(name, marks=pytest.mark.slow) for name in ("nixl", "ucx")]
+
+
+@pytest.fixture(autouse=True)
+def nixl_before_ucxx(request):
+    """NIXL and UCXX each bring a copy of UCX, and every test that loads UCXX has "ucx" in its name.
+
+    If UCXX's copy is loaded first, a peer's death later crashes the process in `ucs_rcache_region_invalidate`.
+    """
+    if "ucx" in request.node.name:
+        _load_nixl()
+
+
+@cache
+def _load_nixl():
+    with suppress(kf.BackendError):
+        Agent("UCX", True, None).close()
 
 
 @pytest.fixture(params=["shm", "staged", "tcp", *_LIBRARIES])

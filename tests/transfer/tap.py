@@ -1,46 +1,108 @@
 """Holds back, drops, repeats or rewrites the control messages of every rank in this process."""
 
-from kvferry.transfer.channel import Channel
-from kvferry.transfer.messages import Beat, Bye, encode
+import socket
+import threading
+from contextlib import suppress
+from functools import partial
+
+from kvferry.transfer.control.connection import Connection
+from tests.transfer import frames
 from tests.transfer.rig import until
+from tests.transfer.wire import read_exactly
 
 
 class Tap:
     """Heartbeats always pass, so that each peer looks healthy. `sizes` lists the name and size of all the rest.
 
-    `rule(message, reactor)` says whether a message starts a dam, and `rewrite(message)` gives those sent in its place.
+    `rule(message, core)` says whether a message starts a dam, and `rewrite(message)` gives those sent in its place.
+    Both run on the tap's threads, one at a time, shortly after the core has written the message.
     """
 
     def __init__(self, monkeypatch):
-        self._tell, self._held, self.rule = Channel.tell, {}, lambda message, sender: False
+        self.rule = lambda message, core: False
         self.rewrite = lambda message: [message]
         self.sizes = []
-        monkeypatch.setattr(Channel, "tell", lambda channel, message: self._pass(channel, message))
+        self._held, self._muted, self._before = {}, set(), {}
+        self._lock = threading.Lock()
+        lend = Connection.lend
+        monkeypatch.setattr(Connection, "lend", lambda connection: lend(self._splice(connection)))
 
     def dam(self, name, of=None):
         """Each message with this name (from the Transceiver `of`) waits, with all that follow it on its connection."""
-        self.rule = lambda message, sender: type(message).__name__ == name and (not of or sender is of._reactor)
+        self.rule = lambda message, core: type(message).__name__ == name and (not of or core is of._core)
+
+    def mute(self, ferry):
+        """Nothing more comes from this Transceiver, not even a heartbeat."""
+        self._muted.add(ferry._core)
+
+    def before_arrival(self, kind, callback):
+        """Calls back once, just before a rank in this process gets the next frame of this kind."""
+        self._before[bytes([frames.KINDS.index(kind)])] = callback
 
     def caught(self, count=1):
         until(lambda: len(self._held) >= count)
 
     def release(self):
-        self.rule = lambda message, sender: False
-        for channel in list(self._held):
-            with channel._reactor:
-                for message in self._held.pop(channel):
-                    self._tell(channel, message)
+        with self._lock:
+            self.rule = lambda message, core: False
+            for peer in list(self._held):
+                _send(peer, self._held.pop(peer))
 
     def count(self, name):
         return sum(kind == name for kind, _ in self.sizes)
 
-    def _pass(self, channel, message):
-        if isinstance(message, Beat | Bye):
-            self._tell(channel, message)
+    def _splice(self, connection):
+        """The core gets one end of a socket pair in place of its peer."""
+        if peer := connection._socket:
+            connection._socket, inner = socket.socketpair()
+            peer.setblocking(True)
+            threading.Thread(target=self._relay, args=(connection._core, inner, peer), daemon=True).start()
+        return connection
+
+    def _relay(self, core, inner, peer):
+        """Its threads and sockets end when the core hangs up."""
+        inward = threading.Thread(target=self._relay_inward, args=(peer, inner), daemon=True)
+        inward.start()
+        with inner, peer:
+            for frame in _frames_of(inner):
+                with self._lock:
+                    self._pass(core, peer, frame)
+            _shut(peer, socket.SHUT_RDWR)
+            _shut(inner, socket.SHUT_RDWR)
+            inward.join()
+
+    def _relay_inward(self, peer, inner):
+        for frame in _frames_of(peer):
+            if callback := self._before.pop(frame[4:5], None):
+                callback()
+            _send(inner, [frame])
+        _shut(inner, socket.SHUT_WR)
+
+    def _pass(self, core, peer, frame):
+        if core in self._muted:
             return
-        self.sizes.append((type(message).__name__, len(encode(message))))
-        if channel in self._held or self.rule(message, channel._reactor):
-            self._held.setdefault(channel, []).append(message)
+        message = frames.decode(frame)
+        if isinstance(message, frames.Beat | frames.Bye):
+            _send(peer, [frame])
+            return
+        self.sizes.append((type(message).__name__, len(frame)))
+        if peer in self._held or self.rule(message, core):
+            self._held.setdefault(peer, []).append(frame)
         else:
-            for each in self.rewrite(message):
-                self._tell(channel, each)
+            _send(peer, self.rewrite(message))
+
+
+def _frames_of(connection):
+    with suppress(OSError):
+        while True:
+            yield frames.read_frame(partial(read_exactly, connection))
+
+
+def _send(connection, messages):
+    with suppress(OSError):  # whoever reads from it hears of that
+        connection.sendall(b"".join(map(frames.encode, messages)), socket.MSG_NOSIGNAL)
+
+
+def _shut(connection, how):
+    with suppress(OSError):
+        connection.shutdown(how)

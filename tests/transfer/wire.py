@@ -5,10 +5,20 @@ import socket
 
 from msgspec import structs
 
-from kvferry.transfer import messages
-from kvferry.transfer.address import parse
-from kvferry.transfer.handshake import Handshake
+from kvferry.transfer.control import messages
+from kvferry.transfer.control.address import parse
+from kvferry.transfer.control.handshake import Handshake
+from tests.transfer import frames
 from tests.transfer.rig import PATIENCE_S
+
+
+def read_exactly(connection, size):
+    data = bytearray()
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data))):
+            raise ConnectionResetError
+        data += more
+    return bytes(data)
 
 
 class Wire:
@@ -48,23 +58,17 @@ class Wire:
         self.socket.sendall(data)
 
     def read(self, size):
-        data = b""
-        while len(data) < size:
-            if not (more := self.socket.recv(size - len(data))):
-                raise ConnectionResetError
-            data += more
-        return data
+        return read_exactly(self.socket, size)
 
-    def tell(self, *frames):
-        frames = [frame if isinstance(frame, bytes) else messages.encode(frame) for frame in frames]
-        self.write(b"".join(len(frame).to_bytes(4, "big") + frame for frame in frames))
+    def tell(self, *told):
+        self.write(b"".join(map(frames.encode, told)))
 
     def hear(self):
-        return messages.decode(self.read(int.from_bytes(self.read(4), "big")))
+        return frames.decode(frames.read_frame(self.read))
 
     def expect(self, kind):
         while not isinstance(message := self.hear(), kind):
-            assert not isinstance(message, messages.Bye), message
+            assert not isinstance(message, frames.Bye), message
         return message
 
     def rest(self, hang_up=False):
@@ -83,4 +87,4 @@ class Wire:
 
 
 def profile_of(rank, **changes):
-    return structs.replace(rank.ferry._local.identity.profile, **changes)
+    return structs.replace(rank.ferry._runtime.identity.profile, **changes)
