@@ -151,10 +151,12 @@ struct LaneHolder {
 
     void start(LaneSpec spec) { lane.emplace(std::move(spec)); }
 
-    std::vector<Part> plan(Words src_slots, Words dst_slots, TokenRange range, Selection selection) {
+    // The parts, their bytes and their fragments.
+    Object plan(Words src_slots, Words dst_slots, TokenRange range, Selection selection) {
         std::vector<Part> parts;
         lane.value().plan(src_slots, dst_slots, range, selection, parts);
-        return parts;
+        const Plan whole(std::move(parts));
+        return binding::make_tuple(whole.parts, whole.nbytes, whole.num_fragments);
     }
 };
 

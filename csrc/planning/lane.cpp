@@ -83,9 +83,14 @@ void append_merged_rows(Part part, std::vector<Part>& out) {
     Words& src = part.src_offsets;
     Words& dst = part.dst_offsets;
     std::map<i64, Part> streaks;
+    const i64 num_rows = length(src);
+    const auto follows = [&, run = part.run](i64 n) {
+        return src[n] - src[n - 1] == run && dst[n] - dst[n - 1] == run;
+    };
     i64 num_lone = 0;
-    for (i64 first = 0, end = 1; first < length(src); first = end++) {
-        while (end < length(src) && src[end] - src[end - 1] == part.run && dst[end] - dst[end - 1] == part.run) end++;
+    while (num_lone + 1 < num_rows && !follows(num_lone + 1)) num_lone++;  // these stay where they are
+    for (i64 first = num_lone, end = first + 1; first < num_rows; first = end++) {
+        while (end < num_rows && follows(end)) end++;
         if (end - first == 1) {
             src[num_lone] = src[first];
             dst[num_lone] = dst[first];

@@ -1,7 +1,7 @@
 """The planner for any cache: moving data is intersecting boxes."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from kvferry.native import _native
 from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber, LayerGroupRows
 from kvferry.planning.lanes import LaneSpec, compile_lanes
 from kvferry.planning.matching import check_shared_buffers
-from kvferry.planning.plan import TransferPlan, from_native
+from kvferry.planning.plan import LanePlan, TransferPlan
 from kvferry.planning.planner import TransferPlanner
 from kvferry.planning.rank_info import RankInfo
 from kvferry.planning.shares import Share, assign
@@ -59,13 +59,13 @@ class DefaultTransferPlanner(TransferPlanner):
             self._sources[src] = _start_lanes(src, dst, self._lane_specs(src, dst))
         tokens = max(token_range[0], dst_start_token), token_range[1], prompt_len
         offered = _by_table(src.layout, src_rows)
-        parts: list[Any] = []
+        plan = LanePlan()
         for ours in _by_table(dst.layout, dst_rows):
             for theirs in offered:
                 if lane := self._sources[src].get((theirs.group, ours.group)):
                     selection = ours.layers, theirs.other_views, ours.other_views
-                    parts += lane.plan(theirs.slots, ours.slots, tokens, selection)
-        return from_native(parts)
+                    plan.add(*lane.plan(theirs.slots, ours.slots, tokens, selection))
+        return plan
 
     def forget_peer(self, peer: RankInfo) -> None:
         def unrelated(ranks: Sequence[RankInfo]) -> bool:

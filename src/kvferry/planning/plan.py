@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,3 +88,20 @@ def from_native(parts: Iterable[Any]) -> TransferPlan:
         src_bases, dst_bases, src, dst = (np.frombuffer(words, np.int64) for words in arrays)
         made.append(Part(Nest(src_bases, dst_bases, tuple(loops), run), src, dst))
     return TransferPlan(made)
+
+
+class LanePlan(TransferPlan):
+    """What the core's lanes planned. Its parts become arrays only if somebody looks at them, which few do."""
+
+    def __init__(self) -> None:
+        self._native: list[Any] = []
+        self.nbytes = self.fragment_count = 0
+
+    def add(self, parts: list[Any], nbytes: int, fragment_count: int) -> None:
+        self._native += parts
+        self.nbytes += nbytes
+        self.fragment_count += fragment_count
+
+    @cached_property
+    def parts(self) -> list[Part]:  # type: ignore[override]
+        return from_native(self._native).parts
