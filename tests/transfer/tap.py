@@ -11,15 +11,29 @@ from tests.transfer.rig import until
 from tests.transfer.wire import read_exactly
 
 
+class Path:
+    """One direction of a connection."""
+
+    def __init__(self, connection):
+        self._connection = connection
+
+    def is_from(self, ferry):
+        return self._connection._core is ferry._core
+
+    def is_to(self, ferry):
+        return self._connection.name == ferry.address
+
+
 class Tap:
     """Heartbeats always pass, so that each peer looks healthy. `sizes` lists the name and size of all the rest.
 
-    `rule(message, core)` says whether a message starts a dam, and `rewrite(message)` gives those sent in its place.
-    Both run on the tap's threads, one at a time, shortly after the core has written the message.
+    `rule(message, path)` says whether a message starts a dam, and `rewrite(message)` gives those sent in its place.
+    Both run on the tap's threads, one at a time, shortly after the core has written the message. So messages keep
+    their order only within a connection.
     """
 
     def __init__(self, monkeypatch):
-        self.rule = lambda message, core: False
+        self.rule = lambda message, path: False
         self.rewrite = lambda message: [message]
         self.sizes = []
         self._held, self._muted, self._before = {}, set(), {}
@@ -29,11 +43,11 @@ class Tap:
 
     def dam(self, name, of=None):
         """Each message with this name (from the Transceiver `of`) waits, with all that follow it on its connection."""
-        self.rule = lambda message, core: type(message).__name__ == name and (not of or core is of._core)
+        self.rule = lambda message, path: type(message).__name__ == name and (not of or path.is_from(of))
 
     def mute(self, ferry):
         """Nothing more comes from this Transceiver, not even a heartbeat."""
-        self._muted.add(ferry._core)
+        self._muted.add(ferry)
 
     def before_arrival(self, kind, callback):
         """Calls back once, just before a rank in this process gets the next frame of this kind."""
@@ -44,7 +58,7 @@ class Tap:
 
     def release(self):
         with self._lock:
-            self.rule = lambda message, core: False
+            self.rule = lambda message, path: False
             for peer in list(self._held):
                 _send(peer, self._held.pop(peer))
 
@@ -56,17 +70,17 @@ class Tap:
         if peer := connection._socket:
             connection._socket, inner = socket.socketpair()
             peer.setblocking(True)
-            threading.Thread(target=self._relay, args=(connection._core, inner, peer), daemon=True).start()
+            threading.Thread(target=self._relay, args=(Path(connection), inner, peer), daemon=True).start()
         return connection
 
-    def _relay(self, core, inner, peer):
+    def _relay(self, path, inner, peer):
         """Its threads and sockets end when the core hangs up."""
         inward = threading.Thread(target=self._relay_inward, args=(peer, inner), daemon=True)
         inward.start()
         with inner, peer:
             for frame in _frames_of(inner):
                 with self._lock:
-                    self._pass(core, peer, frame)
+                    self._pass(path, peer, frame)
             _shut(peer, socket.SHUT_RDWR)
             _shut(inner, socket.SHUT_RDWR)
             inward.join()
@@ -78,15 +92,15 @@ class Tap:
             _send(inner, [frame])
         _shut(inner, socket.SHUT_WR)
 
-    def _pass(self, core, peer, frame):
-        if core in self._muted:
+    def _pass(self, path, peer, frame):
+        if any(map(path.is_from, list(self._muted))):
             return
         message = frames.decode(frame)
         if isinstance(message, frames.Beat | frames.Bye):
             _send(peer, [frame])
             return
         self.sizes.append((type(message).__name__, len(frame)))
-        if peer in self._held or self.rule(message, core):
+        if peer in self._held or self.rule(message, path):
             self._held.setdefault(peer, []).append(frame)
         else:
             _send(peer, self.rewrite(message))

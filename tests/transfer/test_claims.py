@@ -109,8 +109,8 @@ def test_claimants_that_reach_the_ranks_in_opposite_orders_do_not_split_the_requ
     senders, first, second = instance(), rank(), rank()
     move(senders, first, "a")
     move(senders, second, "b")
-    outs, asks = [sender.send("r") for sender in senders], itertools.count()
-    tap.rule = lambda message, _: type(message).__name__ == "Ask" and next(asks) in (0, 3)
+    outs, dammed = [sender.send("r") for sender in senders], [(first, senders[0]), (second, senders[1])]
+    tap.rule = lambda _, path: any(path.is_from(ours.ferry) and path.is_to(theirs.ferry) for ours, theirs in dammed)
     loser = first.receive("r", senders[0])  # reaches only rank 1
     until(lambda: "commit" in senders[1].waiting_for("r"))
     winner = second.receive("r", senders[0])  # reaches only rank 0

@@ -4,6 +4,8 @@ test_field_geometry.py has those of shapes and sizes. Each test carries its case
 """
 
 import gc
+import os
+import socket
 import sys
 import time
 from collections import Counter
@@ -13,14 +15,13 @@ import numpy as np
 import pytest
 
 import kvferry as kf
-from kvferry.backends import tcp
-from kvferry.backends.messages import Gather, SourcePart
+from kvferry.backends import registry, tcp
 from kvferry.engines.ticket import TicketOffice
-from kvferry.transfer import messages
-from kvferry.transfer.handshake import opening
-from kvferry.transfer.messages import Abort, Ask, Bye, Commit, Fault, Held, Offer, Open, Opened, Report, Stock
-from kvferry.transfer.sender import Sender
+from kvferry.transfer.control.handshake import opening
+from kvferry.transfer.control.messages import Open, Opened
 from tests import world
+from tests.transfer.frames import Abort, Ask, Blocks, Bye, Commit, Failed, Fault, Gather, Held, Offer, Part, Renew
+from tests.transfer.in_process import InProcessBackend, InProcessInlet, InProcessOutlet
 from tests.transfer.rig import RECEIVED, SENT, Event, Rank, done, failed, move, no_more, pending, resources, until
 from tests.transfer.test_addresses import needs_ipv6
 from tests.transfer.wire import Wire, profile_of
@@ -40,17 +41,16 @@ def fail_once(monkeypatch, owner, name, when=lambda *_: True):
     monkeypatch.setattr(owner, name, stand_in)
 
 
-class Clockwork:
-    """A sender's state machine on a clock that the test sets, with this object as its only reader."""
+@pytest.fixture
+def in_process(monkeypatch):
+    """The name of a backend whose steps can be patched."""
+    monkeypatch.setattr(registry, "_load", {"in_process": InProcessBackend, "tcp": tcp.TcpBackend}.get)
+    return "in_process"
 
-    claimant, rank, group_size = "decode", 0, 1
 
-    def __init__(self):
-        self.machine, self.ended = Sender(self, 10.0, 100, arbiter=True, sole_group=True), []
-        self.tell = self.drop = lambda _: None
-
-    def finish(self, request, error, reports):
-        self.ended.append(request)
+def data_socket(sender):
+    [receiver] = sender.ferry._runtime.sending.receivers
+    return receiver._outlet._socket
 
 
 def test_01_a_block_evicted_before_the_send_fails_the_receiver_at_once(pair):
@@ -65,9 +65,9 @@ def test_01_a_block_evicted_before_the_send_fails_the_receiver_at_once(pair):
     move(sender, receiver)
 
 
-def test_02_one_of_two_senders_cannot_post(instance, rank, monkeypatch):
-    senders, receiver = instance("tcp", dim=4096), rank("tcp", dim=4096)
-    fail_once(monkeypatch, tcp._TcpOutlet, "post", lambda outlet, *_: outlet._context.table is senders[1].table)
+def test_02_one_of_two_senders_cannot_post(instance, rank, in_process, monkeypatch):
+    senders, receiver = instance(in_process, dim=4096), rank(in_process, dim=4096)
+    fail_once(monkeypatch, InProcessOutlet, "post", lambda outlet, *_: outlet.table is senders[1].table)
     outs, inc = [sender.send("r") for sender in senders], receiver.receive("r", senders[0])
     failed(inc, kf.BackendError, "queue pair")
     receiver.scribble(RECEIVED)
@@ -87,11 +87,12 @@ def test_03_the_last_message_is_lost_on_a_healthy_link(rank, tap, last):
     move(sender, receiver)
 
 
-def test_03_the_data_path_dies_under_healthy_heartbeats(rank, monkeypatch):
+def test_03_the_data_path_dies_under_healthy_heartbeats(rank, stack):
     sender, receiver = rank("tcp"), rank("tcp", timeout_s=1.0)
     move(sender, receiver, "first")
-    [guest] = sender.ferry._sending.guests
-    monkeypatch.setattr(guest._packer._outlet, "post", lambda *_: None)  # as a firewall that has forgotten it
+    void, _unread = map(stack.enter_context, socket.socketpair())
+    stack.enter_context(data_socket(sender).dup())  # the connection stays open
+    os.dup2(void.fileno(), data_socket(sender).fileno(), inheritable=False)  # as a firewall that has forgotten it
     outcomes = []
     while kf.Status.DONE not in outcomes:
         assert len(outcomes) < 6, "the dead link is never replaced"
@@ -120,15 +121,13 @@ def test_05_a_cancelled_receive_does_not_wait_for_a_sender_that_dies(rank, proce
     assert receiver.ferry.poll() == [] and inc.status is kf.Status.CANCELLED and receiver.clean()
 
 
-def test_06_renewing_one_lease_does_not_shield_a_later_one():
-    rank = Clockwork()
-    rank.machine.post("a", 0)
-    rank.machine.post("b", 1)
-    rank.machine.ask(rank, Ask("a", 0, hold=True), 1)
-    for now in range(2, 50):
-        rank.machine.renew(rank, "a", now)
-        rank.machine.tick(now)
-        assert rank.ended == ["b"] * (now >= 11)
+def test_06_renewing_one_lease_does_not_shield_a_later_one(rank):
+    sender, receiver = rank(timeout_s=1.0), rank()
+    receiver.ferry.hold("a", sender.address)
+    until(lambda: sender.waiting_for("a"))
+    held, later = sender.send("a"), sender.send("b", [0])
+    failed(later, kf.TransferTimeoutError)
+    pending(held)
 
 
 @pytest.mark.parametrize("ending", ["cancel", "timeout"])
@@ -165,32 +164,21 @@ def test_08_stale_and_bad_references_each_fail_alone_and_are_counted():
             world.transfer([sender], [receiver], request)
 
 
-@pytest.mark.parametrize("clock", [0.0, 86400.0])
-def test_09_a_lease_lasts_as_long_on_any_clock(clock):
-    rank = Clockwork()
-    rank.machine.post("r", clock)
-    rank.machine.ask(rank, Ask("r", 0, hold=True), clock + 5)
-    rank.machine.tick(clock + 14.9)
-    assert rank.ended == []
-    rank.machine.tick(clock + 15)
-    assert rank.ended == ["r"]
-
-
 def test_09_no_reading_of_a_clock_crosses_the_wire(rank, tap, monkeypatch):
     def floats(tree):
-        if isinstance(tree, list | dict):
+        if isinstance(tree, list | tuple | dict):
             return [n for item in (tree.values() if isinstance(tree, dict) else tree) for n in floats(item)]
         return [tree] * (isinstance(tree, float) and tree < float("inf"))
 
-    for name in ("monotonic", "perf_counter"):
+    for name in ("monotonic", "perf_counter"):  # the core's clock counts from boot, so it is past 60 too
         real = getattr(time, name)
         monkeypatch.setattr(time, name, lambda real=real: real() + 86400)
     told, sender, receiver = [], rank("tcp", timeout_s=2.0), rank("tcp")
-    tap.rewrite = lambda message: told.append(messages.encode(message)) or [message]
+    tap.rewrite = lambda message: told.append(message) or [message]
     receiver.ferry.hold("r", sender.address)
     until(lambda: tap.count("Renew"))
     move(sender, receiver, "r")
-    assert 0 < max(floats([msgspec.msgpack.decode(frame) for frame in told])) <= 60
+    assert 0 < max(floats(msgspec.to_builtins(told))) <= 60
 
 
 def test_10_a_late_pipeline_stage_holds_up_its_own_request_and_spoils_no_others_aux():
@@ -212,12 +200,28 @@ def test_10_a_late_pipeline_stage_holds_up_its_own_request_and_spoils_no_others_
         assert (a.aux, b.aux) == ({"stage": 0, "first_token": 1}, {"first_token": 2})
 
 
-@pytest.mark.parametrize("victim", [(tcp._TcpOutlet, "post"), (tcp._TcpInlet, "read"), (tcp._TcpInlet, "attach")])
-def test_14_one_failure_does_not_blacklist_a_peer(pair, monkeypatch, victim):
-    sender, receiver = pair("tcp")
+@pytest.mark.parametrize(
+    ("backend", "victim"),
+    [
+        ("in_process", (InProcessOutlet, "post")),
+        ("in_process", (InProcessInlet, "read")),
+        ("tcp", (tcp._TcpInlet, "attach")),
+    ],
+)
+def test_14_one_failure_does_not_blacklist_a_peer(pair, in_process, monkeypatch, backend, victim):
+    sender, receiver = pair(backend)
     fail_once(monkeypatch, *victim)
     for transfer in (sender.send("r"), receiver.receive("r", sender)):
         failed(transfer, kf.BackendError, "queue pair")
+    move(sender, receiver)
+
+
+def test_14_nor_does_a_data_connection_that_breaks(pair):
+    sender, receiver = pair("tcp")
+    move(sender, receiver, "first")
+    data_socket(sender).shutdown(socket.SHUT_RDWR)
+    for transfer in (sender.send("r"), receiver.receive("r", sender)):
+        failed(transfer, kf.PeerLostError, "the data connection broke")
     move(sender, receiver)
 
 
@@ -231,8 +235,8 @@ def test_15_a_hundred_senders_come_and_go_and_nothing_stays_mapped(rank):
             move(sender, receiver)
     del sender
     until(lambda: gc.collect() is not None and no_more(resources(), before))
-    until(lambda: not receiver.ferry._receiving.sources)
-    assert not receiver.ferry._local.identity.planners["kvferry.default"]._sources
+    until(lambda: not receiver.ferry._runtime.receiving.instances)
+    assert not receiver.ferry._runtime.identity.planners["kvferry.default"]._sources
 
 
 def test_19_a_slow_path_is_reported_on_both_sides_or_refused(rank, log, monkeypatch):
@@ -290,8 +294,8 @@ def test_27_repeated_late_and_unknown_messages_change_nothing(pair, tap):
     move(sender, receiver, "first")
     fault, told = Fault("KVFerryError", "stale"), []
     strays = {
-        Ask: [Commit("unknown", 0, True, Report()), Abort("unknown", fault), messages.Renew(["unknown"])],
-        Offer: [Held(99), messages.Failed(99, fault), Offer(99, Stock(1, {}, [], None, b""))],
+        Ask: [Commit("unknown", 0, True), Abort("unknown", fault), Renew(["unknown"])],
+        Offer: [Held(99), Failed(99, fault), Blocks(99, 0, 0, [0]), Offer(99, 1, True)],
     }
     tap.rewrite = lambda message: told.append(message) or [message, message, *strays.get(type(message), ())]
     move(sender, receiver, "twice")
@@ -300,7 +304,7 @@ def test_27_repeated_late_and_unknown_messages_change_nothing(pair, tap):
     until(lambda: sender.ferry.receivers_waiting("cancelled"))
     inc.cancel()
     failed(out, kf.PeerCancelledError)
-    late = {Ask: (Ask, Commit, Abort), Offer: (Offer, Held, messages.Failed)}
+    late = {Ask: (Ask, Commit, Abort), Offer: (Blocks, Offer, Held, Failed)}
     tap.rewrite = lambda message: [*(old for old in told if isinstance(old, late.get(type(message), ()))), message]
     move(sender, receiver, "last")
     assert [out.id for out in sender.ferry.poll()] == ["first", "twice", "cancelled", "last"]
@@ -310,7 +314,7 @@ def test_27_repeated_late_and_unknown_messages_change_nothing(pair, tap):
 def test_28_a_caller_can_name_no_address_outside_the_pool(pair, rank):
     sender, receiver = pair("tcp")
     secret = np.full(64, 0x5A, np.uint8)
-    outside = SourcePart(64, [], np.int64(secret.ctypes.data).tobytes(), bytes(8))
+    outside = Part(64, src_bases=[secret.ctypes.data], src_offsets=[0])
     failed(rank("tcp", key="wrong").receive("r", sender), kf.AuthenticationError)
     for frame in (bytes(4), b"\xff" * 4):
         with Wire.to(sender).shake() as wire:
@@ -321,7 +325,7 @@ def test_28_a_caller_can_name_no_address_outside_the_pool(pair, rank):
         wire.tell(Open("tcp", "ring", b"", 1024))
         data.write(opening(wire.expect(Opened).reply, is_ticket=True))
         data.read(1)
-        wire.tell(Ask("r", 0, False), Gather("r", 0, [outside]))
+        wire.tell(Ask("r", 0, False), Gather("r", parts=[outside]))
         assert wire.expect(Bye).fault.kind == "ProtocolError"
         assert data.rest() == b""
     assert (secret == 0x5A).all() and sender.clean_outside(SENT)

@@ -1,16 +1,16 @@
 """The reported faults of shapes and sizes. test_field_faults.py has those of the life cycle."""
 
 import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvferry as kf
 from kvferry.backends import mapped, shm
-from kvferry.native import _native
 from kvferry.planning import DryRun
 from tests import world
-from tests.transfer.rig import done, failed
+from tests.transfer.rig import done, failed, until
 from tests.world import Kind, Request, Side
 
 ATTENTION = {role: (2, {"head": 2, "dim": 8}) for role in ("key", "value")}
@@ -38,6 +38,13 @@ def ferry(stack):
         return stack.enter_context(kf.Transceiver(table, model="m", config=config, **options))
 
     return make
+
+
+def thread_name(task):
+    try:
+        return (task / "comm").read_text().strip()
+    except OSError:  # it has just ended
+        return None
 
 
 def noise(*shape):
@@ -116,19 +123,21 @@ def test_17_context_parallelism_by_single_tokens_still_moves_large_chunks(ferry,
     assert tap.count("Packed") == 8 * chunks
 
 
-def test_18_no_call_copies_a_large_request_and_its_messages_stay_small(ferry, tap, monkeypatch):
+def test_18_no_call_copies_a_large_request_and_its_messages_stay_small(ferry, tap):
     """Not even the first request. `kvferry bench` times the calls."""
-    inline, copy = [], _native.copy
-    monkeypatch.setattr(
-        _native, "copy", lambda table, begin, end, *to: inline.append(end) or copy(table, begin, end, *to)
-    )
+
+    def copy_threads():
+        return {task for task in Path("/proc/self/task").iterdir() if thread_name(task) == "kvferry-copy"}
+
     truth = {(layer, "key"): np.full((250, 4, 256), layer, np.uint8) for layer in range(60)}
     pools = {key: np.zeros_like(array) for key, array in truth.items()}
     sender, receiver = ferry(truth, backend="shm"), ferry(pools, backend="shm")
+    before = copy_threads()
     out = sender.send("r", blocks={"g": range(249, -1, -1)}, tokens=1000)
-    done(inc := receiver.receive("r", source=sender.address, blocks={"g": range(250)}, tokens=1000), out)
+    inc = receiver.receive("r", source=sender.address, blocks={"g": range(250)}, tokens=1000)
+    until(lambda: inc.status is out.status is kf.Status.DONE)  # with no further call
     assert inc.stats.fragments == 15_000 and all(np.array_equal(pools[key], truth[key]) for key in truth)
-    assert inline == []
+    assert copy_threads() - before
     assert max(size for name, size in tap.sizes if name not in ("Hello", "Welcome")) < 4096
 
 

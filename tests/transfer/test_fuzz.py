@@ -14,10 +14,14 @@ from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvferry as kf
-from kvferry.backends.messages import Bounds, Gather, Message, Packed, SourcePart
-from kvferry.transfer import messages
-from kvferry.transfer.handshake import opening
-from kvferry.transfer.messages import Ask, Bye, Commit, Held, Offer, Open, Opened, Report, Roster, Welcome
+from kvferry.planning.plan import Nest, TransferPlan
+from kvferry.planning.plan import Part as PlanPart
+from kvferry.transfer.control import messages
+from kvferry.transfer.control.handshake import opening
+from kvferry.transfer.control.messages import Message, Open, Opened, Roster, Welcome
+from kvferry.transfer.small import decode_small
+from tests.transfer import frames
+from tests.transfer.frames import Ask, Blocks, Bye, Commit, Control, Failed, Gather, Held, Loop, Packed, Part, Report
 from tests.transfer.rig import BLOCK, RECEIVED, Rank, done, failed, move, no_more, resources, until
 from tests.transfer.wire import Wire, profile_of
 
@@ -31,11 +35,10 @@ def mutated(value, rng):
 
     A string changes only at its end, so an address keeps its host and port.
     """
+    if isinstance(value, msgspec.Struct):
+        return type(value)(*_with_one_mutated(list(structs.astuple(value)), rng))
     if isinstance(value, list | dict) and value and rng.random() < 0.93:
-        key = rng.choice(list(value)) if isinstance(value, dict) else rng.choices(range(len(value)), _sizes(value))[0]
-        value = value.copy()
-        value[key] = mutated(value[key], rng)
-        return value
+        return _with_one_mutated(value, rng)
     if rng.random() < 0.15:
         return rng.choice(ALIEN + ODD)
     if isinstance(value, bool):
@@ -50,59 +53,127 @@ def mutated(value, rng):
     return rng.choice([value[:-1], value + "x", "token"] if isinstance(value, str) else ALIEN)
 
 
+def _with_one_mutated(values, rng):
+    key = rng.choice(list(values)) if isinstance(values, dict) else rng.choices(range(len(values)), _sizes(values))[0]
+    values = values.copy()
+    values[key] = mutated(values[key], rng)
+    return values
+
+
 def _sizes(values):
     return [len(msgspec.msgpack.encode(value)) ** 0.5 for value in values]
 
 
 def garbled(message, rng):
+    if not isinstance(message, Message):
+        return mutated(message, rng)
     tree = mutated(msgspec.msgpack.decode(messages.encode(message)), rng)
-    return msgspec.Raw(msgspec.msgpack.encode(tree))
+    return Control(msgspec.msgpack.encode(tree))
 
 
-def decodes_or_is_refused(frame):
+def damaged_copies(data, rng):
+    """One that is cut short, and one with a wrong byte."""
+    at = rng.randrange(len(data))
+    return data[: rng.randrange(len(data))], data[:at] + rng.randbytes(1) + data[at + 1 :]
+
+
+def decodes_or_is_refused(body):
     with contextlib.suppress(kf.ProtocolError):
-        assert isinstance(messages.decode(frame), Message)
+        assert isinstance(messages.decode(body), Message | None)
+
+
+def refusal(wire, *told):
+    """Why the sender hangs up after these messages, or None if it still answers. It must have a `bystander`."""
+    wire.tell(*told, Ask("bystander", serial=1234))
+    while not isinstance(answer := wire.hear(), Bye):
+        if isinstance(answer, Failed) and answer.serial == 1234:
+            return None
+    return answer.fault
+
+
+def core_decodes_or_refuses(sender, profile, bodies):
+    """Each body is a frame without its length. Gives the number that the sender refused."""
+    bodies, num_refused = list(bodies), 0
+    while bodies:
+        with Wire.welcomed(sender, profile) as wire:
+            while bodies and not (fault := refusal(wire, frames.frame(body := bodies.pop()))):
+                pass
+        if fault and body[:1] != bytes([frames.KINDS.index(Bye)]):  # a Bye is answered with its own fault
+            assert fault.kind == "ProtocolError", body
+            num_refused += 1
+    return num_refused
+
+
+@pytest.fixture
+def real_messages(pair, tap):
+    told = []
+    tap.rewrite = lambda message: told.append(message) or [message]
+    move(*pair("tcp", checksums=True), "recorded")
+    tap.rewrite = lambda message: [message]
+    assert len({type(message) for message in told}) >= 13
+    return told
 
 
 @settings(max_examples=300)
-@given(st.binary(max_size=40), st.integers(0, 25))
-def test_the_decoder_on_noise(noise, tag):
+@given(st.binary(max_size=40), st.integers(0, 7))
+def test_the_control_decoder_on_noise(noise, kind):
     decodes_or_is_refused(noise)
-    decodes_or_is_refused(bytes([0x93, tag]) + noise)
+    decodes_or_is_refused(bytes([0x92, kind]) + noise)
     with contextlib.suppress(kf.ProtocolError):
-        assert isinstance(messages.decode_small(b"\x81\xa1a" + noise), dict)
+        assert isinstance(decode_small(b"\x81\xa1a" + noise), dict)
 
 
-def test_the_decoder_on_damaged_messages(pair, tap):
-    real, rng = [], random.Random(0)
-    tap.rewrite = lambda message: real.append(message) or [message]
-    move(*pair("tcp", checksums=True))
-    assert len({type(message) for message in real}) >= 12
-    for message in rng.choices(real, k=20 * ROUNDS):
-        frame = bytearray(messages.encode(message))
-        decodes_or_is_refused(frame[: rng.randrange(len(frame))])
-        frame[rng.randrange(len(frame))] = rng.randrange(256)
-        decodes_or_is_refused(frame)
-        decodes_or_is_refused(bytes(garbled(message, rng)))
+def test_the_control_decoder_on_damaged_messages(real_messages):
+    rng = random.Random(0)
+    for message in rng.choices([each for each in real_messages if isinstance(each, Message)], k=10 * ROUNDS):
+        for body in (*damaged_copies(messages.encode(message), rng), garbled(message, rng).body):
+            decodes_or_is_refused(body)
 
 
-@pytest.mark.parametrize("frame", [b"\x92\x0f\xdd\xff\xff\xff\xff", b"\x92\x00" + b"\x91" * 10**6, b"\x80\x04}\x94."])
-def test_the_decoder_refuses_a_huge_count_deep_nesting_and_a_pickle(frame):
+@pytest.mark.parametrize(
+    "body",
+    [b"\x92\x00\xdd\xff\xff\xff\xff", b"\x92\x00" + b"\x91" * 10**6, b"\x80\x04}\x94."],
+    ids=["huge count", "deep nesting", "pickle"],
+)
+def test_the_control_decoder_refuses(body):
     with pytest.raises(kf.ProtocolError):
-        messages.decode(frame)
+        messages.decode(body)
 
 
-def test_no_plan_that_passes_the_bounds_check_leaves_the_pool(rank):
-    sender, rng, passed = rank(), random.Random(0), 0
-    bounds, first = Bounds(sender.table.layout), sender.pool.ctypes.data
-    honest = [32, [[4, 128]], np.int64([first, first + 8192]).tobytes(), np.int64([0, 1024, 7168]).tobytes()]
-    for _ in range(20 * ROUNDS):
-        with contextlib.suppress(kf.ProtocolError, msgspec.ValidationError):
-            plan = bounds.plan([msgspec.convert(mutated(mutated(honest, rng), rng), SourcePart)])
-            if plan.fragment_count < 10_000:
-                sources, _, sizes = plan.fragments()
-                assert first <= sources.min() and (sources + sizes).max() <= first + sender.pool.nbytes
-                passed += 1
+def test_the_cores_decoder_on_noise(bystander, rank):
+    rng = random.Random(0)
+    bodies = [bytes([rng.randrange(26)]) + rng.randbytes(rng.randrange(40)) for _ in range(2 * ROUNDS)]
+    assert core_decodes_or_refuses(bystander, profile_of(rank()), bodies) > ROUNDS
+
+
+def test_the_cores_decoder_on_damaged_messages(real_messages, bystander, rank):
+    rng, bodies = random.Random(0), []
+    for message in rng.choices([each for each in real_messages if not isinstance(each, Message)], k=ROUNDS):
+        bodies += [*damaged_copies(frames.encode(message)[4:], rng), frames.encode(garbled(message, rng))[4:]]
+    assert core_decodes_or_refuses(bystander, profile_of(rank()), bodies) > ROUNDS
+
+
+def test_no_plan_that_passes_the_bounds_check_leaves_the_pool(bystander, rank):
+    """Nothing connects for the data, so no byte is read."""
+    profile, rng, passed = profile_of(rank()), random.Random(0), 0
+    first, nbytes = bystander.pool.ctypes.data, bystander.pool.nbytes
+    honest = Part(32, [Loop(4, 128)], src_bases=[first, first + nbytes // 2], src_offsets=[0, 1024, nbytes // 2 - 416])
+    for number in range(3 * ROUNDS):
+        gather = frames.encode(Gather(f"r{number}", parts=[mutated(mutated(honest, rng), rng)]))
+        bystander.send(f"r{number}")
+        with Wire.welcomed(bystander, profile) as wire:
+            wire.tell(Open("tcp", "ring", b"", 1024), Ask(f"r{number}"))
+            wire.expect(Opened)
+            if fault := refusal(wire, gather):
+                assert fault.kind == "ProtocolError"
+                continue
+        [part] = frames.decode(gather).parts
+        nest = Nest(part.src_bases, part.src_bases, tuple(map(structs.astuple, part.loops)), part.run)
+        plan = TransferPlan([PlanPart(nest, np.int64(part.src_offsets), np.int64(part.src_offsets))])
+        if plan.fragment_count < 10_000:
+            sources, _, sizes = plan.fragments()
+            assert first <= sources.min() and (sources + sizes).max() <= first + nbytes
+            passed += 1
     assert passed > ROUNDS / 3
 
 
@@ -137,7 +208,7 @@ def test_a_replayed_handshake_is_refused(bystander, rank):
         replay.write(honest.sent)
         assert replay.rest()[len(opening(b"")) :] in (b"", bytes(32))
         honest.tell(Ask("bystander", 0, False))
-        assert honest.expect(messages.Failed).fault.kind == "OfferTakenError"
+        assert honest.expect(Failed).fault.kind == "OfferTakenError"
 
 
 def test_a_listener_that_only_echoes_cannot_prove_the_key(rank):
@@ -153,9 +224,9 @@ def test_a_listener_that_only_echoes_cannot_prove_the_key(rank):
 
 def test_another_protocol_version_is_named(bystander, log):
     with Wire.to(bystander) as wire:
-        wire.write(opening(bytes(32)).replace(b"kvferry\0\0\1", b"kvferry\0\0\7"))
+        wire.write(opening(bytes(32)).replace(b"kvferry\0\0\2", b"kvferry\0\0\7"))
         wire.rest()
-    until(lambda: "protocol version differs: 1 here, 7 on the peer" in log.text)
+    until(lambda: "protocol version differs: 2 here, 7 on the peer" in log.text)
 
 
 def test_a_data_ticket_is_good_once(bystander, rank):
@@ -170,7 +241,7 @@ def test_a_data_ticket_is_good_once(bystander, rank):
 
 
 def test_callers_that_say_nothing_are_dropped_and_block_nobody(rank, stack, monkeypatch):
-    monkeypatch.setattr("kvferry.transfer.network._MAX_STRANGERS", 8)
+    monkeypatch.setattr("kvferry.transfer.control.network._MAX_STRANGERS", 8)
     sender = rank()
     silent = [stack.enter_context(Wire.to(sender)) for _ in range(20)]
     move(sender, rank())
@@ -183,10 +254,13 @@ def test_callers_that_say_nothing_are_dropped_and_block_nobody(rank, stack, monk
     ("data", "text"),
     [
         (bytes(4), "malformed"),
-        ((messages.MAX_FRAME + 1).to_bytes(4, "big"), "over the limit"),
-        (b"\0\0\0\3" + messages.encode(Held(0)), "out of turn"),
+        (frames.frame(bytes([len(frames.KINDS)])), "type is unknown"),
+        (frames.frame(frames.encode(frames.Renew())[4:5] + b"\xff" * 4), "too long"),
+        (frames.count(frames.MAX_FRAME + 1) + frames.encode(Held())[4:], "over the limit"),
+        (frames.count(frames.MAX_CONTROL_FRAME + 1), "over the limit"),
+        (frames.encode(Held()), "out of turn"),
     ],
-    ids=["empty", "oversized", "out of turn"],
+    ids=["empty", "unknown", "huge count", "oversized", "oversized control", "out of turn"],
 )
 def test_a_bad_frame_from_a_peer_that_has_the_key(bystander, rank, data, text):
     with Wire.welcomed(bystander, profile_of(rank())) as wire:
@@ -202,8 +276,8 @@ def test_a_read_outside_the_pool(bystander, rank, offset):
         wire.tell(Open("tcp", "ring", b"", 1024), Ask("r", 0, False))
         wire.expect(Opened)
         base = bystander.pool.ctypes.data + (offset >= 0) * (bystander.pool.nbytes - 16384)
-        wire.tell(Gather("r", 0, [SourcePart(32, [], np.int64(base).tobytes(), np.int64(offset).tobytes())]))
-        assert "outside the registered pools" in wire.expect(Bye).fault.text
+        wire.tell(Gather("r", parts=[Part(32, src_bases=[base], src_offsets=[offset])]))
+        assert ("malformed plan" if offset < 0 else "outside the registered pools") in wire.expect(Bye).fault.text
     failed(out, kf.ProtocolError)
 
 
@@ -219,9 +293,7 @@ def test_a_receivers_report_cannot_forge_metrics(bystander, rank):
 @pytest.mark.parametrize("slot", [8, -2, 1 << 60])
 def test_a_slot_out_of_range_in_an_offer(pair, backend, tap, slot):
     def rewrite(message):
-        if isinstance(message, Offer):
-            message.stock.blocks["full"] = np.int64([3, slot]).tobytes()
-        return [message]
+        return [structs.replace(message, slots=[3, slot]) if isinstance(message, Blocks) else message]
 
     sender, receiver = pair(backend)
     tap.rewrite = rewrite
@@ -237,10 +309,17 @@ def test_a_slot_out_of_range_in_an_offer(pair, backend, tap, slot):
     [
         (Packed, {"address": 4096}),
         (Packed, {"nbytes": 1 << 30}),
+        (Packed, {"tag": 1}),
         (Welcome, {"roster": Roster(1, {0: "nonsense"})}),
         (Welcome, {"roster": Roster(1, {0: f"kvferry://127.0.0.1:1/{'0' * 16}-{'0' * 16}"})}),
     ],
-    ids=["chunk outside the ring", "chunk too long", "roster of nonsense", "roster of another instance"],
+    ids=[
+        "chunk outside the ring",
+        "chunk too long",
+        "chunk missing",
+        "roster of nonsense",
+        "roster of another instance",
+    ],
 )
 def test_a_sender_that_lies(pair, tap, kind, changes):
     sender, receiver = pair("staged")
@@ -257,7 +336,7 @@ def test_one_damaged_message_in_a_real_exchange(rank, tap, backend):
     """Both ends are real, so that the damage gets as deep as it can. It may spoil that request's bytes, and no more."""
     sender, healthy, rng, endings = rank(backend), rank(backend), random.Random(backend), set()
     move(sender, healthy, "first")
-    kinds = ["Hello", "Hello", "Welcome", "Welcome", "Welcome", "Open", "Opened", "Ask", "Offer", "Offer", "Commit"]
+    kinds = ["Hello", "Hello", "Welcome", "Welcome", "Welcome", "Open", "Opened", "Ask", "Blocks", "Offer", "Commit"]
     kinds += ["Gather", "Gather", "Packed", "Release"] * (backend != "shm")
     connection = sender.ferry.dump()["receivers"]
     for number in range(ROUNDS // 2):

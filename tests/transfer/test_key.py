@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvferry as kf
-from tests.transfer.rig import done, failed, move, pending
+from tests.transfer.rig import done, failed, move, pending, until
 
 
 @pytest.fixture
@@ -24,7 +24,8 @@ def test_a_wrong_key_fails_that_receive_and_leaves_the_offer_alone(rank, log):
     done(friend.receive("r", sender), out)
     move(sender, friend, "other")
     assert stranger.clean()
-    assert "turned away 127.0.0.1" in log.text and "right" not in log.text and "wrong" not in log.text
+    until(lambda: "turned away 127.0.0.1" in log.text)
+    assert "right" not in log.text and "wrong" not in log.text
 
 
 def test_a_rank_with_a_wrong_key_cannot_join(rank):

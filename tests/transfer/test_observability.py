@@ -26,8 +26,8 @@ def test_the_log_names_requests_and_reasons(pair, log):
     move(sender, receiver, "good-1")
     sender.send("bad-2").cancel()
     failed(receiver.receive("bad-2", sender), kf.PeerCancelledError)
-    receiver.ferry.poll()
-    assert "send 'good-1' done" in log.text and "receive 'good-1' done" in log.text
+    until(lambda: "send 'good-1' done" in log.text and "receive 'bad-2'" in log.text)
+    assert "receive 'good-1' done" in log.text
     warnings = [record.getMessage() for record in log.records if record.levelname == "WARNING"]
     assert warnings == ["receive 'bad-2' failed: request 'bad-2' was cancelled by sending rank 0"]
 
@@ -101,6 +101,8 @@ def test_the_timing_file(pair, tmp_path, monkeypatch):
     sender.send("cancelled").cancel()
     until(lambda: sender.idle() and receiver.idle())
     files = sorted((tmp_path / "times").iterdir())
+    until(lambda: all(file.read_bytes().count(b"\n") > 1 for file in files))
+    sender.ferry.close()  # so that a row for the cancelled request would be there too
     rows = [row for file in files for row in csv.DictReader(file.read_text("utf-8").splitlines())]
     assert len(files) == 2 and sorted(row["task_type"] for row in rows) == ["receive", "send"]
     for row in rows:

@@ -3,8 +3,7 @@
 import pytest
 
 import kvferry as kf
-from kvferry.backends.packer import Packer
-from kvferry.transfer.expiring import Expiring
+from tests.transfer.frames import Gather
 from tests.transfer.rig import SENT, done, failed, move, pending, until
 
 
@@ -51,14 +50,6 @@ def test_an_outcome_is_forgotten_after_the_timeout(rank):
     until(is_forgotten)
 
 
-def test_over_the_limit_the_oldest_outcomes_go_first_with_a_warning(log):
-    outcomes = Expiring(10.0, limit=2)
-    for number in range(4):
-        outcomes.put(number, f"outcome {number}", now=0.0)
-    assert outcomes.lapsed(now=1.0) == ["outcome 0", "outcome 1"]
-    assert "forgotten early" in log.text
-
-
 def test_thousands_in_flight(pair, backend):
     sender, receiver = pair(backend, slots=2000, dim=1)
     incs = [receiver.receive(f"r{n}", sender, [n]) for n in range(2000)]
@@ -88,7 +79,7 @@ def test_a_small_request_overtakes_a_large_one(pair, backend):
 def test_receivers_that_stall_cannot_take_the_whole_ring(rank, tap):
     sender = rank("staged", dim=2048)  # 8 slots of 128 KiB, and a request of 16 chunks
     stalled, healthy = [rank("staged", dim=2048) for _ in range(3)], rank("staged", dim=2048)
-    tap.rule = lambda message, reactor: type(message).__name__ == "Release" and reactor is not healthy.ferry._reactor
+    tap.rule = lambda message, path: type(message).__name__ == "Release" and not path.is_from(healthy.ferry)
     outs, incs = [], []
     for number, receiver in enumerate(stalled):
         sender.fill("r", range(8))
@@ -103,17 +94,16 @@ def test_receivers_that_stall_cannot_take_the_whole_ring(rank, tap):
 
 
 @pytest.mark.parametrize("asked_by", ["sender", "receiver"])
-def test_checksums_pass_what_is_right_and_catch_a_flipped_bit(rank, backend, monkeypatch, asked_by):
+def test_checksums_pass_what_is_right_and_catch_a_flipped_bit(rank, backend, tap, asked_by):
     sender, receiver = (rank(backend, dim=2048, checksums=side == asked_by) for side in ("sender", "receiver"))
     move(sender, receiver, "first")
-    gather = Packer.gather
 
-    def flip_after_the_copy(packer, message):
-        if message.checksum and message.id == "r":
+    def flip_after_the_copy(message):
+        if isinstance(message, Gather) and message.checksum and message.id == "r":
             sender.pool[1, SENT[1], 3, 3, -1] ^= 1
-        gather(packer, message)
+        return [message]
 
-    monkeypatch.setattr(Packer, "gather", flip_after_the_copy)
+    tap.rewrite = flip_after_the_copy
     for transfer in (sender.send("r"), receiver.receive("r", sender)):
         failed(transfer, kf.ChecksumError)
     move(sender, receiver)

@@ -101,12 +101,12 @@ def test_a_frozen_receiver_never_reports_blocks_that_were_reused_meanwhile(rank,
     serve(sender, child, "after")
 
 
-def test_a_rank_that_its_peer_gave_up_on_is_told_who_said_so(pair):
+def test_a_rank_that_its_peer_gave_up_on_is_told_who_said_so(pair, tap):
     sender, receiver = pair(heartbeat_s=1.0)
     out, inc = sender.send("r", streaming=True), receiver.receive("r", sender)
     until(lambda: sender.ferry.receivers_waiting("r"))
-    with sender.ferry._reactor:  # as good as frozen
-        failed(inc, kf.PeerLostError, f"{sender.address} is frozen")
+    tap.mute(sender.ferry)  # as good as frozen
+    failed(inc, kf.PeerLostError, f"{sender.address} is frozen")
     failed(out, kf.PeerLostError, f"{receiver.address} has hung up, saying: {sender.address} is frozen")
 
 
