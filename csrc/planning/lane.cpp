@@ -9,6 +9,7 @@ constexpr size_t kMaxTemplates = 1024;  // streaming by layer needs one for each
 class Divisor {
 public:
     explicit Divisor(i64 value) : value_(value), shift_(value & (value - 1) ? -1 : __builtin_ctzll(value)) {}
+    i64 value() const { return value_; }
     i64 quotient(i64 n) const { return shift_ < 0 ? n / value_ : n >> shift_; }
     i64 remainder(i64 n) const { return n - quotient(n) * value_; }
 
@@ -17,33 +18,31 @@ private:
     int shift_;
 };
 
-// Where a rank keeps each entry of a group.
+// Where a rank keeps each entry of a group. It has copies of the group's numbers, so that they stay in registers.
 class Striping {
 public:
     explicit Striping(const Group& group)
-        : group_(group), ways_(group.ways), stripe_(group.stripe), rows_(group.rows) {}
+        : cp_rank_(group.cp_rank), ways_(group.ways), stripe_(group.stripe), rows_(group.rows) {}
 
-    bool holds(i64 entry) const {
-        return group_.ways == 1 || ways_.remainder(stripe_.quotient(entry)) == group_.cp_rank;
-    }
+    bool holds(i64 entry) const { return ways_.value() == 1 || ways_.remainder(stripe_.quotient(entry)) == cp_rank_; }
 
     // The entry at this rank's local position.
     i64 entry_at(i64 position) const {
-        if (group_.ways == 1) return position;
-        const i64 stripe = stripe_.quotient(position) * group_.ways + group_.cp_rank;
-        return stripe * group_.stripe + stripe_.remainder(position);
+        const i64 stripe = stripe_.quotient(position) * ways_.value() + cp_rank_;
+        return stripe * stripe_.value() + stripe_.remainder(position);
     }
 
-    // (block, row) of an entry that this rank holds.
-    std::pair<i64, i64> place(i64 entry) const {
-        i64 position = entry;
-        if (group_.ways > 1)
-            position = ways_.quotient(stripe_.quotient(entry)) * group_.stripe + stripe_.remainder(entry);
-        return {rows_.quotient(position), rows_.remainder(position)};
+    // The local position of an entry that this rank holds.
+    i64 position_of(i64 entry) const {
+        if (ways_.value() == 1) return entry;
+        return ways_.quotient(stripe_.quotient(entry)) * stripe_.value() + stripe_.remainder(entry);
     }
+
+    // (block, row) of a local position.
+    std::pair<i64, i64> place(i64 position) const { return {rows_.quotient(position), rows_.remainder(position)}; }
 
 private:
-    const Group& group_;
+    i64 cp_rank_;
     Divisor ways_, stripe_, rows_;
 };
 
@@ -160,12 +159,20 @@ template <typename Visit>
 void Lane::for_each_tile(i64 begin, i64 end, i64 tile, Visit visit) const {
     const Striping src(spec_.src);
     const Striping dst(spec_.dst);
+    if (spec_.src.ways == 1 && spec_.dst.ways == 1) {
+        for (i64 entry = begin; entry < end; entry += tile) visit(src.place(entry), dst.place(entry));
+        return;
+    }
     const bool by_src = spec_.src.ways > spec_.dst.ways;  // step through the side that holds fewer
     const Group& sparse = by_src ? spec_.src : spec_.dst;
+    const Striping stepped = by_src ? src : dst;
+    const Striping other = by_src ? dst : src;
     const i64 stop = sparse.held(end);
     for (i64 position = sparse.held(begin); position < stop; position += tile) {
-        const i64 entry = (by_src ? src : dst).entry_at(position);
-        if ((by_src ? dst : src).holds(entry)) visit(src.place(entry), dst.place(entry));
+        const i64 entry = stepped.entry_at(position);
+        if (!other.holds(entry)) continue;
+        const i64 other_position = other.position_of(entry);
+        visit(src.place(by_src ? position : other_position), dst.place(by_src ? other_position : position));
     }
 }
 
@@ -176,17 +183,18 @@ Lane::Places Lane::places(const Words& src_slots, const Words& dst_slots, i64 be
     const auto columns = {&found.src_slots, &found.src_rows, &found.dst_slots, &found.dst_rows};
     for (Words* column : columns) column->resize(ceil_div(sparse.held(end) - sparse.held(begin), tile));
     i64 count = 0;
-    for_each_tile(begin, end, tile, [&](auto src, auto dst) {
-        const i64 dst_slot = wanted_slot(spec_.dst, dst_slots, dst.first);
-        if (dst_slot < 0) return;
-        if (src.first >= length(src_slots)) refuse("has no block ", src.first);
-        if (src_slots[src.first] < 0) refuse("has no slot for block ", src.first);
-        found.src_slots[count] = src_slots[src.first];
-        found.src_rows[count] = src.second;
-        found.dst_slots[count] = dst_slot;
-        found.dst_rows[count] = dst.second;
-        count++;
-    });
+    for_each_tile(
+        begin, end, tile, [&](auto src, auto dst) __attribute__((always_inline)) {
+            const i64 dst_slot = wanted_slot(spec_.dst, dst_slots, dst.first);
+            if (dst_slot < 0) return;
+            if (src.first >= length(src_slots)) refuse("has no block ", src.first);
+            if (src_slots[src.first] < 0) refuse("has no slot for block ", src.first);
+            found.src_slots[count] = src_slots[src.first];
+            found.src_rows[count] = src.second;
+            found.dst_slots[count] = dst_slot;
+            found.dst_rows[count] = dst.second;
+            count++;
+        });
     for (Words* column : columns) column->resize(count);
     return found;
 }

@@ -28,8 +28,8 @@ def busy(rig: Rig) -> Iterator[Figure]:
     rig.warm_up(request)
     idles, loops = [], []
     for _ in range(repeats):
-        idles.append(rig.transfer(request)[0])
-        loops.append(_beside_loops(rig, request))
+        idles.append(_timed(rig, request, looping=False))
+        loops.append(_timed(rig, request, looping=True))
     rig.verify(request)
     idle, looping = median(idles), median(loops)
     target = 1.25 if size_mb >= _SIZE_MB and len(os.sched_getaffinity(0)) > _FEW_CORES else None
@@ -46,11 +46,12 @@ def busy(rig: Rig) -> Iterator[Figure]:
         yield Figure(f"ended while the {side} held the GIL", share, "%", at_least=100, detail=detail)
 
 
-def _beside_loops(rig: Rig, request: Request) -> float:
+def _timed(rig: Rig, request: Request, looping: bool) -> float:
+    """The two kinds of round differ only in how the main threads wait, since a pause before the call has a cost."""
     id = rig.new_id()
     rig.sender.call(Station.send, id, request)
-    sent = rig.sender.start(_loop_until_sent, id)
-    seconds = rig.receiver.call(_receive_and_loop, id, request, rig.source)
+    sent = rig.sender.start(_until_sent, id, looping)
+    seconds = rig.receiver.call(_until_received, id, request, rig.source, looping)
     sent()
     return seconds
 
@@ -78,19 +79,19 @@ def _sender_holds(rig: Rig, request: Request, hold_s: float) -> bool:
 
 
 @remote
-def _loop_until_sent(station: Station, id: str) -> None:
+def _until_sent(station: Station, id: str, looping: bool) -> None:
     transfer = station.transfers.pop(id)[0]
-    _loop(transfer)
+    _wait(transfer, looping)
     _collect(station, transfer)
 
 
 @remote
-def _receive_and_loop(station: Station, id: str, request: Request, source: str) -> float:
+def _until_received(station: Station, id: str, request: Request, source: str, looping: bool) -> float:
     ferry, blocks = station.only.ferry, station.only.pool.blocks(request)
     spin(_HEAD_START_S)
     began = time.perf_counter()
     transfer = ferry.receive(id, source=source, blocks=blocks, tokens=request.tokens)
-    _loop(transfer)
+    _wait(transfer, looping)
     seconds = time.perf_counter() - began
     _collect(station, transfer)
     return seconds
@@ -113,7 +114,9 @@ def _post_and_hold(station: Station, id: str, request: Request, source: str | No
     return began + hold_s  # a clock read after the hold would come after the threads that were waiting for the GIL
 
 
-def _loop(transfer: Transfer) -> None:
+def _wait(transfer: Transfer, looping: bool) -> None:
+    if not looping:
+        transfer.wait()
     while transfer.status is Status.PENDING:
         spin(_BETWEEN_LOOKS_S)
 
