@@ -22,11 +22,18 @@ Tables = dict[str, Int64s]
 NO_SLOTS: Int64s = np.empty(0, np.int64)
 
 
+def is_from_builtin(error: Exception) -> bool:
+    """Whether native code raised it into the frame that caught it. A signal handler would have left a frame."""
+    return error.__traceback__ is None or error.__traceback__.tb_next is None
+
+
 def check_count(name: str, value: Any, most: int = 1 << 40) -> int:
     if type(value) is not int:
         try:
             value = operator.index(value)
-        except TypeError:
+        except TypeError as error:
+            if not is_from_builtin(error):
+                raise
             raise UsageError(f"{name} must be a whole number, not {value!r}") from None
     if not 0 <= value <= most:
         raise UsageError(f"{name} must lie between 0 and {most}, not {value!r}")
