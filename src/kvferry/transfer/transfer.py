@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from kvferry.cache.blocks import BlockChecker, check_count
+from kvferry.cache.blocks import BlockChecker, check_count, is_from_builtin
 from kvferry.errors import BusyError, KVFerryError, ProtocolError, UsageError
 from kvferry.native import _native
 from kvferry.native.faults import to_error
@@ -155,9 +155,16 @@ class Transfer(_native.Handle):
         tables = [] if blocks is None else checker.tables(blocks)
         try:
             with self._advancing:
-                merged = self._merged_aux if aux is None else merge_aux(self._merged_aux[0], aux)
-                self._advance((marks, num_tokens, listed, below, tables, merged[1]), fences.after(stream, self))
-                self._merged_aux = merged
+                before = self._merged_aux
+                merged = before if aux is None else merge_aux(before[0], aux)
+                after = fences.after(stream, self)
+                try:
+                    self._merged_aux = merged  # first, since a handler may raise once the core has it
+                    self._advance((marks, num_tokens, listed, below, tables, merged[1]), after)
+                except Exception as refusal:
+                    if is_from_builtin(refusal):
+                        self._merged_aux = before
+                    raise
         except Exception as error:
             explain(error, checker, tables)
             raise
