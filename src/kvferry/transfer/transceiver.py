@@ -97,7 +97,7 @@ class Transceiver:
             transfer._num_tokens, transfer._advancing = num_tokens, threading.RLock()
         excluded = shared.checker.views(exclude) if exclude else b""
         tables = [] if blocks is None else shared.checker.tables(blocks)
-        logged = self._writes_timings or log.isEnabledFor(logging.DEBUG)
+        logged = self._writes_timings or _logs_debug()
         try:
             if aux is not None:
                 transfer._merged_aux = merge_aux({}, aux)
@@ -143,7 +143,7 @@ class Transceiver:
         excluded = shared.checker.views(exclude) if exclude else b""
         tables = shared.checker.tables(blocks)
         hint = None if source_dp_rank is None else check_count("source_dp_rank", source_dp_rank)
-        logged = self._writes_timings or log.isEnabledFor(logging.DEBUG)
+        logged = self._writes_timings or _logs_debug()
         transfer = Transfer()
         transfer.id, transfer.kind, transfer._shared = id, "receive", shared
         try:
@@ -212,6 +212,11 @@ def _valid(request: str) -> str:
     if not isinstance(request, str) or not 0 < len(request) <= MAX_ID_LENGTH or not request.isprintable():
         raise UsageError(f"an id is a string of 1 to {MAX_ID_LENGTH} printable characters, not {request!r:.80}")
     return request
+
+
+def _logs_debug() -> bool:
+    """`isEnabledFor` may take logging's lock, which a signal handler's exception would leave taken."""
+    return log.getEffectiveLevel() <= logging.DEBUG
 
 
 def _check_types(**arguments: tuple[object, type]) -> None:
