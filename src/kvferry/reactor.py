@@ -7,6 +7,7 @@ import os
 import select
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,6 +36,14 @@ class Timer:
         self.callback = None
 
 
+class _Wakeup:
+    """A descriptor that closes with its last user. A lock would deadlock a signal handler that waits for `close`."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+
 class Reactor:
     """Runs callbacks one at a time, under one lock. `with reactor:` takes that lock, which most methods need."""
 
@@ -42,8 +51,9 @@ class Reactor:
         self._lock = threading.RLock()
         with ExitStack() as undo:
             self._epoll = undo.enter_context(select.epoll())
-            self._wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            wakeup_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             undo.pop_all()
+        self._wakeup: _Wakeup | None = _Wakeup(wakeup_fd)
         self._handlers: dict[int, Callable[[int], object]] = {}
         self._soon: deque[Callable[[], object]] = deque()
         self._watches: dict[Callable[[], bool], Done] = {}
@@ -51,11 +61,10 @@ class Reactor:
         self._timer_numbers = itertools.count()
         self._workers: set[threading.Thread] = set()
         self._thread: threading.Thread | None = None
-        self._wakeup_lock = threading.RLock()
         self._num_turns = 0
         self._active_at = self._sweep_s = 0.0
         self.closed = False
-        self.register(self._wakeup_fd, lambda _: os.eventfd_read(self._wakeup_fd))
+        self.register(wakeup_fd, lambda _: os.eventfd_read(wakeup_fd))
 
     def start(self, then: Callable[[], object]) -> None:
         """Start the thread. After `stop`, it calls `then`, without the lock."""
@@ -168,13 +177,13 @@ class Reactor:
             worker.join()
 
     def close(self) -> None:
-        with self._lock, self._wakeup_lock:
+        with self._lock:
             self.closed = True
             self._handlers.clear()
             self._watches.clear()
             self._timers.clear()
             self._epoll.close()
-            os.close(self._wakeup_fd)
+            self._wakeup = None
 
     def _run(self, then: Callable[[], object]) -> None:
         try:
@@ -233,10 +242,12 @@ class Reactor:
             _guard(self._soon.popleft())
 
     def _wake(self) -> None:
-        if threading.current_thread() is not self._thread:
-            with self._wakeup_lock:
-                if not self._epoll.closed:
-                    os.eventfd_write(self._wakeup_fd, 1)
+        wakeup = self._wakeup
+        try:
+            if wakeup and threading.current_thread() is not self._thread:
+                os.eventfd_write(wakeup.fd, 1)
+        finally:
+            del wakeup  # an interrupt's traceback would keep the descriptor open
 
 
 def _guard(callback: Callable[..., object], *arguments: object) -> None:
