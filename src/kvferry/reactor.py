@@ -66,10 +66,14 @@ class Reactor:
         self.closed = False
         self.register(wakeup_fd, lambda _: os.eventfd_read(wakeup_fd))
 
-    def start(self, then: Callable[[], object]) -> None:
-        """Start the thread. After `stop`, it calls `then`, without the lock."""
-        self._thread = threading.Thread(target=self._run, args=(then,), name="kvferry", daemon=True)
-        self._thread.start()
+    def run(self) -> None:
+        """Serve on this thread until `stop`."""
+        self._thread = threading.current_thread()
+        while not self.closed:
+            try:
+                self._turn(self._pause())
+            except MemoryError:
+                time.sleep(_LONGEST_NAP_S)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -184,16 +188,6 @@ class Reactor:
             self._timers.clear()
             self._epoll.close()
             self._wakeup = None
-
-    def _run(self, then: Callable[[], object]) -> None:
-        try:
-            while not self.closed:
-                try:
-                    self._turn(self._pause())
-                except MemoryError:
-                    time.sleep(_LONGEST_NAP_S)
-        finally:
-            then()
 
     def _turn(self, events: list[tuple[int, int]]) -> None:
         """Descriptors come before timers, so a timeout never overlooks what came while another thread had the GIL."""

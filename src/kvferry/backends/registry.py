@@ -53,10 +53,15 @@ class Backends:
         self._started: dict[str, Backend] = {}
         self._setup = threading.RLock()  # links are made on threads of their own, and share backends and rings
         config = context.config
-        if config.backend != "auto":
+        if config.backend in _BUILT_IN:
             self._get(config.backend)
         elif config.direct or config.nixl_plugin != "UCX":
             self._get("nixl")
+
+    def start_plugin(self) -> None:
+        """A named backend of another package is promised the thread that makes the Transceiver."""
+        if (name := self.context.config.backend) != "auto" and name not in _BUILT_IN:
+            self._get(name)
 
     def inlets(self, peer_backend: str, passed_over: list[str]) -> Iterator[tuple[str, str, Inlet]]:
         """(backend, route, inlet) for each way to try, best first. Reasons for skipping one go to `passed_over`."""

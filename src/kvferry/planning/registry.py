@@ -35,7 +35,7 @@ register_planner(DeepseekMlaLatentPlanner)
 
 
 @cache
-def _load_entry_points() -> None:
+def load_entry_points() -> None:
     for entry in entry_points(group="kvferry.planners"):
         try:
             register_planner(entry.load())
@@ -45,7 +45,7 @@ def _load_entry_points() -> None:
 
 def candidates(local: RankInfo, forced: str | type[TransferPlanner] | None) -> dict[str, TransferPlanner]:
     """The planners that a rank offers, by id: the forced one, or all that support it, the default last."""
-    _load_entry_points()
+    load_entry_points()
     forced = forced or os.environ.get("KVFERRY_PLANNER") or os.environ.get("TRTLLM_KV_TRANSFER_PLANNER")
     if isinstance(forced, str) and forced:
         if forced not in _planners:

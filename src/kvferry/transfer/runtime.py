@@ -1,17 +1,22 @@
 """All that runs behind one Transceiver: how it is put together, and taken apart."""
 
+import _thread
 import os
 import secrets
+import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from kvferry.backends.context import Context
 from kvferry.backends.copier import Copier, default_threads
 from kvferry.backends.python_ends import PythonEnds
 from kvferry.backends.registry import Backends
-from kvferry.cache.blocks import BlockChecker
+from kvferry.cache.blocks import BlockChecker, is_from_builtin
 from kvferry.cache.native_layout import native_layout
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
@@ -20,6 +25,7 @@ from kvferry.native import _native, events
 from kvferry.native.faults import to_fault
 from kvferry.planning.describer import CacheDescriber
 from kvferry.planning.rank_info import RankInfo
+from kvferry.planning.registry import load_entry_points
 from kvferry.reactor import Reactor
 from kvferry.transfer.control.address import Address, parse
 from kvferry.transfer.control.connection import Connection, Handler
@@ -39,9 +45,15 @@ _CLOSE_LOOK_S = 0.0005
 
 
 class Runtime:
-    """The reactor's thread takes it apart, so a signal that interrupts `close` leaves nothing half done."""
+    """The reactor's thread puts it together and takes it apart, so a signal leaves nothing half done."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._claim = threading.Lock()  # whoever takes it decides whether anything is put together
+        self._outcome: SimpleQueue[BaseException | None] = SimpleQueue()
+        self._running = self._closing = self._ended = False
+
+    def start(
         self,
         table: PageTable,
         info: RankInfo,
@@ -49,7 +61,66 @@ class Runtime:
         describer: CacheDescriber,
         config: TransceiverConfig,
     ) -> None:
-        self._pid, self._ended = os.getpid(), False
+        """If it raises, close it all the same."""
+        load_entry_points()  # here, since a plug-in may import the module that this thread is importing
+        build = partial(self._build, table, info, leader, describer, config, _gpu_kernel(table, config))
+        try:
+            _thread.start_new_thread(self._launch, (build,))
+        except RuntimeError as error:
+            if not is_from_builtin(error):
+                raise
+            raise BusyError(f"cannot start a thread: {error}") from error
+        if failure := self._outcome.get():
+            raise failure
+        self._backends.start_plugin()
+        self.reactor.soon(self.membership.join)
+
+    def begin_close(self) -> None:
+        self._closing = True
+        if self._claim.acquire(blocking=False):
+            self._ended = True
+        elif self._running and os.getpid() == self._pid:
+            self.core.close(self._farewell_fault)
+
+    def wait_closed(self) -> None:
+        """It takes no lock, so a signal handler may call it while it is being called."""
+        while not self._ended and os.getpid() == self._pid and not (self._running and self.reactor.is_current):
+            time.sleep(_CLOSE_LOOK_S)
+
+    def _launch(self, build: Callable[[], None]) -> None:
+        """On a bare thread, since `Thread.start` does not survive a signal handler's exception."""
+        try:
+            threading.Thread(target=self._run, args=(build,), name="kvferry", daemon=True).start()
+        except (RuntimeError, MemoryError) as error:
+            self._outcome.put(BusyError(f"cannot start a thread: {error}"))
+
+    def _run(self, build: Callable[[], None]) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        try:
+            build()
+        except BaseException as error:
+            self._ended = True
+            self._outcome.put(error)
+            return
+        self._running = True
+        self._outcome.put(None)
+        try:
+            if self._closing:
+                self.begin_close()
+            self.reactor.run()
+        finally:
+            self._take_apart()
+
+    def _build(
+        self,
+        table: PageTable,
+        info: RankInfo,
+        leader: Address | None,
+        describer: CacheDescriber,
+        config: TransceiverConfig,
+        gpu_kernel: object,
+    ) -> None:
         with ExitStack() as undo:
             try:
                 reactor = self.reactor = Reactor()
@@ -57,7 +128,7 @@ class Runtime:
                 raise BusyError(f"cannot make a descriptor: {error}") from error
             undo.callback(reactor.close)
             core = self.core = _native.Core()
-            core.start(_core_settings(table, info, config))
+            core.start(_core_settings(table, info, config, gpu_kernel))
             undo.callback(core.stop)
             queue = self._events = events.Events(core)
             undo.callback(queue.close)
@@ -65,13 +136,14 @@ class Runtime:
             network = self.network = Network(core, queue, reactor, config, self._greet)
             self.address = _own_address(config, network.port, leader)
             self._farewell = PeerLostError(f"{self.address} has closed")
+            self._farewell_fault = to_fault(self._farewell)
             undo.callback(network.close, self._farewell)
             parse(str(self.address))
             identity = self.identity = Identity(replace(info, name=str(self.address)), describer, config)
 
             context = Context(config, table, Copier(core, queue, reactor, table.device), network)
             undo.callback(context.close)
-            backends = Backends(context, PythonEnds(core, queue))
+            backends = self._backends = Backends(context, PythonEnds(core, queue))
             undo.callback(backends.close)
             self.reporter = Reporter(f"rank_{info.rank}_{self.address.incarnation}", queue)
             undo.callback(self.reporter.close)
@@ -83,24 +155,7 @@ class Runtime:
             queue.subscribe(events.WakeAwaiters, self._wake_awaiters)
             queue.subscribe(events.Closing, self._on_closing)
             reactor.register(core.event_fd(), lambda _: queue.dispatch())
-            reactor.soon(self.membership.join)
             self._undo = undo.pop_all()
-
-    def start(self) -> None:
-        try:
-            self.reactor.start(self._take_apart)
-        except RuntimeError as error:
-            self._take_apart()
-            raise BusyError(f"cannot start a thread: {error}") from error
-
-    def begin_close(self) -> None:
-        if os.getpid() == self._pid:
-            self.core.close(to_fault(self._farewell))
-
-    def wait_closed(self) -> None:
-        """It takes no lock, so a signal handler may call it while it is being called."""
-        while not self._ended and os.getpid() == self._pid and not self.reactor.is_current:
-            time.sleep(_CLOSE_LOOK_S)
 
     def _greet(self, connection: Connection, message: Message) -> Handler:
         if not isinstance(message, Hello | Join):
@@ -136,19 +191,22 @@ class Runtime:
             self._ended = True
 
 
-def _core_settings(table: PageTable, info: RankInfo, config: TransceiverConfig) -> tuple[Any, ...]:
+def _core_settings(table: PageTable, info: RankInfo, config: TransceiverConfig, gpu_kernel: object) -> tuple[Any, ...]:
     """The struct of csrc/core.h."""
     topology, rank = info.topology, info.rank
     arbiter = rank == topology.dp_group(topology.dp_rank(rank))[0]
     layout = native_layout(table.layout, topology, rank)
     endpoint = layout, rank, config.timeout_s, config.max_transfers, arbiter, topology.dp == 1
-    gpu_kernel = None
-    if table.device is not None:
-        from kvferry.native.cuda import kernel
-
-        gpu_kernel = kernel.describe(table.device, config.max_sms)
     copy_threads = config.copy_threads or default_threads()
     return endpoint, metric_settings(), config.heartbeat_s, _spin_s(config, table), copy_threads, gpu_kernel
+
+
+def _gpu_kernel(table: PageTable, config: TransceiverConfig) -> object:
+    if table.device is None:
+        return None
+    from kvferry.native.cuda import kernel
+
+    return kernel.describe(table.device, config.max_sms)
 
 
 def _spin_s(config: TransceiverConfig, table: PageTable) -> float:

@@ -61,16 +61,16 @@ class Transceiver:
         facts = decode_small(encode_small("facts", {} if facts is None else facts))
         check_table(table, topology)
         info = RankInfo(table.layout, model=model, topology=topology, rank=rank, architecture=architecture, facts=facts)
-        runtime = self._runtime = Runtime(table, info, leader_address, describer, config)
-        self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
-        self._writes_timings = runtime.reporter.writes_timings
-        self.address = str(runtime.address)
-        """Names this incarnation. Receivers pass it as `source`."""
+        runtime = self._runtime = Runtime()
         try:
-            runtime.start()
+            runtime.start(table, info, leader_address, describer, config)
+            self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
+            self._writes_timings = runtime.reporter.writes_timings
+            self.address = str(runtime.address)
+            """Names this incarnation. Receivers pass it as `source`."""
             atexit.register(self.close)  # native threads must not outlive the memory that they copy
         except BaseException:
-            runtime.begin_close()
+            self.close()
             raise
 
     def send(
