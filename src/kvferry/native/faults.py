@@ -1,5 +1,7 @@
 """Errors as the core and the wire carry them: the name of a class of kvferry.errors, and a text."""
 
+import errno
+
 from kvferry import errors
 from kvferry.errors import KVFerryError, UsageError
 
@@ -13,6 +15,12 @@ KINDS: dict[str, type[KVFerryError]] = {
 """What a transfer can end with. A UsageError is raised at a call, or not at all."""
 
 _MAX_TEXT = 2000
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process has run out of memory or descriptors."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES)
 
 
 def to_fault(error: Exception) -> Fault:

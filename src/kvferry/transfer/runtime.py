@@ -122,10 +122,7 @@ class Runtime:
         gpu_kernel: object,
     ) -> None:
         with ExitStack() as undo:
-            try:
-                reactor = self.reactor = Reactor()
-            except OSError as error:
-                raise BusyError(f"cannot make a descriptor: {error}") from error
+            reactor = self.reactor = Reactor()
             undo.callback(reactor.close)
             core = self.core = _native.Core()
             core.start(_core_settings(table, info, config, gpu_kernel))

@@ -15,7 +15,8 @@ from kvferry.cache.layout import View
 from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
 from kvferry.config import TransceiverConfig
-from kvferry.errors import UsageError
+from kvferry.errors import BusyError, UsageError
+from kvferry.native.faults import is_shortage
 from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber
 from kvferry.planning.rank_info import RankInfo
 from kvferry.transfer.control.address import parse
@@ -69,8 +70,10 @@ class Transceiver:
             self.address = str(runtime.address)
             """Names this incarnation. Receivers pass it as `source`."""
             atexit.register(self.close)  # native threads must not outlive the memory that they copy
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if is_shortage(error):
+                raise BusyError(f"this process is out of memory or descriptors: {error!r}") from error
             raise
 
     def send(
@@ -96,9 +99,11 @@ class Transceiver:
         if streaming:
             transfer._num_tokens, transfer._advancing = num_tokens, threading.RLock()
         excluded = shared.checker.views(exclude) if exclude else b""
-        tables = [] if blocks is None else shared.checker.tables(blocks)
+        tables: list[list[Any] | None] = []
         logged = self._writes_timings or _logs_debug()
         try:
+            if blocks is not None:
+                tables = shared.checker.tables(blocks)
             if aux is not None:
                 transfer._merged_aux = merge_aux({}, aux)
             after = shared.fences.after(stream, transfer)
@@ -141,12 +146,13 @@ class Transceiver:
         stop = num_tokens if stop is None else check_count("stop", stop, num_tokens)
         start = check_count("start", start, stop)
         excluded = shared.checker.views(exclude) if exclude else b""
-        tables = shared.checker.tables(blocks)
+        tables: list[list[Any] | None] = []
         hint = None if source_dp_rank is None else check_count("source_dp_rank", source_dp_rank)
         logged = self._writes_timings or _logs_debug()
         transfer = Transfer()
         transfer.id, transfer.kind, transfer._shared = id, "receive", shared
         try:
+            tables = shared.checker.tables(blocks)
             after = shared.fences.after(stream, transfer)
             self._core.receive(transfer, name, ((start, stop, num_tokens), excluded, tables), hint, after, logged)
             return transfer

@@ -152,8 +152,10 @@ class Transfer(_native.Handle):
         checker, fences, _, _ = self._shared
         num_tokens = self._num_tokens if tokens is None else check_count("tokens", tokens, self._num_tokens)
         listed, below = (None, None) if layers is None else _chosen_layers(layers)
-        tables = [] if blocks is None else checker.tables(blocks)
+        tables: list[list[Any] | None] = []
         try:
+            if blocks is not None:
+                tables = checker.tables(blocks)
             with self._advancing:
                 before = self._merged_aux
                 merged = before if aux is None else merge_aux(before[0], aux)

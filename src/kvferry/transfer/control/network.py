@@ -11,7 +11,7 @@ from functools import partial
 from kvferry.config import TransceiverConfig, resolve_key
 from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
 from kvferry.native import _native, events
-from kvferry.native.faults import to_error
+from kvferry.native.faults import is_shortage, to_error
 from kvferry.reactor import Reactor
 from kvferry.transfer.control.address import Address
 from kvferry.transfer.control.connection import Connection, Handler
@@ -193,6 +193,8 @@ def _listen(host: str, port: int) -> socket.socket:
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         listener = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
+        if is_shortage(error):
+            raise
         raise UsageError(f"cannot listen on {host} port {port}: {error}") from error
     listener.setblocking(False)
     return listener
