@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import logging
+import mmap
 import os
 import select
 import threading
@@ -26,6 +27,7 @@ Done = Callable[[Exception | None], None]
 _NAP_SHARE = 1 / 64
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.00005, 0.001
 _LONGEST_SLEEP_S = 60.0
+_THREAD_BYTES = 10 << 20  # a stack, and its first frames
 
 
 @dataclass(slots=True)
@@ -142,8 +144,9 @@ class Reactor:
         if join:
             self._workers.add(thread)
         try:
+            require_room_for_thread()
             thread.start()
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, MemoryError, OSError) as error:
             self._workers.discard(thread)
             self.soon(partial(done, BusyError(f"cannot start a thread: {error}")))
 
@@ -242,6 +245,11 @@ class Reactor:
                 os.eventfd_write(wakeup.fd, 1)
         finally:
             del wakeup  # an interrupt's traceback would keep the descriptor open
+
+
+def require_room_for_thread() -> None:
+    """Raises OSError. A thread with no memory for its first frame dies unseen, and `Thread.start` waits for ever."""
+    mmap.mmap(-1, _THREAD_BYTES, mmap.MAP_PRIVATE).close()
 
 
 def _guard(callback: Callable[..., object], *arguments: object) -> None:

@@ -26,7 +26,7 @@ from kvferry.native.faults import to_fault
 from kvferry.planning.describer import CacheDescriber
 from kvferry.planning.rank_info import RankInfo
 from kvferry.planning.registry import load_entry_points
-from kvferry.reactor import Reactor
+from kvferry.reactor import Reactor, require_room_for_thread
 from kvferry.transfer.control.address import Address, parse
 from kvferry.transfer.control.connection import Connection, Handler
 from kvferry.transfer.control.membership import Membership
@@ -64,6 +64,7 @@ class Runtime:
         """If it raises, close it all the same."""
         load_entry_points()  # here, since a plug-in may import the module that this thread is importing
         build = partial(self._build, table, info, leader, describer, config, _gpu_kernel(table, config))
+        require_room_for_thread()
         try:
             _thread.start_new_thread(self._launch, (build,))
         except RuntimeError as error:
@@ -90,8 +91,9 @@ class Runtime:
     def _launch(self, build: Callable[[], None]) -> None:
         """On a bare thread, since `Thread.start` does not survive a signal handler's exception."""
         try:
+            require_room_for_thread()
             threading.Thread(target=self._run, args=(build,), name="kvferry", daemon=True).start()
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, MemoryError, OSError) as error:
             self._outcome.put(BusyError(f"cannot start a thread: {error}"))
 
     def _run(self, build: Callable[[], None]) -> None:
