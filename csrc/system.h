@@ -3,10 +3,12 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <chrono>
+#include <exception>
 #include <system_error>
 #include <thread>
 
@@ -47,7 +49,17 @@ private:
     int fd_;
 };
 
-// Starts a thread that takes no signals, which are the engine's. Throws Fault at the limit on threads.
+// A thread's first exception allocates its thread-local state, and the C library aborts if it cannot. So do it early.
+inline void prepare_for_exceptions() { [[maybe_unused]] const volatile int count = std::uncaught_exceptions(); }
+
+// A thread that gets a cached stack still needs some memory of its own.
+inline void require_room_for_thread() {
+    void* room = mmap(nullptr, MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) throw fault("BusyError", "cannot start a thread: ", error_text(errno));
+    munmap(room, MiB);
+}
+
+// Starts a thread that takes no signals, which are the engine's. Throws Fault at the limit on threads or memory.
 template <typename Work>
 std::thread start_thread(const char* name, Work work) {
     struct SignalsBlocked {
@@ -59,8 +71,10 @@ std::thread start_thread(const char* name, Work work) {
         ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
         sigset_t before;
     } blocked;
+    require_room_for_thread();
     try {
         return std::thread([name, work] {
+            prepare_for_exceptions();
             pthread_setname_np(pthread_self(), name);
             work();
         });

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "binding/convert.h"
+#include "system.h"
 
 namespace kvferry::binding {
 
@@ -27,6 +28,7 @@ inline void raise(const Fault& why) {
 // The result of `work`, or null with Python's error set.
 template <typename Work>
 PyObject* guarded(Work work) {
+    prepare_for_exceptions();
     try {
         if constexpr (std::is_void_v<decltype(work())>) {
             work();
