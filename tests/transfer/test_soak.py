@@ -14,6 +14,7 @@ def test_a_short_soak(requests, every, dim):
     supervisor = Supervisor(seed=1, dim=dim)
     supervisor.run(requests, every)
     assert supervisor.faults["kill"] and supervisor.faults["long freeze"]
+    assert supervisor.faults["interrupt"] and supervisor.faults["GIL hold"]
     assert supervisor.outcomes["receive", "DONE"] > requests / 2
     assert supervisor.outcomes["receive", "CANCELLED"] and supervisor.outcomes["send", "CANCELLED"]
 

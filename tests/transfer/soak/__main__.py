@@ -1,4 +1,4 @@
-"""Real processes under cancels, kills, freezes and restarts: python -m tests.transfer.soak --transfers 100000"""
+"""Real processes under cancels, kills, freezes, signals and GIL holds: python -m tests.transfer.soak"""
 
 import argparse
 import os

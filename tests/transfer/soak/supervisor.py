@@ -1,4 +1,4 @@
-"""Feeds requests to five processes, and kills, freezes and restarts them meanwhile.
+"""Feeds requests to five processes, and meanwhile kills, freezes and interrupts them, and has them hold the GIL.
 
 "tp0" and "tp1" are one prefill instance, with a mapped and a staged pool; "solo" is another. "near" decodes by shared
 memory and "far" by tcp. "tp0" and "near" are never killed, so that a leak has the whole run in which to show.
@@ -15,11 +15,12 @@ from pathlib import Path
 import kvferry as kf
 from tests.transfer.process import Process
 from tests.transfer.rig import no_more, port, resources, until
-from tests.transfer.soak.worker import Job
+from tests.transfer.soak.worker import Fault, Job
 
 _IN_FLIGHT, _LARGE, _SLOTS = 24, 24, 96
 _HEARTBEAT_S, _TIMEOUT_S, _HANG_S = 1.0, 2.0, 45.0
 _GROWTH_MB = 12
+_NUISANCE_EVERY, _SIGNALS_A_BURST = 50, 20
 _PREFILLS, _DECODES = (("tp0", "tp1"), ("solo",)), ("near", "far")
 _LASTING, _MORTAL = ("tp0", "near"), ("tp1", "solo", "far")
 
@@ -69,6 +70,8 @@ class Supervisor:
             blocks = _LARGE if self.rng.random() < 0.03 else self.rng.randint(1, 3)
             if number % fault_every == fault_every - 1:
                 self.disturb(*next(self.plan))
+            if number % _NUISANCE_EVERY == _NUISANCE_EVERY - 1:
+                self.annoy()
         self.finish()
 
     def submit(self, prefill, decode, blocks, cancelled):
@@ -96,6 +99,9 @@ class Supervisor:
             except (EOFError, ConnectionError):
                 raise AssertionError(f"worker {pipes[pipe]} has failed; its reason is above") from None
             for request, outcome in ended:
+                if request is None:
+                    self.faults[outcome] += 1
+                    continue
                 self.outcomes["receive" if pipes[pipe] in _DECODES else "send", outcome] += 1
                 self.strike(request, pipes[pipe])
         now = time.monotonic()
@@ -129,6 +135,16 @@ class Supervisor:
         elif name not in self.thaws:
             worker.freeze()
             self.thaws[name] = time.monotonic() + (0.2 if fault == "freeze" else self.rng.uniform(1.2, 2.5))
+
+    def annoy(self):
+        """A long hold of the GIL outlasts the heartbeat."""
+        name, draw = self.rng.choice(list(self.workers)), self.rng.random()
+        if draw < 0.5:
+            self.jobs[name].append(Fault("signals", _SIGNALS_A_BURST))
+            return
+        fault, hold_s = ("long GIL hold", 1.5 * _HEARTBEAT_S) if draw > 0.98 else ("GIL hold", 0.02)
+        self.faults[fault] += 1
+        self.jobs[name].append(Fault("gil", hold_s))
 
     def at_rest(self, before=None):
         """Every pair must still work. That also gives each worker the same links each time."""
