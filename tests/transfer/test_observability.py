@@ -26,7 +26,7 @@ def test_the_log_names_requests_and_reasons(pair, log):
     move(sender, receiver, "good-1")
     sender.send("bad-2").cancel()
     failed(receiver.receive("bad-2", sender), kf.PeerCancelledError)
-    until(lambda: "send 'good-1' done" in log.text and "receive 'bad-2'" in log.text)
+    until(lambda: "send 'good-1' done" in log.text and "receive 'bad-2' failed" in log.text)
     assert "receive 'good-1' done" in log.text
     warnings = [record.getMessage() for record in log.records if record.levelname == "WARNING"]
     assert warnings == ["receive 'bad-2' failed: request 'bad-2' was cancelled by sending rank 0"]
