@@ -3,6 +3,8 @@
 // Its one rule of safety: Held is said only while the transfer is pending, to a rank that has had its last offer.
 #pragma once
 
+#include <list>
+
 #include "protocol/readiness.h"
 #include "protocol/ttl_map.h"
 #include "staging/packer.h"
