@@ -1,13 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Why is the sky blue?
+SCHEDULES ?= 1000000
+SEED ?= 0
+SECONDS ?= 1200
+
+.DEFAULT_GOAL := run
+include tests/native/build.mk
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+SOURCES := pyproject.toml setup.py constraints.txt $(CORE_FILES)
 
-.PHONY: run test test-slow test-vllm test-gpu lint
+.PHONY: run test test-slow test-vllm test-gpu test-core simulate fuzz lint
 
 run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
@@ -25,7 +31,28 @@ test-vllm: $(VENV)/.test
 test-gpu: $(VENV)/.fabrics
 	$(BIN)/pytest -m gpu
 
-lint: $(VENV)/.fabrics
+# The core without Python, under the sanitizers. Needs clang and its runtime libraries.
+# The fuzzer's hints from comparisons hold heap addresses, so the seeded run goes without them.
+test-core: $(addprefix $(NATIVE)/,asan/simulate asan/threads asan/out_of_memory tsan/threads fuzz-seeds)
+	$(NATIVE)/asan/simulate 5000
+	$(NATIVE)/asan/threads
+	$(NATIVE)/asan/out_of_memory
+	$(NATIVE)/tsan/threads
+	rm -rf $(NATIVE)/fuzz-short
+	mkdir $(NATIVE)/fuzz-short
+	$(FUZZ) -seed=1 -use_cmp=0 -runs=20000 $(NATIVE)/fuzz-short $(NATIVE)/fuzz-seeds
+
+simulate: $(NATIVE)/plain/simulate
+	$< $(SCHEDULES) $(SEED)
+
+# Each run goes on from what the last one found.
+fuzz: $(NATIVE)/fuzz-seeds
+	mkdir -p $(NATIVE)/fuzz-corpus
+	$(FUZZ) -max_total_time=$(SECONDS) $(NATIVE)/fuzz-corpus $<
+
+lint: $(VENV)/.fabrics $(NATIVE)/strict.o
+	@echo clang-format csrc tests/native
+	@$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp,$(CORE_FILES)) $(TEST_HEADERS) $(wildcard tests/native/*.cpp)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
