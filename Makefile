@@ -12,8 +12,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(CORE_FILES)
+CORE_TESTS := core-memory core-simulator core-threads core-fuzzer
 
-.PHONY: run test test-slow test-vllm test-gpu test-core simulate fuzz lint
+.PHONY: run test test-slow test-vllm test-gpu test-core $(CORE_TESTS) simulate fuzz lint
 
 run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
@@ -32,15 +33,23 @@ test-gpu: $(VENV)/.fabrics
 	$(BIN)/pytest -m gpu
 
 # The core without Python, under the sanitizers. Needs clang and its runtime libraries.
-# The fuzzer's hints from comparisons hold heap addresses, so the seeded run goes without them.
-test-core: $(addprefix $(NATIVE)/,asan/simulate asan/threads asan/out_of_memory tsan/threads fuzz-seeds)
-	$(NATIVE)/asan/simulate 5000
+test-core: $(CORE_TESTS)
+
+core-memory: $(NATIVE)/asan/out_of_memory
+	$<
+
+core-simulator: $(NATIVE)/asan/simulate
+	$< 5000
+
+core-threads: $(NATIVE)/asan/threads $(NATIVE)/tsan/threads
 	$(NATIVE)/asan/threads
-	$(NATIVE)/asan/out_of_memory
 	$(NATIVE)/tsan/threads
+
+# The fuzzer's hints from comparisons hold heap addresses, so the seeded run goes without them.
+core-fuzzer: $(NATIVE)/fuzz-seeds
 	rm -rf $(NATIVE)/fuzz-short
 	mkdir $(NATIVE)/fuzz-short
-	$(FUZZ) -seed=1 -use_cmp=0 -runs=20000 $(NATIVE)/fuzz-short $(NATIVE)/fuzz-seeds
+	$(FUZZ) -seed=1 -use_cmp=0 -runs=20000 $(NATIVE)/fuzz-short $<
 
 simulate: $(NATIVE)/plain/simulate
 	$< $(SCHEDULES) $(SEED)

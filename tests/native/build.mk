@@ -40,7 +40,8 @@ $(foreach name,plain asan tsan,$(eval $(call flavour,$(name))))
 
 .PRECIOUS: $(foreach name,plain asan tsan,$(NATIVE)/$(name)/%.o)
 
-FUZZ := $(NATIVE)/asan/fuzz_peer -max_len=8192 -timeout=20 -artifact_prefix=$(NATIVE)/ -verbosity=0 -print_final_stats=1
+FUZZ := $(NATIVE)/asan/fuzz_peer -max_len=8192 -timeout=20 -artifact_prefix=$(NATIVE)/ \
+	-verbosity=0 -print_funcs=0 -print_final_stats=1
 
 $(NATIVE)/fuzz-seeds: $(NATIVE)/asan/fuzz_peer
 	rm -rf $@
