@@ -17,11 +17,23 @@ MoverPtr make_copier(Completions& completions, const CoreSettings& settings) {
     return std::make_shared<ThreadPool>(completions, settings.copy_threads);
 }
 
-Region sum_buffer(const MoverPtr& copier, std::vector<char>& on_host) {
+Region sum_buffer(const MoverPtr& copier, std::unique_ptr<char[]>& on_host) {
     constexpr i64 kBytes = cuda::Copier::kPinnedBytes;
     if (const auto* gpu = dynamic_cast<const cuda::Copier*>(copier.get())) return {gpu->pinned_buffer(), kBytes};
-    on_host.reserve(kBytes);  // its pages are touched only if checksums are used
-    return {reinterpret_cast<i64>(on_host.data()), kBytes};
+    on_host.reset(new char[kBytes]);  // its pages are touched only if checksums are used
+    return {reinterpret_cast<i64>(on_host.get()), kBytes};
+}
+
+Fault fault_of(const std::exception_ptr& raised) {
+    try {
+        std::rethrow_exception(raised);
+    } catch (const Fault& why) {
+        return why;
+    } catch (const std::bad_alloc&) {
+        return out_of_memory();
+    } catch (const std::exception& error) {
+        return fault("KVFerryError", "an internal error: ", error.what());
+    }
 }
 
 bool names(const Fault& why, const Connection& connection) { return why.text.find(connection.name) != why.text.npos; }
@@ -41,9 +53,9 @@ Core::Command::~Command() {
     try {
         if (!quick_ || !core_.ending_.empty() || core_.transfers_.has_unpublished()) core_.settle();
     } catch (...) {
-        core_.needs_recovery_ = true;
+        core_.interruption_ = std::current_exception();
     }
-    wake |= !core_.unflushed_.empty() || core_.needs_recovery_;
+    wake |= !core_.unflushed_.empty() || core_.interruption_;
     core_.mutex_.unlock();
     if (wake) core_.poller_.wake();
 }
@@ -197,9 +209,9 @@ void Core::run() {
         try {
             step(ready, num_ready);
         } catch (...) {
-            needs_recovery_ = true;
+            interruption_ = std::current_exception();
         }
-        if (needs_recovery_) recover();
+        if (interruption_) recover();
         const double time = now();
         if (happened) active_at = time;
         const double quiet_s = time - active_at;
@@ -241,11 +253,9 @@ void Core::read_from(ConnectionId id) {
             if (!message) break;
             handle(id, *connection, *message);
         }
-    } catch (const Fault& why) {
-        disconnect(id, why);
-    } catch (const std::bad_alloc&) {
+    } catch (...) {
         reserve_ = std::vector<char>();
-        disconnect(id, out_of_memory());
+        disconnect(id, fault_of(std::current_exception()));
     }
 }
 
@@ -315,13 +325,13 @@ void Core::finish(ConnectionId id) {
     connections_.erase(id);
 }
 
-// Memory ran out in the midst of something, so any link may have missed a step. All are made anew.
+// A step was cut short, most likely for lack of memory, so any link may have missed a step. All are made anew.
 void Core::recover() noexcept {
     reserve_ = std::vector<char>();
     try {
-        for (const auto& [id, connection] : connections_) mark_ending(id, {out_of_memory(), false});
+        for (const auto& [id, connection] : connections_) mark_ending(id, {fault_of(interruption_), false});
         settle();
-        needs_recovery_ = false;
+        interruption_ = nullptr;
     } catch (...) {
         return;  // the next step tries again
     }

@@ -37,6 +37,9 @@ public:
     explicit Core(CoreSettings settings);
     ~Core() override { stop(); }
 
+    // A forked child has none of the core's threads, and its lock may be taken, so the child must leave it alone.
+    bool is_forked() const { return getpid() != pid_; }
+
     // A `receive` is coming. If the progress thread may spin, it wakes and warms up while the caller makes its checks.
     void expect_receive();
 
@@ -143,11 +146,12 @@ private:
     void fence_passed(const Transfer& transfer, FenceId fence, const MaybeFault& failure);
     nixl::Agent& nixl_agent(const nixl::AgentSpec& spec);
 
+    const pid_t pid_ = getpid();
     const double heartbeat_s_, spin_s_;
     Poller poller_;
     Descriptor has_events_;
     Completions completions_;
-    std::vector<char> host_sum_buffer_;
+    std::unique_ptr<char[]> host_sum_buffer_;
     MoverPtr copier_;
     Transfers transfers_;
     PluginJobs plugin_jobs_;
@@ -167,8 +171,8 @@ private:
     std::vector<Event> events_;
     std::vector<char> reserve_;  // freed when memory runs out, so that requests can still be failed
     double ticked_at_;
-    bool polling_ = false;  // there is work that has no descriptor
-    bool needs_recovery_ = false;
+    bool polling_ = false;             // there is work that has no descriptor
+    std::exception_ptr interruption_;  // what cut a step short
     bool closed_ = false;
     bool stopped_ = false;
     std::thread thread_;

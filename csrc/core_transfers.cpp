@@ -67,10 +67,9 @@ TransferPtr Core::post(std::string id, bool sending, bool logged, double began, 
 void Core::advance(const TransferPtr& transfer, Advance change, std::optional<After> after) {
     Fence fence(after);
     const Command command(*this, true);
-    if (transfer->ended) return;
     const i64 aux_bytes = length(change.aux.data);
     endpoint_.sender().advance(*transfer, std::move(change), fence.number(next_fence_));
-    transfer->aux_bytes = aux_bytes;
+    if (!transfer->ended) transfer->aux_bytes = aux_bytes;
     watch(transfer, fence);
 }
 

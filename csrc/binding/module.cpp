@@ -34,7 +34,12 @@ struct Handle {
         return *transfer;
     }
 
-    i64 state() const { return posted()->status; }
+    i64 state() const {
+        const int status = posted()->status;
+        if (status != kPending) transfer->seen = true;
+        return status;
+    }
+
     i64 number() const { return posted()->number; }
     MaybeFault error() const { return ended().fault; }
     Stats stats() const { return ended().stats; }
@@ -53,7 +58,7 @@ struct Handle {
     }
 
     void cancel() {
-        if (state() != kPending) return;
+        if (posted()->status != kPending || core->is_forked()) return;
         core->cancel(transfer);
         while (transfer->status == kPending && !transfer->lingers) {
             const WithoutGil without_gil;
@@ -69,17 +74,17 @@ struct Handle {
 struct CoreHolder {
     std::shared_ptr<Core> core;
     std::unique_ptr<PollList> poll_list;
+    std::vector<Event> events;  // taken from the core, and kept until Python has them
 
     Core& started() const {
         if (!core) throw std::logic_error("the core has not started");
         return *core;
     }
 
-    // A forked child has none of the core's threads, and its lock may be taken, so the child leaves it alone.
     void start(CoreSettings settings) {
         poll_list = std::make_unique<PollList>(2 * settings.endpoint.max_transfers);
-        core.reset(new Core(std::move(settings)), [pid = getpid()](Core* made) {
-            if (getpid() == pid) delete made;
+        core.reset(new Core(std::move(settings)), [](Core* made) {
+            if (!made->is_forked()) delete made;
         });
     }
 
@@ -120,6 +125,13 @@ struct CoreHolder {
     }
 
     void unpoll(std::vector<Object> transfers) { poll_list->restore(std::move(transfers)); }
+
+    Object take_events() {
+        if (events.empty()) events = started().take_events();
+        Object list = to_python(events);
+        events.clear();
+        return list;
+    }
 
     i64 take_slot(i64 ring, bool holds_any) {
         return started().with_endpoint([&](Endpoint& endpoint) { return endpoint.ring(ring).try_acquire(holds_any); });
@@ -239,7 +251,7 @@ PyMethodDef core_methods[] = {
     method<&Core::add_sender>("add_sender"),
     method<&Core::rename>("rename"),
     method<&Core::event_fd>("event_fd"),
-    method<&Core::take_events>("take_events"),
+    method<&CoreHolder::take_events>("take_events"),
     method<&Core::close>("close"),
     method<&Endpoint::close_mover>("close_mover"),
     method<&Endpoint::add_ring>("add_ring"),

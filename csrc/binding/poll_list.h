@@ -31,22 +31,16 @@ public:
             Object object = remove(transfer->number);
             if (!object.get()) continue;
             if (transfer->aux_bytes) with_aux_.push_back(next_place_);
-            ended_[next_place_++] = {std::move(object), transfer->aux_bytes};
+            ended_[next_place_++] = {std::move(object), transfer, transfer->aux_bytes};
             aux_bytes_ += transfer->aux_bytes;
         }
         Dropped dropped;
         while (length(ended_) > limit_) drop(ended_.begin(), dropped);
         while (!with_aux_.empty() && !ended_.count(with_aux_.front())) with_aux_.pop_front();
-        // One that its caller still holds costs nothing, so it is looked at again later.
-        for (size_t n = 0; n < 2 * transfers.size() && aux_bytes_ > max_aux_bytes() && !with_aux_.empty(); n++) {
+        for (size_t n = 0; n < 2 * transfers.size() && aux_bytes_ > kFewAuxBytes && !with_aux_.empty(); n++) {
             const auto entry = ended_.find(with_aux_.front());
             with_aux_.pop_front();
-            if (entry == ended_.end()) continue;
-            if (Py_REFCNT(entry->second.transfer.get()) == 1) {
-                drop(entry, dropped);
-            } else {
-                with_aux_.push_back(entry->first);
-            }
+            if (entry != ended_.end() && !shed_aux(entry, dropped)) with_aux_.push_back(entry->first);
         }
         return dropped;
     }
@@ -65,7 +59,7 @@ public:
     // Undoes `drain`, for a call that was interrupted.
     void restore(std::vector<Object> transfers) {
         i64 place = (ended_.empty() ? next_place_ : ended_.begin()->first) - length(transfers);
-        for (Object& transfer : transfers) ended_[place++] = {std::move(transfer), 0};
+        for (Object& transfer : transfers) ended_[place++] = {std::move(transfer), nullptr, 0};
     }
 
     int traverse(visitproc visit, void* arg) const {
@@ -77,10 +71,28 @@ public:
 private:
     struct Entry {
         Object transfer;
+        TransferPtr native;  // null if it was restored
         i64 aux_bytes = 0;
     };
 
-    i64 max_aux_bytes() const { return polled_ ? 1024 * MiB : 8 * MiB; }
+    static constexpr i64 kFewAuxBytes = 8 * MiB;
+    static constexpr i64 kMostAuxBytes = 1024 * MiB;
+
+    // One that its caller still holds costs nothing. Until the first `poll`, there may never be one: then a transfer
+    // whose end was seen is not listed, and a send loses only its copy of the caller's own aux. False if it stays.
+    bool shed_aux(std::map<i64, Entry>::iterator entry, Dropped& dropped) {
+        auto& [object, transfer, aux_bytes] = entry->second;
+        if (Py_REFCNT(object.get()) > 1) return false;
+        if (aux_bytes_ > kMostAuxBytes || (!polled_ && transfer->seen)) {
+            drop(entry, dropped);
+            return true;
+        }
+        if (polled_ || !transfer->sending) return false;
+        dropped.emplace_back(PyObject_GetAttrString(object.get(), "_merged_aux"));
+        if (PyObject_SetAttrString(object.get(), "_merged_aux", nullptr)) PyErr_Clear();
+        aux_bytes_ -= std::exchange(aux_bytes, 0);
+        return true;
+    }
 
     void drop(std::map<i64, Entry>::iterator entry, Dropped& dropped) {
         dropped.push_back(std::move(entry->second.transfer));

@@ -29,6 +29,7 @@ struct Job {
     std::atomic<bool> cancelled{false};
 
     // The rest belongs to the mover.
+    i64 number = 0;
     i64 cursor = 0;
     int num_workers = 0;  // threads that touch the job's memory right now
     bool reported = false;

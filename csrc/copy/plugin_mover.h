@@ -16,9 +16,9 @@ public:
 
     void start(i64 mover, const JobPtr& job) {
         const Copy& copy = job->copy;
-        job->cursor = next_number_++;
-        running_[job->cursor] = job;
-        environment_.emit(event::StartJob{mover, job->cursor, job->label.tag,
+        job->number = next_number_++;
+        running_[job->number] = job;
+        environment_.emit(event::StartJob{mover, job->number, job->label.tag,
                                           copy.plan ? copy.plan->parts : std::vector<Part>{}, copy.begin, copy.end,
                                           copy.src, copy.dst});
     }
@@ -38,13 +38,20 @@ private:
     i64 next_number_ = 0;
 };
 
-class PluginMover : public Mover {
+class PluginMover : public Mover, public std::enable_shared_from_this<PluginMover> {
 public:
     // `name` is Python's own number for the inlet or outlet.
     PluginMover(Environment& environment, PluginJobs& jobs, i64 name)
         : environment_(environment), jobs_(jobs), name_(name) {}
 
-    void start(const JobPtr& job) override { jobs_.start(name_, job); }
+    // The end of a job is the only sign that its bytes have moved.
+    void start(const JobPtr& job) override {
+        job->done = [self = shared_from_this(), done = job->done](const MaybeFault& failure) {
+            if (!failure) self->note_activity();
+            done(failure);
+        };
+        jobs_.start(name_, job);
+    }
 
     void once_started(std::function<void()> then) override {
         start(make_job({}, {}, [then](const MaybeFault& failure) {
@@ -54,7 +61,7 @@ public:
 
     // A read into a ring is never cancelled.
     bool cancel(const JobPtr& job) override {
-        if (!job->copy.dst && !job->cancelled.exchange(true)) environment_.emit(event::CancelJob{job->cursor});
+        if (!job->copy.dst && !job->cancelled.exchange(true)) environment_.emit(event::CancelJob{job->number});
         return false;
     }
 

@@ -5,6 +5,13 @@ namespace {
 
 constexpr double kLongestTickS = 1;  // beyond it this rank was the frozen one, which says nothing of its links
 
+constexpr i64 kMaxIdBytes = 2048;  // 512 characters
+
+// For the messages whose id is remembered.
+void check_id(const std::string& id) {
+    if (length(id) > kMaxIdBytes) throw fault("ProtocolError", "malformed message: its id is too long");
+}
+
 Fault out_of_turn(const char* who, const Message& message) {
     return fault("ProtocolError", who, " sent ", kMessageNames[message.index()], " out of turn");
 }
@@ -100,6 +107,7 @@ void Endpoint::handle(ConnectionId connection, Message& message) {
 
 void Endpoint::handle_receiver(ReceiverConnection& receiver, Message& message) {
     if (auto* ask = std::get_if<Ask>(&message)) {
+        check_id(ask->id);
         sender_.ask(receiver, *ask);
     } else if (auto* commit = std::get_if<Commit>(&message)) {
         if (commit->confirm && !std::exchange(receiver.announced, true)) {
@@ -113,6 +121,7 @@ void Endpoint::handle_receiver(ReceiverConnection& receiver, Message& message) {
     } else if (auto* release = std::get_if<Release>(&message); release && receiver.packer) {
         receiver.packer->release(*release);
     } else if (auto* abort = std::get_if<Abort>(&message)) {
+        check_id(abort->id);
         sender_.abort(receiver, *abort);
     } else if (auto* withdraw = std::get_if<Withdraw>(&message)) {
         sender_.withdraw(receiver, withdraw->id);

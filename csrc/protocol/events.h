@@ -39,8 +39,9 @@ struct Released {
 // A request lacks routes to these DP groups of an instance; to all of them if the list is empty.
 struct NeedRoutes {
     std::string instance, entry;
+    i64 serial;
     Words groups;
-    KV_FIELDS(instance, entry, groups)
+    KV_FIELDS(instance, entry, serial, groups)
 };
 
 // A request failed before its DP group was known, and some of the instance's ranks have yet to hear of it.

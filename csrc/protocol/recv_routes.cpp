@@ -25,13 +25,13 @@ void RecvStateMachine::drop_route(const std::string& instance, i64 group) {
     if (Source* source = lookup(sources_, instance)) source->routes.erase(group);
 }
 
-void RecvStateMachine::fail_entry(const std::string& instance, const std::string& entry, const Fault& why,
-                                  const Words& reachable) {
+void RecvStateMachine::fail_entry(const std::string& instance, const std::string& entry, i64 last_serial,
+                                  const Fault& why, const Words& reachable) {
     const Source* source = lookup(sources_, instance);
     if (!source) return;
     for (i64 serial : Words(source->searching.begin(), source->searching.end())) {
         const RequestPtr request = live_.at(serial);
-        if (request->name.entry != entry) continue;
+        if (request->name.entry != entry || serial > last_serial) continue;
         for (ConnectionId sender : reachable) environment_.send(sender, Abort{request->name.id, why});
         request->broken[kUnreachableEntry] = why;
         fail(*request, why);
@@ -62,7 +62,7 @@ void RecvStateMachine::search(Request& request) {
     }
     if (request.ended || (missing.empty() && source.num_groups)) return;
     source.searching.insert(request.serial);
-    environment_.emit(event::NeedRoutes{request.name.instance, request.name.entry, std::move(missing)});
+    environment_.emit(event::NeedRoutes{request.name.instance, request.name.entry, request.serial, std::move(missing)});
 }
 
 void RecvStateMachine::check_hint(Request& request, const Source& source) {

@@ -50,7 +50,8 @@ public:
     // From Python, which makes routes. One that is not kept serves only the requests that now wait for it.
     void add_route(const std::string& instance, const RoutePtr& route, bool keep);
     void drop_route(const std::string& instance, i64 group);
-    void fail_entry(const std::string& instance, const std::string& entry, const Fault& why, const Words& reachable);
+    void fail_entry(const std::string& instance, const std::string& entry, i64 last_serial, const Fault& why,
+                    const Words& reachable);
     void planned(i64 serial, ConnectionId sender, Planned answer);
 
     // Forgets the instance's routes if no request has used them for `idle_s`. Returns 0, or else the time still to go.

@@ -41,6 +41,8 @@ struct Transfer {
     i64 aux_bytes = 0;
     std::vector<BufferName> skipped;
 
+    bool seen = false;  // its caller knows that it has ended; the GIL guards this
+
     std::atomic<int> status{kPending};
     std::atomic<bool> has_sleepers{false};
     std::atomic<bool> lingers{false};  // it waits only for reads that cannot be stopped

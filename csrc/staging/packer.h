@@ -22,6 +22,9 @@ public:
 
     Packer(Resources& resources, ConnectionId connection, Settings settings)
         : resources_(resources), connection_(connection), settings_(std::move(settings)) {}
+    ~Packer() override {
+        if (settings_.ring) settings_.ring->release_all(*this);
+    }
 
     // Throws Fault if the receiver asks for what it may not have.
     void gather(Gather& message);

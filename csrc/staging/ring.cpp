@@ -31,6 +31,14 @@ void Ring::forget(RingUser& user) {
     erase_where(line_, [&](RingUser* waiting) { return waiting == &user; });
 }
 
+void Ring::release_all(RingUser& user) {
+    forget(user);
+    for (auto next = owners_.begin(); next != owners_.end();) {
+        const auto [address, owner] = *next++;
+        if (owner == &user) release(address);
+    }
+}
+
 void Ring::serve() {
     while (RingUser* user = next_in_line()) {
         forget(*user);

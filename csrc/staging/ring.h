@@ -49,6 +49,9 @@ public:
     // Takes the user out of the line. It must live until it has released its slots.
     void forget(RingUser& user);
 
+    // For a user that is being destroyed. It has a slot only if memory ran out just after it took one.
+    void release_all(RingUser& user);
+
     // Hands free slots to those in line: first to whoever holds fewest.
     void serve();
 

@@ -29,6 +29,9 @@ public:
 
     Unpacker(Resources& resources, ConnectionId connection, Settings settings)
         : resources_(resources), connection_(connection), settings_(std::move(settings)) {}
+    ~Unpacker() override {
+        if (settings_.ring) settings_.ring->release_all(*this);
+    }
 
     void expect(i64 number, PlanPtr plan, PoolWritesPtr writes, Done done);
     void forget(i64 number) { reads_.erase(number); }

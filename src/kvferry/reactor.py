@@ -88,9 +88,9 @@ class Reactor:
 
     @property
     def is_current(self) -> bool:
-        """Whether this is one of the reactor's own threads, which must not wait for it."""
+        """Whether this thread is the reactor's own, or holds its lock, and so must not wait for it."""
         thread = threading.current_thread()
-        return thread is self._thread or thread in self._workers
+        return thread is self._thread or thread in self._workers or self._lock._is_owned()  # type: ignore[attr-defined]
 
     def register(self, fd: int, handler: Callable[[int], object]) -> None:
         """Call `handler` with the epoll events whenever `fd` is readable."""
@@ -98,6 +98,7 @@ class Reactor:
         self._handlers[fd] = handler
 
     def want_writable(self, fd: int, wanted: bool) -> None:
+        """Also call a registered handler whenever `fd` is writable."""
         self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
 
     def unregister(self, fd: int) -> None:
@@ -226,8 +227,8 @@ class Reactor:
             try:
                 if ready in self._watches and ready():
                     ended.append((ready, None))
-            except Exception as error:
-                ended.append((ready, error))
+            except BaseException as error:  # not even a SystemExit may end this thread
+                ended.append((ready, error if isinstance(error, Exception) else RuntimeError(repr(error))))
         self._sweep_s = time.thread_time() - began
         for ready, failure in ended:
             self._active_at = time.monotonic()
@@ -255,5 +256,5 @@ def require_room_for_thread() -> None:
 def _guard(callback: Callable[..., object], *arguments: object) -> None:
     try:
         callback(*arguments)
-    except Exception:
+    except BaseException:
         log.exception("a callback failed; the transfers that it served will time out")

@@ -60,7 +60,10 @@ class Outlet:
         """If set, each chunk is packed into a slot of it. If not, `post` also packs, or the link is not staged."""
 
     def post(self, copy: Copy, tag: int, done: Done) -> Cancel | None:
-        """Push a chunk; None if the receiver pulls it. Its slot stays untouched until the receiver has read it."""
+        """Push a chunk; None if the receiver pulls it.
+
+        Its slot stays untouched until the receiver has read it, or has stalled; the chunk is then posted again later.
+        """
         return None
 
     def close(self) -> None:

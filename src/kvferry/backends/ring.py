@@ -4,6 +4,7 @@ import mmap
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,7 @@ class Ring:
         self._core, self._reactor = copier.core, copier.reactor
         self._number = self._core.add_ring(self.address, slots, slot_bytes)
         self._owners: dict[int, Callable[[], None]] = {}
+        self._waiting: set[Callable[[], None]] = set()
 
     def take(self, retry: Callable[[], None]) -> int | None:
         """A slot's address, for a backend's own use until `give`.
@@ -45,7 +47,9 @@ class Ring:
         if slot := self._core.take_slot(self._number, retry in self._owners.values()):
             self._owners[slot] = retry
             return slot
-        self._reactor.call_later(_RETRY_S, retry)
+        if retry not in self._waiting:
+            self._waiting.add(retry)
+            self._reactor.call_later(_RETRY_S, partial(self._retry, retry))
         return None
 
     def give(self, slot: int) -> None:
@@ -55,6 +59,10 @@ class Ring:
     @property
     def slots_in_use(self) -> int:
         return self._core.slots_in_use(self._number)
+
+    def _retry(self, retry: Callable[[], None]) -> None:
+        self._waiting.remove(retry)
+        retry()
 
 
 def _huge_pages(nbytes: int) -> NDArray[np.uint8]:

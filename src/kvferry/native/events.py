@@ -1,6 +1,7 @@
 """What the core tells Python. csrc/protocol/events.h describes each event, and has them in the same order."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,6 +34,7 @@ class Released(NamedTuple):
 class NeedRoutes(NamedTuple):
     instance: str
     entry: str
+    serial: int
     groups: bytes
 
 
@@ -136,12 +138,20 @@ class Events:
         self._handlers[kind] = handler
 
     def dispatch(self) -> None:
-        for index, fields in self._core.take_events():
+        for index, fields in self._take():
             kind = _KINDS[index]
             try:
                 self._handlers[kind](kind(*fields))
-            except Exception:
+            except BaseException:  # not even a plug-in's SystemExit may cost the other events
                 log.exception("cannot handle %s; the transfers that it served will time out", kind.__name__)
+
+    def _take(self) -> list[tuple[int, Any]]:
+        """No event may be lost, so the core keeps them until there is memory to hand them over."""
+        while True:
+            try:
+                return self._core.take_events()
+            except MemoryError:
+                time.sleep(0.01)
 
     def close(self) -> None:
         self._handlers.clear()

@@ -43,11 +43,10 @@ class Fences:
             raise UsageError(f"for host memory, stream must be a torch stream or an event with query(), not {stream!r}")
         return (device, _handle(stream)), 0
 
-    def forget(self, transfer: _native.Handle) -> None:
-        """For a transfer that has ended, or was never posted."""
-        for number, (owner, _) in self._announced.copy().items():
-            if owner is transfer:
-                self._announced.pop(number, None)
+    def forget(self, after: After | None) -> None:
+        """For a call that the core did not take, or whose transfer is abandoned."""
+        if after:
+            self._announced.pop(after[1], None)
 
     def _announce(self, transfer: _native.Handle, query: Callable[[], bool]) -> After:
         number = next(self._numbers)

@@ -1,10 +1,13 @@
 """All that runs behind one Transceiver: how it is put together, and taken apart."""
 
 import _thread
+import logging
 import os
 import secrets
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -83,10 +86,13 @@ class Runtime:
         elif self._running and os.getpid() == self._pid:
             self.core.close(self._farewell_fault)
 
-    def wait_closed(self) -> None:
-        """It takes no lock, so a signal handler may call it while it is being called."""
-        while not self._ended and os.getpid() == self._pid and not (self._running and self.reactor.is_current):
+    def wait_closed(self) -> bool:
+        """False where this thread may hold what the reactor needs. The reactor then finishes by itself."""
+        if os.getpid() != self._pid or (self._running and self.reactor.is_current) or _is_logging():
+            return self._ended
+        while not self._ended:  # with no lock, so a signal handler may call this while it is being called
             time.sleep(_CLOSE_LOOK_S)
+        return True
 
     def _launch(self, build: Callable[[], None]) -> None:
         """On a bare thread, since `Thread.start` does not survive a signal handler's exception."""
@@ -177,6 +183,7 @@ class Runtime:
     def _take_apart(self) -> None:
         reactor = self.reactor
         try:
+            self.core.close(self._farewell_fault)  # in case the reactor ended of its own accord
             reactor.join_workers()
             with reactor:
                 self._events.dispatch()
@@ -188,6 +195,11 @@ class Runtime:
                 self._undo.close()
         finally:
             self._ended = True
+
+
+def _is_logging() -> bool:
+    """Whether a signal handler has interrupted this thread while it wrote to a log, whose lock it then holds."""
+    return any(frame.f_globals is vars(logging) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _core_settings(table: PageTable, info: RankInfo, config: TransceiverConfig, gpu_kernel: object) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from kvferry.errors import BusyError, UsageError
 from kvferry.native.faults import is_shortage
 from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber
 from kvferry.planning.rank_info import RankInfo
-from kvferry.transfer.control.address import parse
+from kvferry.transfer.control.address import instance_and_entry, parse
 from kvferry.transfer.control.profile import check_table
 from kvferry.transfer.metrics import render_metrics
 from kvferry.transfer.runtime import Runtime
@@ -101,6 +101,7 @@ class Transceiver:
         excluded = shared.checker.views(exclude) if exclude else b""
         tables: list[list[Any] | None] = []
         logged = self._writes_timings or _logs_debug()
+        after = None
         try:
             if blocks is not None:
                 tables = shared.checker.tables(blocks)
@@ -113,7 +114,7 @@ class Transceiver:
             return transfer
         except BaseException as error:
             self._core.abandon(transfer)
-            shared.fences.forget(transfer)
+            shared.fences.forget(after)
             explain(error, shared.checker, tables)
             raise
 
@@ -137,7 +138,7 @@ class Transceiver:
         """
         self._core.expect_receive()
         shared = self._shared
-        name = _valid(id), parse(source).instance, source
+        name = _valid(id), *instance_and_entry(source)
         if self._unwritable:
             raise UsageError(
                 f"cannot receive into {self._unwritable}: it is read-only or broadcast, or overlaps itself"
@@ -149,6 +150,7 @@ class Transceiver:
         tables: list[list[Any] | None] = []
         hint = None if source_dp_rank is None else check_count("source_dp_rank", source_dp_rank)
         logged = self._writes_timings or _logs_debug()
+        after = None
         transfer = Transfer()
         transfer.id, transfer.kind, transfer._shared = id, "receive", shared
         try:
@@ -158,17 +160,17 @@ class Transceiver:
             return transfer
         except BaseException as error:
             self._core.abandon(transfer)
-            shared.fences.forget(transfer)
+            shared.fences.forget(after)
             explain(error, shared.checker, tables)
             raise
 
     def hold(self, id: str, source: str) -> None:
         """Claim an offer and keep it alive until `receive` or `decline`. One rank of the DP group is enough."""
-        self._core.hold((_valid(id), parse(source).instance, source))
+        self._core.hold((_valid(id), *instance_and_entry(source)))
 
     def decline(self, id: str, source: str) -> None:
         """Give an offer up, so that the sender frees its blocks now."""
-        self._core.decline((_valid(id), parse(source).instance, source))
+        self._core.decline((_valid(id), *instance_and_entry(source)))
 
     def receivers_waiting(self, id: str) -> bool:
         """Whether all the ranks of a receiving DP group have asked this rank for a request."""
@@ -204,8 +206,8 @@ class Transceiver:
     def close(self) -> None:
         """Cancel what is pending, tell the peers, and let go of all memory. A signal handler may call it."""
         self._runtime.begin_close()
-        self._runtime.wait_closed()
-        atexit.unregister(self.close)
+        if self._runtime.wait_closed():
+            atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self

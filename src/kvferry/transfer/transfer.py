@@ -166,6 +166,7 @@ class Transfer(_native.Handle):
                 except Exception as refusal:
                     if is_from_builtin(refusal):
                         self._merged_aux = before
+                        fences.forget(after)
                     raise
         except Exception as error:
             explain(error, checker, tables)

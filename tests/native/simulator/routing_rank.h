@@ -77,7 +77,7 @@ private:
         const Deployment& deployment = world.deployment;
         const Fault unreachable = fault("PeerLostError", "a sender cannot be dialled");
         if (instances_[instance][0][0]->dead) {
-            return endpoint_.receiver().fail_entry(text(instance), kEntry, unreachable, {});
+            return endpoint_.receiver().fail_entry(text(instance), kEntry, INT64_MAX, unreachable, {});
         }
         Words& kept = kept_[{instance, group}];
         if (!kept.empty() && std::none_of(kept.begin(), kept.end(), [&](i64 id) { return ends[id].lost; })) return;

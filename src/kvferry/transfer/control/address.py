@@ -23,7 +23,11 @@ class Address(NamedTuple):
 def parse(text: object) -> Address:
     if isinstance(text, str) and (address := _parse(text)):
         return address
-    raise UsageError(f"{text!r} is not the `address` of a Transceiver (kvferry://host:port/...)")
+    raise _not_an_address(text)
+
+
+def _not_an_address(text: object) -> UsageError:
+    return UsageError(f"{text!r} is not the `address` of a Transceiver (kvferry://host:port/...)")
 
 
 @lru_cache(maxsize=4096)
@@ -31,3 +35,16 @@ def _parse(text: str) -> Address | None:
     if (match := _PATTERN.fullmatch(text)) and 0 < int(match[2]) < 65536:
         return Address(match[1].strip("[]"), int(match[2]), match[3], match[4])
     return None
+
+
+def instance_and_entry(text: object) -> tuple[str, str]:
+    """The instance of a caller's `source`, and that address as its rank would write it."""
+    if not isinstance(text, str):
+        raise _not_an_address(text)
+    return _instance_and_entry(text)
+
+
+@lru_cache(maxsize=4096)
+def _instance_and_entry(text: str) -> tuple[str, str]:
+    address = parse(text)
+    return address.instance, str(address)

@@ -43,15 +43,16 @@ class RemoteInstance:
     """The core keeps a route, or a refusal, until one of its ranks is lost. Any other failure is tried afresh."""
 
     def __init__(
-        self, name: str, identity: Identity, backends: Backends, network: Network, retired: Callable[[], object]
+        self, name: str, identity: Identity, backends: Backends, network: Network, on_retire: Callable[[], object]
     ) -> None:
         self._name, self._identity, self._backends, self._network = name, identity, backends, network
         self._core, self._reactor = backends.context.core, backends.context.reactor
-        self._retired: Callable[[], object] | None = retired
+        self._on_retire: Callable[[], object] | None = on_retire  # None once it has retired
         self.senders: dict[Address, SenderConnection] = {}
         self.targets: dict[int, Target] = {}  # by connection
         self._roster = Roster(-1, {})
         self._entries: dict[Address, set[int | None]] = {}  # DP groups, or None for all, that wait for this answer
+        self._last_serial = -1  # of the newest request heard of; a later one gets a dial of its own
         self._searches: dict[int, _Search] = {}
         self._kept: dict[int, list[SenderConnection]] = {}
         timeout_s = identity.profile.timeout_s
@@ -60,6 +61,7 @@ class RemoteInstance:
         self._idle_timer = self._reactor.call_later(self._idle_s, self._check_idle)
 
     def need_routes(self, need: events.NeedRoutes) -> None:
+        self._last_serial = max(self._last_serial, need.serial)
         entry = self._sender(parse(need.entry))
         groups: list[int | None] = [*events.numbers(need.groups)] or [None]
         if entry.welcomed:
@@ -74,6 +76,8 @@ class RemoteInstance:
         self._dial_roster()
 
     def on_change(self, sender: SenderConnection) -> None:
+        if not self._on_retire:
+            return
         self._aborts.tell(sender)
         is_news = sender.roster.version > self._roster.version or not self._roster.version
         if is_news:
@@ -91,9 +95,10 @@ class RemoteInstance:
         del self.senders[sender.address]
         self.targets.pop(sender.connection.number, None)
         self._kept = {group: members for group, members in self._kept.items() if sender not in members}
-        if self._entries.pop(sender.address, None):
+        self._entries.pop(sender.address, None)
+        if self._on_retire:
             reachable = [other.connection.number for other in self.senders.values() if other.welcomed]
-            self._core.fail_entry(self._name, sender.name, to_fault(error), reachable)
+            self._core.fail_entry(self._name, sender.name, self._last_serial, to_fault(error), reachable)
         for search in self._searches_through(sender):
             self._pursue(search)
         self._retire_if_unreachable()
@@ -203,7 +208,7 @@ class RemoteInstance:
                 self._kept[search.group] = list(search.senders.values())
 
     def _retire_if_unreachable(self) -> None:
-        if self._retired and not self.senders and not self._core.retire(self._name, 0):
+        if self._on_retire and not self.senders and not self._core.retire(self._name, 0):
             self._retire()
 
     def _check_idle(self) -> None:
@@ -221,6 +226,6 @@ class RemoteInstance:
         self._idle_timer.cancel()
         self._searches.clear()
         self._entries.clear()
-        if self._retired:
-            self._retired()
-        self._retired = None
+        if self._on_retire:
+            self._on_retire()
+        self._on_retire = None

@@ -6,6 +6,7 @@ from functools import partial
 
 from kvferry.backends.backend import Outlet
 from kvferry.backends.registry import Backends
+from kvferry.backends.ring import Ring
 from kvferry.errors import KVFerryError, PeerIncompatibleError, ProtocolError
 from kvferry.native.faults import Fault, to_fault
 from kvferry.transfer.control.address import parse
@@ -29,7 +30,7 @@ class ReceiverConnection(Handler):
         self._core, self._reactor = backends.context.core, backends.context.reactor
         self.connection, self._profile, self._info = connection, profile, profile.rank_info()
         self._refusal: Fault | None = None
-        self._outlet: Outlet | None = None  # kept until `released`, since its ring must be
+        self._rings: set[Ring | None] = set()  # kept until `released`, since jobs may still write them
         self._close_outlet: Callable[[], None] | None = None
         self._opening = False
 
@@ -62,7 +63,7 @@ class ReceiverConnection(Handler):
         self._identity.forget(self._info)
 
     def released(self) -> None:
-        self._outlet = None
+        self._rings.clear()
 
     def _opened(self, request: Open, outlet: Outlet | Exception) -> None:
         self._opening = False
@@ -72,7 +73,7 @@ class ReceiverConnection(Handler):
         if self.connection.closed:
             outlet.close()
             return
-        self._outlet = outlet
+        self._rings.add(outlet.ring)
         chunks, self._close_outlet = self._backends.bind(outlet, request.chunk_bytes, self.connection.close)
         self._core.set_outlet(self.connection.number, chunks)
         self.connection.tell(Opened(outlet.reply, None))
