@@ -69,3 +69,9 @@ def test_a_port_that_is_taken_is_an_error_that_names_it(rank):
 def test_a_source_that_is_no_address_raises(rank, source):
     with pytest.raises(kf.UsageError, match="not the `address`"):
         rank().receive("r", source)
+
+
+def test_a_source_that_is_gone_is_noticed_however_its_host_is_spelt(pair):
+    sender, receiver = pair()
+    sender.ferry.close()
+    failed(receiver.receive("r", sender.address.replace("127.0.0.1", "[127.0.0.1]")), kf.PeerLostError)

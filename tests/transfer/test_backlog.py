@@ -168,3 +168,13 @@ def test_frozen_senders_stall_no_healthy_one(stack, monkeypatch, valve, backend,
     senders.thaw()
     for n in range(num_frozen):
         assert receiver.do("outcome", f"r{n}") == "DONE" and receiver.do("holds", f"r{n}", (2 * n + 8, 2 * n + 9))
+
+
+def test_a_backlog_of_unstaged_reads_does_not_time_out(pair, valve):
+    queue, requests = Queue(*pair("unstaged", timeout_s=0.8, **POOL), valve), [f"r{n}" for n in range(12)]
+    for request in requests:
+        queue.add(request, SMALL)
+    while len(queue.ended) < len(requests):
+        time.sleep(0.1)
+        queue.step()
+    assert queue.ended == requests

@@ -150,3 +150,27 @@ def test_many_threads_share_two_transceivers(pair, backend):
     with ThreadPoolExecutor(8) as threads:
         polled = [transfer.id for some in threads.map(work, range(8)) for transfer in some]
     assert len(polled) == len(set(polled)) == 8 * 40
+
+
+CLOSE_INSIDE_LOGGING = """
+import logging, signal
+from tests.transfer.rig import Rank
+
+class Interrupted(logging.Handler):
+    def emit(self, record):
+        if record.name == "engine":
+            signal.raise_signal(signal.SIGTERM)
+
+rank = Rank()
+logging.basicConfig(level=logging.DEBUG, handlers=[Interrupted()])
+signal.signal(signal.SIGTERM, lambda *_: rank.ferry.close())
+sent = rank.send("r")
+logging.getLogger("engine").info("the handler's lock is held")
+print(sent.status.name)
+"""
+
+
+def test_a_signal_handler_may_close_while_its_thread_is_logging():
+    command, root = [sys.executable, "-c", CLOSE_INSIDE_LOGGING], Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=30)
+    assert result.stdout == "CANCELLED\n", result.stderr

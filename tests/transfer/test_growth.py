@@ -186,3 +186,24 @@ def test_a_ring_of_fewer_than_four_chunks_warns(pair, caplog, staging_mb, warns)
     with caplog.at_level(logging.WARNING, "kvferry"):
         move(*pair("staged", chunk_mb=1, staging_mb=staging_mb))
     assert any("raise staging_mb to 4" in message for message in caplog.messages) == warns
+
+
+def test_a_refused_advance_keeps_nothing(rank):
+    sender, event = rank(), Event()
+    sent, kept = sender.send("r", streaming=True), weakref.ref(event)
+    with pytest.raises(kf.UsageError):
+        sent.advance(tokens=8, blocks={"full": [1]}, stream=event)
+    sent.cancel()
+    del event, sent
+    sender.ferry.poll()
+    until(lambda: gc.collect() is not None and kept() is None)
+
+
+def test_sends_whose_end_nobody_has_seen_stay_listed_however_large_their_aux(pair):
+    sender, receiver = pair()
+    requests = [f"r{n}" for n in range(20)]
+    for request in requests:
+        sender.send(request, aux={"state": bytes(900_000)})
+        done(receiver.receive(request, sender))
+    until(sender.idle)
+    assert [sent.id for sent in sender.ferry.poll()] == requests

@@ -137,3 +137,11 @@ def test_the_verdict_waits_for_every_transfer_with_an_id(pair):
     inc, duplicate = receiver.receive("r", sender), receiver.receive("r", sender)
     for transfers in ([inc, duplicate], [duplicate, inc]):
         assert kf.verdict(transfers, gather_from()) == {"r": kf.Status.PENDING}
+
+
+def test_a_receive_that_waits_for_a_missing_dp_group_fails_when_its_source_closes(rank):
+    leader, receiver = rank(topology=kf.Topology(tp=2, attention_dp=True)), rank()
+    inc = receiver.receive("r", leader)
+    assert inc.wait(0.3) is kf.Status.PENDING
+    leader.ferry.close()
+    failed(inc, kf.PeerLostError)

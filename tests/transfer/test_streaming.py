@@ -1,5 +1,6 @@
 """A sender posts early, and what it has marked as ready is copied while it computes the rest."""
 
+import threading
 import time
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import kvferry as kf
 from tests import world
-from tests.transfer.rig import BLOCK, POISON, RECEIVED, SENT, Event, done, failed, pending, until
+from tests.transfer.rig import BLOCK, PATIENCE_S, POISON, RECEIVED, SENT, Event, done, failed, move, pending, until
 
 
 def test_by_tokens_with_a_table_that_grows_and_aux_at_the_end(pair, backend):
@@ -155,3 +156,15 @@ def test_a_mistake_in_advance_raises_and_loses_nothing(pair):
     out.advance(tokens=2 * BLOCK, blocks={"full": SENT})
     done(inc, out)
     assert receiver.holds("r")
+
+
+def test_an_event_that_raises_system_exit_fails_its_request_alone(pair, log):
+    class Exits:
+        def query(self):
+            if threading.current_thread() is not threading.main_thread():
+                raise SystemExit
+
+    sender, receiver = pair()
+    assert sender.send("r", stream=Exits()).wait(PATIENCE_S) is kf.Status.FAILED
+    move(sender, receiver)
+    log.clear()
