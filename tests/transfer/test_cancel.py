@@ -58,11 +58,11 @@ def test_the_sender_cancels_at_each_step_and_reuses_its_blocks(pair, backend, ta
 def test_a_cancel_in_the_middle_of_a_large_copy(pair, backend, side):
     sender, receiver = pair(backend, slots=17, dim=8192)
     slots, cut_short = range(16), 0
-    for attempt in range(20):
+    for attempt in range(200):  # on a busy machine, the copy mostly ends before this thread runs again
         request = f"large {attempt}"
         out, inc = sender.send(request, slots), receiver.receive(request, sender, slots)
         while receiver.pool[0, 0, 0, 0, 0] != sender.pool[0, 0, 0, 0, 0] and inc.status is kf.Status.PENDING:
-            inc.wait(0.0001)
+            time.sleep(0.0001)
         (out if side == "sender" else inc).cancel()
         assert out.wait(30) is not kf.Status.PENDING
         sender.scribble(slots)
