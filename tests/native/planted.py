@@ -75,7 +75,10 @@ FAULTS = {
         UNPACKER, "chunk->slot = slot->address;", "chunk->slot = slot->address; release(*chunk);", "wrong byte"
     ),
     "leaks the slots of a lost receiver": Planted(
-        PACKER, "for (const auto& [tag, chunk] : lent_) free(*chunk);", "", "leaked a slot"
+        PACKER,
+        "for (const auto& [tag, chunk] : lent_) free(*chunk);",
+        "if (!lent_.empty()) new auto(shared_from_this());",  # or its destructor would free them
+        "leaked a slot",
     ),
     "never takes a slot back": Planted(
         PACKER, "if (!chunk->slot.revocable || chunk->revoked) continue;", "continue;", "held up a healthy one"
