@@ -18,10 +18,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import kvferry as kf
-from kvferry.harness.pool import Request
-from kvferry.harness.side import Side
-from kvferry.harness.station import Instance, Station, outcome_of, require_done
 from kvferry.models.geometry import Geometry, plain_geometry
+from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.rank_host import Instance, RankHost, outcome_of, require_done
+from kvferry.tools.synthetic.sharding import ShardingSpec
 
 SHARDED = plain_geometry("sharded", layers=8, heads=16, dim=8)
 NARROW = plain_geometry("narrow", layers=1, heads=1, dim=8)
@@ -33,7 +33,7 @@ SETTLE_S = 0.3
 Post = tuple[str, int, slice]
 """A request's id, a rank that holds it, and its part of that rank's block table."""
 
-station = Station()
+station = RankHost()
 tables: dict[int, list[int]] = {}
 posted: list[tuple[int, kf.Transfer]] = []
 
@@ -126,7 +126,9 @@ class Pair:
 
 
 @contextmanager
-def new_pair(geometry: Geometry, sending: Side, receiving: Side, tokens: int, backend: str) -> Iterator[Pair]:
+def new_pair(
+    geometry: Geometry, sending: ShardingSpec, receiving: ShardingSpec, tokens: int, backend: str
+) -> Iterator[Pair]:
     config, whole = kf.TransceiverConfig(backend, staging_mb=1, copy_threads=1), Request(tokens)
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as sender, ProcessPoolExecutor(1, spawn) as receiver:
@@ -140,7 +142,7 @@ def new_pair(geometry: Geometry, sending: Side, receiving: Side, tokens: int, ba
             call(sender, close_ranks)
 
 
-def one_round(name: str, sending: Side, receiving: Side) -> tuple[list[Post], list[Post]]:
+def one_round(name: str, sending: ShardingSpec, receiving: ShardingSpec) -> tuple[list[Post], list[Post]]:
     """One request for each receiving DP group. The sending groups take turns, and no receiver is told which it is."""
     sends: list[Post] = []
     receives: list[Post] = []
@@ -151,7 +153,7 @@ def one_round(name: str, sending: Side, receiving: Side) -> tuple[list[Post], li
     return sends, receives
 
 
-def measure_ranks(name: str, sending: Side, receiving: Side, backend: str) -> None:
+def measure_ranks(name: str, sending: ShardingSpec, receiving: ShardingSpec, backend: str) -> None:
     tokens = 4 * BLOCK
     with new_pair(SHARDED, sending, receiving, tokens, backend) as pair:
         sockets = call(pair.receiver, count_sockets)
@@ -171,9 +173,9 @@ def ranks(divisors: list[int], backend: str) -> None:
         f"{'s/warm req':>14}{'s/round':>12}{'us/connection':>16}"
     )
     for tp in (8 // divisor for divisor in divisors if divisor <= 8):
-        measure_ranks(f"TP{tp}xPP4 -> TP{2 * tp}", Side(tp=tp, pp=4), Side(tp=2 * tp), backend)
+        measure_ranks(f"TP{tp}xPP4 -> TP{2 * tp}", ShardingSpec(tp=tp, pp=4), ShardingSpec(tp=2 * tp), backend)
     for dp in (32 // divisor for divisor in divisors):
-        sending, receiving = Side(tp=dp, attention_dp=True), Side(tp=2 * dp, attention_dp=True)
+        sending, receiving = ShardingSpec(tp=dp, attention_dp=True), ShardingSpec(tp=2 * dp, attention_dp=True)
         measure_ranks(f"DP{dp} -> DP{2 * dp}", sending, receiving, backend)
 
 
@@ -181,7 +183,7 @@ def bursts(divisors: list[int], backend: str) -> None:
     print(f"{'cold requests':<18}{'s':>12}{'us/request':>12}")
     for count in (400 // divisor for divisor in divisors):
         posts = [(f"burst-{index}", 0, slice(index, index + 1)) for index in range(count)]
-        with new_pair(NARROW, Side(), Side(), count * BLOCK, backend) as pair:
+        with new_pair(NARROW, ShardingSpec(), ShardingSpec(), count * BLOCK, backend) as pair:
             seconds = pair.move(posts, posts, BLOCK)
         print(f"{count:<18}{seconds:>12.3f}{seconds / count * 1e6:>12.0f}")
 
@@ -190,7 +192,7 @@ def tokens(divisors: list[int], backend: str) -> None:
     print(f"{'streamed tokens':<18}{'s':>12}{'us/token':>12}")
     for count in (512 * 1024 // divisor for divisor in divisors):
         warm, streamed = ([(id, 0, slice(None))] for id in ("warm", "streamed"))
-        with new_pair(NARROW, Side(block=1), Side(block=1), count, backend) as pair:
+        with new_pair(NARROW, ShardingSpec(block=1), ShardingSpec(block=1), count, backend) as pair:
             pair.move(warm, warm, count)
             seconds = pair.move(streamed, streamed, count, streaming=True)
         print(f"{count:<18}{seconds:>12.3f}{seconds / count * 1e6:>12.2f}")

@@ -9,7 +9,7 @@ import pytest
 
 import kvferry as kf
 from tests.backends.support import LARGE
-from tests.harness.cli import kvferry
+from tests.cli import kvferry
 from tests.transfer.rig import move
 
 GUIDE = Path(__file__).parents[2] / "docs/backends.md"

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from kvferry.deployment.deployment import load_deployment
 from kvferry.errors import UsageError
-from kvferry.harness.deployment import load_deployment
 from kvferry.serve import transformers_engine
 from kvferry.serve.options import Options
 from kvferry.serve.plan import plan

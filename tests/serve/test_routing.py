@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from kvferry.harness import serving_keys
+from kvferry.deployment import serving_keys
 from kvferry.serve import link as link_module
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.frontend import FrontEnd

@@ -12,8 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvferry.engines.orphans import die_with
 from kvferry.errors import KVFerryError
+from kvferry.process import die_with
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import join_address, serving
 from kvferry.serve.link import Link

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvferry.deployment.deployment import Deployment
+from kvferry.deployment.serving_keys import Servers
 from kvferry.engines.transformers.settings import Source
-from kvferry.harness.deployment import Deployment
-from kvferry.harness.serving_keys import Servers
 
 ROLES = ("context", "generation")
 _OLD_DTYPE_KEYS = ("kv_cache_dtype", "pytorch_backend_config.kv_cache_dtype")

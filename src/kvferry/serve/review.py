@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvferry.harness.schema import Reader
-from kvferry.harness.serving_keys import Servers
+from kvferry.deployment.schema import Reader
+from kvferry.deployment.serving_keys import Servers
 from kvferry.serve import transformers_engine, vllm_engine
 from kvferry.serve.options import ROLES, Options
 

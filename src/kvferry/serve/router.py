@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kvferry.harness import serving_keys
+from kvferry.deployment import serving_keys
 from kvferry.serve.http import ApiError
 from kvferry.serve.link import Link
 

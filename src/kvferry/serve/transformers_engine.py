@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvferry import Topology
+from kvferry.deployment.serving_keys import Servers
 from kvferry.engines.transformers.settings import Settings
-from kvferry.harness.serving_keys import Servers
 from kvferry.serve.options import Options
 
 _CHUNK_TOKENS = 512

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvferry import TransceiverConfig
-from kvferry.harness.serving_keys import Servers
+from kvferry.deployment.serving_keys import Servers
 from kvferry.serve.options import Options
 
 _VALUES = {

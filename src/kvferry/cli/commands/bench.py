@@ -43,10 +43,10 @@ def command(
 ) -> None:
     """Measure transfers between two processes, against what the machine can do."""
     from kvferry.config import TransceiverConfig
-    from kvferry.harness.bench import hosts, suite
-    from kvferry.harness.bench.rig import Settings
-    from kvferry.harness.memory import check_device
-    from kvferry.harness.station import check_backend
+    from kvferry.tools.bench import hosts, suite
+    from kvferry.tools.bench.rig import Settings
+    from kvferry.tools.synthetic.memory import check_device
+    from kvferry.tools.synthetic.rank_host import check_backend
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
     config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb, direct=direct)

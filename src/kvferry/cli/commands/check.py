@@ -22,13 +22,13 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find out whether a deployment's caches line up, by moving a request and verifying every byte."""
-    from kvferry.harness.check.arithmetic import plan
-    from kvferry.harness.check.findings import FORMAT
-    from kvferry.harness.check.rehearsal import rehearse
-    from kvferry.harness.check.scenario import build_scenario
-    from kvferry.harness.deployment import load_deployment
-    from kvferry.harness.memory import check_device
-    from kvferry.harness.station import check_backend
+    from kvferry.deployment.deployment import load_deployment
+    from kvferry.tools.check.plan_only import plan
+    from kvferry.tools.check.result import FORMAT
+    from kvferry.tools.check.run import rehearse
+    from kvferry.tools.check.scenario import build_scenario
+    from kvferry.tools.synthetic.memory import check_device
+    from kvferry.tools.synthetic.rank_host import check_backend
 
     try:
         deployment = load_deployment(config, backend and check_backend(backend))

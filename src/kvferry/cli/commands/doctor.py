@@ -11,7 +11,7 @@ from kvferry.errors import KVFerryError
 
 def command(as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False) -> None:
     """List GPUs, RDMA devices, libraries and limits, and move real bytes through each backend."""
-    from kvferry.harness import doctor
+    from kvferry.tools import doctor
 
     facts = {"libraries": doctor.libraries(), "gpus": doctor.gpus(), "rdma": doctor.rdma(), "limits": doctor.limits()}
     if not as_json:

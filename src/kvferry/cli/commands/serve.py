@@ -47,8 +47,8 @@ def command(
     from kvferry.engines import require
 
     require("serve", "aiohttp", "prometheus_client", "torch", "transformers")
+    from kvferry.deployment.deployment import load_deployment, read_deployment
     from kvferry.engines.transformers.settings import check_device
-    from kvferry.harness.deployment import load_deployment, read_deployment
     from kvferry.serve.http import bind, run_until_signalled
     from kvferry.serve.launcher import LAUNCHED, run_service
     from kvferry.serve.options import Options

@@ -18,9 +18,9 @@ def command(
     init: Annotated[bool, typer.Option("--init", help="Write a commented config to start from.")] = False,
 ) -> None:
     """Find the backend and UCX environment that move KV fastest, with every byte verified."""
-    from kvferry.harness.sweep import sweep
-    from kvferry.harness.sweep.config import load_sweep
-    from kvferry.harness.sweep.starter import write_starter
+    from kvferry.tools.sweep import sweep
+    from kvferry.tools.sweep.config import load_sweep
+    from kvferry.tools.sweep.starter import write_starter
 
     if init:
         if local or dry_run or work_dir:

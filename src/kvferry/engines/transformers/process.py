@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from kvferry.engines.orphans import die_with
 from kvferry.engines.transformers.rank import Rank
 from kvferry.engines.transformers.settings import Settings
 from kvferry.errors import KVFerryError
+from kvferry.process import die_with
 
 log = logging.getLogger(__name__)
 _PULSE_S = 1.0

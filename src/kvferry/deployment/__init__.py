@@ -1,0 +1,1 @@
+"""Reads the files that describe a deployment, for `serve` and the tools."""

@@ -1,0 +1,185 @@
+"""The keys of a TensorRT-LLM disaggregated-serving file, under their own names. `schema` reads them."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from kvferry.deployment.schema import Count, Positive, Range
+
+Fraction = Annotated[float, Range(0, 1)]
+Ranks = Annotated[int, Range(1, 1024)]
+BlockSize = Annotated[int, Range(1, 65536)]
+CacheDtype = Literal["auto", "fp8", "nvfp4", "bfloat16", "float16", "float32"]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@dataclass(frozen=True)
+class Router:
+    type: Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"] = "round_robin"
+    use_tokens: bool = False
+
+    OPEN: ClassVar = True
+
+
+@dataclass(frozen=True)
+class KvCache:
+    tokens_per_block: BlockSize = 32
+    dtype: CacheDtype = "auto"
+    mamba_ssm_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    max_tokens: Positive | None = None
+    max_attention_window: tuple[Positive, ...] = ()
+    free_gpu_memory_fraction: Fraction | None = None
+
+    OPEN: ClassVar = True
+    SLIPS: ClassVar = {"block_size": "tokens_per_block", "kv_cache_dtype": "dtype"}
+    INERT: ClassVar = _names("""
+        attention_dp_events_gather_period_ms copy_on_partial_reuse cross_kv_cache_fraction event_buffer_max_size
+        host_cache_size max_gpu_total_bytes max_util_for_resume onboard_blocks secondary_offload_min_priority
+        sink_token_length use_kv_cache_manager_v2 use_uvm""")
+
+
+@dataclass(frozen=True)
+class CacheTransceiver:
+    backend: Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI", "auto", "shm", "cuda_ipc", "tcp"] | None = None
+    transceiver_runtime: Literal["PYTHON", "CPP", "auto"] = "PYTHON"
+    kv_transfer_timeout_ms: Positive = 60_000
+    kv_cache_bounce_size_mb: Annotated[int, Range(0, 2**20)] = 0
+    enable_pipelined_transfer: bool = False
+
+    INERT: ClassVar = _names("""
+        agent_bounce_buffer_enable agent_bounce_params kv_transfer_poll_interval_ms
+        kv_transfer_sender_future_timeout_ms max_num_tokens max_tokens_in_buffer""")
+
+
+@dataclass(frozen=True)
+class Speculative:
+    decoding_type: str
+    num_nextn_predict_layers: Annotated[int, Range(0, 64)] | None = None
+    max_draft_len: Annotated[int, Range(0, 1024)] | None = None
+
+    OPEN: ClassVar = True
+    INERT: ClassVar = _names("max_total_draft_tokens speculative_model speculative_model_dir")
+
+
+@dataclass(frozen=True)
+class ContextParallel:
+    cp_type: Literal["HELIX", "ULYSSES"] = "HELIX"
+    tokens_per_block: BlockSize | None = None
+
+    OPEN: ClassVar = True
+
+
+@dataclass(frozen=True)
+class CudaGraphs:
+    enable_padding: bool = False
+    batch_sizes: tuple[Positive, ...] = ()
+    max_batch_size: Count | None = None
+
+    OPEN: ClassVar = True
+
+
+@dataclass(frozen=True)
+class PytorchBackend:
+    """Where older files keep engine keys."""
+
+    kv_cache_dtype: CacheDtype = "auto"
+
+    OPEN: ClassVar = True
+
+
+@dataclass(frozen=True)
+class Servers:
+    """`context_servers` or `generation_servers`, with what it inherits from the top level."""
+
+    num_instances: Annotated[int, Range(0, 1024)] = 1
+    urls: tuple[str, ...] = ()
+    router: Router = Router()
+    backend: Literal["pytorch", "tensorrt", "trt", "_autodeploy"] = "pytorch"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    tensor_parallel_size: Ranks = 1
+    pipeline_parallel_size: Ranks = 1
+    pp_partition: tuple[Positive, ...] = ()
+    context_parallel_size: Ranks = 1
+    cp_config: ContextParallel = ContextParallel()
+    enable_attention_dp: bool = False
+    moe_expert_parallel_size: Annotated[int, Range(-1, 1024)] | None = None
+    speculative_config: Speculative | None = None
+    kv_cache_config: KvCache = KvCache()
+    kv_cache_dtype: CacheDtype = "auto"
+    """An old spelling, which `load_deployment` carries over to `kv_cache_config.dtype`."""
+    pytorch_backend_config: PytorchBackend = PytorchBackend()
+    cache_transceiver_config: CacheTransceiver = CacheTransceiver()
+    enable_chunked_prefill: bool = False
+    max_batch_size: Positive | None = None
+    max_num_tokens: Positive | None = None
+    max_seq_len: Positive | None = None
+    free_gpu_memory_fraction: Fraction | None = None
+    cuda_graph_config: CudaGraphs | None = None
+    use_cuda_graph: bool | None = None
+    """`load_deployment` also sets it from `cuda_graph_config`, where null means off. None: the file does not say."""
+    disable_overlap_scheduler: bool | None = None
+    trust_remote_code: bool = False
+
+    OPEN: ClassVar = True
+    ALIASES: ClassVar = {"tp_size": "tensor_parallel_size", "pp_size": "pipeline_parallel_size"}
+    SLIPS: ClassVar = {
+        "tp": "tensor_parallel_size",
+        "pp": "pipeline_parallel_size",
+        "cp_size": "context_parallel_size",
+        "ep_size": "moe_expert_parallel_size",
+        "attention_dp": "enable_attention_dp",
+    }
+    INERT: ClassVar = _names("""
+        allreduce_strategy attention_dp_config attn_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
+        batch_wait_timeout_ms build_config checkpoint_format cuda_graph_batch_sizes cuda_graph_max_batch_size
+        cuda_graph_padding_enabled enable_autotuner enable_iter_perf_stats enable_iter_req_stats
+        enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency enable_overlap_scheduler
+        gpus_per_node guided_decoding_backend load_format lora_config max_beam_width max_input_len
+        moe_cluster_parallel_size moe_config moe_tensor_parallel_size num_postprocess_workers nvfp4_gemm_config
+        peft_cache_config perf_metrics_max_requests print_iter_log reasoning_parser return_perf_metrics revision
+        sampler_type scheduler_config served_model_name skip_tokenizer_init stream_interval
+        tokenizer tokenizer_mode torch_compile_config""")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+
+    @property
+    def tokens_per_block(self) -> int:
+        return self.cp_config.tokens_per_block or self.kv_cache_config.tokens_per_block
+
+    @property
+    def mtp_layers(self) -> int:
+        """The draft length under multi-token prediction, else 0."""
+        config = self.speculative_config
+        if config is None or str(config.decoding_type).upper() != "MTP":
+            return 0
+        return next((n for n in (config.num_nextn_predict_layers, config.max_draft_len) if n is not None), 1)
+
+
+@dataclass(frozen=True)
+class Conditional:
+    max_local_prefill_length: Count = 0
+
+
+@dataclass(frozen=True)
+class Service:
+    """The top level's own keys. Both sections inherit any other."""
+
+    model: str | None = None
+    hostname: str = "localhost"
+    port: Annotated[int, Range(0, 65535)] = 8000
+    max_retries: Count = 1
+    schedule_style: Literal["context_first", "generation_first"] = "context_first"
+    bounded_replay_on_generation: bool = False
+    conditional_disagg_config: Conditional | None = None
+
+    INERT: ClassVar = _names("""
+        allow_request_chat_template conversation_affinity_header_for_subagents disagg_cluster disagg_coordinator_url
+        gen_strip_message_history gen_tokids_ctxbytes internal_request_auth_key node_id num_workers otlp_config
+        perf_metrics_max_requests perf_metrics_output_dir return_perf_metrics server_keep_alive_timeout
+        subagent_affinity_scope""")

@@ -1,1 +1,0 @@
-"""Synthetic ranks that move and verify a cache, and the commands that are built on them."""

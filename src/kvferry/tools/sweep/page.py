@@ -1,0 +1,54 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+from collections.abc import Iterable
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from kvferry.tools.sweep import wording
+from kvferry.tools.sweep.chart import chart, stroke
+from kvferry.tools.sweep.plan import label
+from kvferry.tools.sweep.summary import Combination, Point, Summary
+
+
+def page(summary: Summary) -> str:
+    statuses = [point.cell.status for series in summary.series for point in series.points]
+    return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
+        outcome=f"{statuses.count('PASS')} of {len(statuses)} cells passed",
+        kind="good" if summary.passed else "bad",
+        setting=escape(wording.setting(summary)),
+        problems=_lines(summary.problems, "warn"),
+        sections="\n".join(_section(combination, summary.lengths) for combination in summary.combinations),
+        legend=escape(wording.LEGEND),
+    )
+
+
+def _section(combination: Combination, lengths: tuple[int, ...]) -> str:
+    headline, *details = wording.verdict(combination)
+    keys = "".join(
+        f'<li><svg width="26" height="10"><path d="M0 5H26" {stroke(index)}/></svg> <b>{escape(series.set.name)}</b> '
+        f"{escape(series.longest.transport and f'over {series.longest.transport}')}"
+        f"<br><code>{escape(wording.variables(series.set))}</code></li>"
+        for index, series in enumerate(combination.series)
+    )
+    bodies = "".join(f"<tbody>{''.join(map(_row, series.points))}</tbody>" for series in combination.series)
+    return f"""<section>
+<h2>{escape(label(combination.backend))}</h2>
+{_lines([headline], "good" if combination.best else "bad")}{_lines(details, "")}
+<div class="plot">{chart(combination, lengths)}<ul>{keys}</ul></div>
+{_lines(wording.failures(combination), "bad")}{_lines(wording.warnings(combination), "warn")}
+<div class="wide"><table><thead><tr>{_cells("th", wording.COLUMNS)}</tr></thead>{bodies}</table></div>
+</section>"""
+
+
+def _row(point: Point) -> str:
+    return f'<tr class="{"" if point.cell.status == "PASS" else "bad"}">{_cells("td", wording.row(point))}</tr>\n'
+
+
+def _cells(tag: str, texts: Iterable[str]) -> str:
+    kinds = (' class="n"' * (column in wording.NUMERIC) for column in wording.COLUMNS)
+    return "".join(f"<{tag}{kind}>{escape(text)}</{tag}>" for kind, text in zip(kinds, texts, strict=True))
+
+
+def _lines(lines: Iterable[str], kind: str) -> str:
+    return "".join(f'<p class="{kind}">{escape(line.strip())}</p>' for line in lines)

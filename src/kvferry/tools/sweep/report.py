@@ -1,0 +1,63 @@
+"""Shows a sweep's results in the terminal, and writes its report files."""
+
+import json
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvferry.tools.sweep import wording
+from kvferry.tools.sweep.page import page
+from kvferry.tools.sweep.plan import label
+from kvferry.tools.sweep.results import all_results, best_env, best_results
+from kvferry.tools.sweep.store import Store
+from kvferry.tools.sweep.summary import Summary, summarize
+
+
+def report(root: Path) -> bool:
+    """Whether every cell passed."""
+    summary = summarize(root)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    files = {
+        "results.json": json.dumps(all_results(summary), indent=2) + "\n",
+        "results.best.json": json.dumps(best_results(summary), indent=2) + "\n",
+        "best.env": best_env(summary),
+        "report.html": page(summary),
+    }
+    try:
+        for name, text in files.items():
+            Store(root).write(name, text)
+    finally:  # A read-only directory still shows, and a lost terminal still gets its files.
+        _show(summary, console)
+    console.print(f"\nIn {root}: {', '.join(files)}", soft_wrap=True)
+    return summary.passed
+
+
+def _show(summary: Summary, console: Console) -> None:
+    def say(line: str, style: str = "") -> None:
+        console.print(line, style=style, soft_wrap=True)
+
+    say(wording.setting(summary))
+    say(wording.LEGEND, "dim")
+    for combination in summary.combinations:
+        columns = (
+            Column(name, justify="right" if name in wording.NUMERIC else "left", overflow="fold")
+            for name in wording.COLUMNS
+        )
+        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for series in combination.series:
+            for point in series.points:
+                table.add_row(*map(Text, wording.row(point)), style="" if point.cell.status == "PASS" else "red")
+        say(f"\n{label(combination.backend)}", "bold")
+        console.print(table)
+        for line in wording.failures(combination):
+            say(line, "red")
+        for line in wording.warnings(combination):
+            say(f"warning: {line}", "yellow")
+        say("\n".join(wording.verdict(combination)), "green" if combination.best else "red")
+    for problem in summary.problems:
+        say(f"warning: {problem}", "yellow")

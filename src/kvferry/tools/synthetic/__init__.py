@@ -1,0 +1,1 @@
+"""Ranks with no model, which fill, move and verify a cache."""

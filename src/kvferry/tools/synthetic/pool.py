@@ -1,0 +1,211 @@
+"""One rank's synthetic cache: its memory, its page table, and what a request must leave in it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvferry as kf
+from kvferry.models.geometry import ITEM_BYTES, Cache, CacheGroup, Geometry
+from kvferry.tools.synthetic.memory import Array, memory_on
+from kvferry.tools.synthetic.pattern import entry_offsets, entry_table
+from kvferry.tools.synthetic.sharding import ShardingSpec
+
+_SPARE_SLOTS = 1
+_ALIGNMENT = 4
+_REGION_ALIGNMENT = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    """`seed` picks both the data and the shuffle of the slots. `start` is a receiver's prefix hit."""
+
+    tokens: int
+    seed: int = 0
+    start: int = 0
+    exclude: tuple[tuple[str, str], ...] = ()
+    """The (group, role) pairs that a receiver leaves alone."""
+    absent_layers: tuple[int, ...] = ()
+    """The draft layers that the sender lacks."""
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class _Region:
+    """Where one layer's cache lies. Shape and strides follow (block, token, *cache.axes)."""
+
+    cache: Cache
+    layer: int
+    part: dict[str, range]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def pool_bytes(geometry: Geometry, side: ShardingSpec, rank: int, tokens: int) -> int:
+    """What `Pool` would allocate."""
+    return _lay_out(geometry, side, rank, tokens)[1]
+
+
+class Pool:
+    """Holds any one request of up to `tokens` tokens. Give the two sides different `salt`, to shuffle them apart."""
+
+    def __init__(
+        self, geometry: Geometry, side: ShardingSpec, rank: int, tokens: int, device: str = "cpu", salt: int = 0
+    ) -> None:
+        side.check(geometry)
+        self.geometry, self.side, self.rank, self.device = geometry, side, rank, device
+        self._salt, self._memory = salt, memory_on(device)
+        self._groups, nbytes = _lay_out(geometry, side, rank, tokens)
+        self.storage: Array = self._memory.zeros(max(nbytes, _REGION_ALIGNMENT))
+        """All of the pool, as flat bytes."""
+        self.table = kf.PageTable(
+            [
+                kf.LayerGroup(
+                    group.name,
+                    [self._buffer(group, region) for region in regions],
+                    window=group.window,
+                    tokens_per_entry=group.tokens_per_entry,
+                )
+                for group, regions in self._groups
+            ]
+        )
+        self._memory.synchronize()
+
+    def blocks(self, request: Request) -> dict[str, list[int]]:
+        """The block tables to give to `send` or `receive`."""
+        return {group.name: self._slots(group, regions, request).tolist() for group, regions in self._groups}
+
+    def nbytes(self, request: Request) -> int:
+        """The bytes that this rank holds of the request or, as a receiver, wants of it."""
+        return sum(len(rows) * prod(r.shape[2:]) * ITEM_BYTES[r.cache.dtype] for r, _, rows, _ in self._walk(request))
+
+    def fill(self, request: Request, layers: range | None = None) -> None:
+        """Writes the request, or some layers of it, as a prefill would."""
+        for region, slots, rows, offsets in self._walk(request):
+            if layers is None or region.layer in layers:
+                self._view(region)[slots, rows] = self._values(region, request)[offsets]
+        self._memory.synchronize()
+
+    def clear(self) -> None:
+        self.storage[:] = 0
+        self._memory.synchronize()
+
+    def verify(self, request: Request) -> str | None:
+        """Compares every wanted byte, and says where the first wrong one is."""
+        for region, slots, rows, offsets in self._walk(request):
+            found, expected = self._view(region)[slots, rows], self._values(region, request)[offsets]
+            if (wrong := found != expected).any():
+                where = np.argwhere(self._memory.get(wrong))
+                index, *inner = where[0].tolist()
+                place = ", ".join(
+                    f"{name} {part[i]}" for (name, part), i in zip(region.part.items(), inner, strict=True)
+                )
+                return (
+                    f"rank {self.rank}, layer {region.layer} {region.cache.role}: {len(where)} wrong items, "
+                    f"the first in slot {int(slots[index])}, row {int(rows[index])}, {place}"
+                )
+        return None
+
+    def strays(self, request: Request) -> str | None:
+        """In a pool that was clear before it received just this request, finds a write where none is allowed."""
+        for group, regions in self._groups:
+            slots, positions, entries = self._wanted(group, regions, request)
+            rows = self.side.rows(group)
+            allowed = np.zeros(regions[0].shape[:2], bool)
+            allowed[slots] = True
+            if len(entries) and not group.state:
+                local = self.side.entries(group, self.rank, request.tokens)
+                reused = np.searchsorted(local, request.start // group.tokens_per_entry) - positions[0] // rows * rows
+                allowed[slots[0], : max(0, reused)] = False
+            forbidden = tuple(self._memory.put(index) for index in np.nonzero(~allowed))
+            for region in regions:
+                view = self._view(region)
+                if (view if _left_alone(group, region, request) else view[forbidden]).any():
+                    return f"rank {self.rank}, layer {region.layer} {region.cache.role}: written outside the request"
+        return None
+
+    def _walk(self, request: Request) -> Iterator[tuple[_Region, Array, Array, Array]]:
+        """Each buffer, with the slot, the row and the pattern's offset of each wanted entry."""
+        for group, regions in self._groups:
+            slots, positions, entries = self._wanted(group, regions, request)
+            indexes = slots, positions % self.side.rows(group), entry_offsets(request.seed, entries)
+            slots, rows, offsets = (self._memory.put(index) for index in indexes)
+            yield from ((r, slots, rows, offsets) for r in regions if not _left_alone(group, r, request))
+
+    def _wanted(self, group: CacheGroup, regions: list[_Region], request: Request) -> tuple[NDArray[np.int64], ...]:
+        """The slot, the local position and the global number of each wanted entry."""
+        local, needed = self.side.entries(group, self.rank, request.tokens), group.entries(request.tokens)
+        first, stop = needed.start, needed.stop
+        if not group.state:
+            first = max(first, request.start // group.tokens_per_entry)
+            stop = (request.stop or request.tokens) // group.tokens_per_entry
+        positions = np.flatnonzero((local >= first) & (local < stop))
+        return self._slots(group, regions, request)[positions // self.side.rows(group)], positions, local[positions]
+
+    def _slots(self, group: CacheGroup, regions: list[_Region], request: Request) -> NDArray[np.int64]:
+        evicted, count = _block_span(group, self.side, self.rank, request.tokens)
+        shuffled = np.random.default_rng([request.seed, self._salt, self.rank]).permutation(regions[0].shape[0])
+        return np.concatenate([np.full(evicted, -1, np.int64), shuffled[: count - evicted]])
+
+    def _values(self, region: _Region, request: Request) -> Array:
+        return entry_table(self.device, request.seed, region.cache, region.layer, region.part)
+
+    def _view(self, region: _Region) -> Array:
+        item = ITEM_BYTES[region.cache.dtype]
+        return self._memory.view(self.storage, region.offset, region.shape, region.strides, item)
+
+    def _buffer(self, group: CacheGroup, region: _Region) -> kf.Buffer:
+        cache, view = region.cache, self._view(region)
+        return kf.Buffer(
+            view[:, 0] if group.state else view,
+            axes=" ".join(["block" if group.state else "block token", *cache.axes]),
+            layer=region.layer,
+            role=cache.role,
+            shards={cache.split: (region.part[cache.split].start, cache.axes[cache.split])} if cache.split else None,
+            dtype=cache.dtype,
+            optional=region.layer >= self.geometry.layers,
+        )
+
+
+def _left_alone(group: CacheGroup, region: _Region, request: Request) -> bool:
+    return region.layer in request.absent_layers or (group.name, region.cache.role) in request.exclude
+
+
+def _block_span(group: CacheGroup, side: ShardingSpec, rank: int, tokens: int) -> tuple[int, int]:
+    """How many of the rank's blocks have left the window, and how many it has in all."""
+    local, rows = side.entries(group, rank, tokens), side.rows(group)
+    return int(np.searchsorted(local, group.entries(tokens).start)) // rows, -(-len(local) // rows)
+
+
+def _lay_out(
+    geometry: Geometry, side: ShardingSpec, rank: int, tokens: int
+) -> tuple[list[tuple[CacheGroup, list[_Region]]], int]:
+    groups, end = [], 0
+    for group in geometry.groups:
+        rows, slots = side.rows(group), _block_span(group, side, rank, tokens)[1] + _SPARE_SLOTS
+        if group.window:
+            slots = min(slots, group.window // rows + 2 + _SPARE_SLOTS)
+        members = []
+        for cache in group.caches:
+            part = {n: side.shard(group, rank, s) if n == cache.split else range(s) for n, s in cache.axes.items()}
+            sizes, item = [len(span) for span in part.values()], ITEM_BYTES[cache.dtype]
+            at = 0 if side.layout == "NHD" else len(sizes) - 1
+            in_memory = [*sizes[:at], rows, *sizes[at:]]
+            strides = [prod(in_memory[axis + 1 :]) * item for axis in range(len(in_memory))]
+            strides.insert(0, strides.pop(at))
+            nbytes = -(-prod(in_memory) * item // _ALIGNMENT) * _ALIGNMENT
+            held = (layer for layer in cache.layers if side.holds_layer(geometry, rank, layer))
+            members += [(layer, cache, part, (slots, rows, *sizes), strides, nbytes) for layer in held]
+        members.sort(key=lambda member: member[0])
+        slot_bytes, regions, offset = sum(member[-1] for member in members), [], end
+        for layer, cache, part, shape, strides, nbytes in members:
+            block_stride = slot_bytes if side.block_major else nbytes
+            regions.append(_Region(cache, layer, part, offset, shape, (block_stride, *strides)))
+            offset += nbytes if side.block_major else nbytes * slots
+        end += -(-slot_bytes * slots // _REGION_ALIGNMENT) * _REGION_ALIGNMENT
+        if regions:
+            groups.append((group, regions))
+    return groups, end

@@ -1,0 +1,133 @@
+"""That bench measures, verifies and survives. Whether it meets a target is not a test."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from kvferry.tools.bench import suite
+from kvferry.tools.bench.cases import CASES
+from kvferry.tools.bench.figure import Figure
+from kvferry.tools.bench.rig import Settings
+from kvferry.tools.synthetic.rank_host import RankHost
+from tests.backends.support import needs_nixl
+from tests.cli import KVFERRY, kvferry
+from tests.release import ROOT, SITE
+
+QUICK = ("--size-mb", 4, "--repeats", 2, "--json")
+
+
+def measured(*flags):
+    result = kvferry("bench", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["results"]
+
+
+def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
+    results = measured("--row", "bandwidth", *QUICK)
+    assert [(r["backend"], r["name"].split(",")[0]) for r in results] == [(b, c) for b in ("shm", "tcp") for c in CASES]
+    assert [r["detail"]["fragment_bytes"] for r in results[:6]] == [32768, 16384, 256, 256, 4096, 18432]
+    for result in results:
+        detail = result["detail"]
+        assert result["value"] == pytest.approx(100 * detail["gb_s"] / detail["ceiling_gb_s"])
+        assert detail["ceiling"].startswith({"shm": "memcpy", "tcp": "socket"}[result["backend"]])
+        assert result["met"] is None, "no target was set for this size"
+
+
+def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
+    results = measured("--row", "latency", "--row", "calls", "--backend", "shm", *QUICK)
+    latencies = ["idle main threads", "after a lull", "back to back", "busy main threads"]
+    calls = ["send", "receive", "the receiver's poll", "the sender's poll"]
+    calls += ["send, back to back", "receive, back to back"]
+    calls += ["send, after a lull", "receive, after a lull", "advance, after a lull"]
+    assert [r["name"] for r in results] == [f"16 MiB, {n}" for n in latencies] + [f"inside {n}" for n in calls]
+
+
+def test_busy_gives_a_ratio_and_a_verdict_for_each_hold():
+    loops, *holds = measured("--row", "busy", "--backend", "shm", *QUICK)
+    assert loops["value"] == pytest.approx(loops["detail"]["busy_ms"] / loops["detail"]["idle_ms"])
+    assert loops["met"] is None, "no target was set for this size"
+    assert [hold["name"] for hold in holds] == [f"ended while the {s} held the GIL" for s in ("receiver", "sender")]
+    assert all(hold["met"] is (hold["value"] == 100) for hold in holds)
+
+
+def test_busy_sees_that_a_python_backend_stands_still_without_the_gil(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{SITE}", prepend=os.pathsep)
+    _, receiver_holds, _ = measured("--row", "busy", "--backend", "procmem", *QUICK)
+    assert (receiver_holds["value"], receiver_holds["met"]) == (0, False)
+
+
+@pytest.mark.slow
+def test_every_row_that_a_host_can_run_gives_figures():
+    results = measured("--backend", "tcp", "--case", "same", *QUICK)
+    assert {result["row"] for result in results} == set(suite.ROWS) - {"matmul", "compare"}
+
+
+@pytest.mark.slow
+@needs_nixl
+def test_direct_reads_the_pools_over_nixl():
+    result = kvferry("bench", "--direct", "--row", "bandwidth", "--case", "same", *QUICK)
+    report = json.loads(result.stdout)
+    assert report["ok"] and report["direct"] and report["results"][0]["backend"] == "nixl"
+
+
+@pytest.mark.gpu
+def test_the_gpu_rows_give_figures():
+    rows = ["--row", "bandwidth", "--row", "matmul", "--case", "tp8-tp1-nhd"]
+    results = measured("--device", "cuda", *rows, "--size-mb", 256, "--repeats", 2, "--json")
+    assert [result["row"] for result in results] == ["bandwidth"] * 2 + ["matmul"] * 4
+
+
+def test_wrong_bytes_or_a_dead_process_fail_one_row_and_the_next_still_runs(monkeypatch):
+    def stale(rig):
+        request = CASES["same"].request(1)
+        rig.open(CASES["same"], request)
+        rig.sender.call(RankHost.fill, replace(request, seed=1))
+        rig.transfer(request)
+        rig.verify(request)
+        yield Figure("never", 0, "")
+
+    def dying(rig):
+        yield Figure("kept", 1, "")
+        rig.sender.process.kill()
+        rig.sender.call(RankHost.close)
+
+    for row in stale, dying:
+        monkeypatch.setitem(suite.ROWS, row.__name__, suite.Row(row))
+    settings = Settings(cases=("mla",), size_mb=1, repeats=1)
+    report = suite.run(settings, ["shm"], ["stale", "dying", "bandwidth"], print)
+    assert not report["ok"] and [result["row"] for result in report["results"]] == ["dying", "bandwidth"]
+    wrong, dead = (error["error"] for error in report["errors"])
+    assert "wrong bytes" in wrong and "sender process ended" in dead
+
+
+def test_listen_serves_only_a_caller_with_the_key():
+    with subprocess.Popen([*KVFERRY, "bench", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().split()[2].rstrip(";")
+            refused = kvferry("bench", "--connect", address, KVFERRY_KEY="another")
+            assert refused.returncode == 1 and "another key" in refused.stderr
+            (result,) = measured("--connect", address, "--row", "bandwidth", "--case", "tp2-tp1-hnd", *QUICK)
+            assert (result["backend"], result["detail"]["ceiling"]) == ("tcp", "socket")
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--row", "speed"], "no row 'speed'"),
+        (["--row", "matmul"], "needs --device cuda"),
+        (["--backend", "pigeon"], "pigeon"),
+        (["--row", "planning", "--backend", "tcp"], "no effect on planning"),
+        (["--direct", "--backend", "tcp"], "settings of the nixl backend"),
+        (["--direct", "--row", "planning"], "no effect on planning"),
+        (["--connect", "nowhere"], "HOST:PORT"),
+        (["--listen", "127.0.0.1:0", "--size-mb", "1"], "no other option"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_runs(flags, words):
+    result = kvferry("bench", *flags)
+    assert (result.returncode, result.stdout) == (2, "") and words in result.stderr

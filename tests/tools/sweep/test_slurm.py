@@ -1,0 +1,153 @@
+"""A real two-node Slurm, in a network namespace of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.tools.sweep.support import (
+    AWKWARD,
+    KVFERRY,
+    LOOPBACK,
+    SHARED,
+    kvferry,
+    needs_nixl,
+    rows,
+    statuses,
+    survivors,
+    wait_until,
+    watched,
+    witnesses,
+    write_config,
+)
+
+pytestmark = pytest.mark.slow
+OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}  # pip reads the 0 as "no isolation".
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The words that put a command on the cluster's login node."""
+    tool = SHARED / "tools/slurm-loopback"
+    if not tool.exists():
+        pytest.skip("slurm-loopback is not beside this checkout")
+    pipe = subprocess.PIPE
+    argv = ["bash", tool, "sh", "-c", 'echo $$ "$SLURM_CONF"; exec cat']
+    with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+        if not (line := process.stdout.readline()):
+            pytest.skip(f"cannot start Slurm: {process.stderr.read()}")
+        pid, conf = line.split()
+        yield ["nsenter", f"--net=/proc/{pid}/ns/net", "env", f"SLURM_CONF={conf}"]
+        process.communicate()
+
+
+def last_job(cluster, field):
+    argv = [*cluster, "squeue", "--noheader", "--states=all", "--sort=i", f"--format={field}"]
+    return subprocess.check_output(argv, text=True).splitlines()[-1]
+
+
+def test_two_nodes_and_awkward_text(tmp_path, cluster):
+    root = tmp_path / AWKWARD.replace("\\", "")
+    write_config(
+        tmp_path,
+        sets={"a": watched(tmp_path, ODD=AWKWARD)},
+        parallel={"ctx_tp": 2, "gen_pp": 2},
+        slurm={"job_name": AWKWARD, "partition": "p", "extra_sbatch": ["--exclusive --comment 'two words'"]},
+    )
+    done = kvferry(tmp_path, "sweep", "--work-dir", root, before=cluster)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "[2/2] TCP/kvferry, a, 64 tokens: PASS" in done.stdout
+    assert last_job(cluster, "%T|%k|%j") == f"COMPLETED|two words|{AWKWARD}"
+    assert rows(root)["TCP", "a"]["num_samples"] == 6
+    seen = sorted((e["ROLE"], e["SLURMD_NODENAME"], e["SLURM_PROCID"], e["ODD"]) for e in witnesses(tmp_path).values())
+    assert seen == [(role, node, n, AWKWARD) for role, node in (("context", "n1"), ("generation", "n2")) for n in "01"]
+    assert not list(tmp_path.rglob("PWNED"))
+
+
+def test_faults_fail_the_job_and_leave_nothing_running(tmp_path, cluster):
+    fault = "flip generation 0 8,freeze context 0 16,crash generation 0 24"
+    write_config(tmp_path, lengths=[8, 16, 24, 32], sets={"a": watched(tmp_path, fault)}, run={"timeout_per_cell_s": 5})
+    done = kvferry(tmp_path, "sweep", before=cluster)
+    assert (done.returncode, last_job(cluster, "%T"), survivors(tmp_path)) == (1, "FAILED", [])
+    assert statuses(rows(tmp_path / "out")["TCP", "a"]) == ["MISMATCH", "TIMEOUT", "TRANSFER_ERROR", "PASS"]
+
+
+def test_ctrl_c_cancels_the_job_and_a_rerun_resumes(tmp_path, cluster):
+    write_config(tmp_path, sets={"a": {k: v for k, v in watched(tmp_path).items() if k != "FAULT"}})
+    argv = [*cluster, "FAULT=freeze generation 0 64", *KVFERRY, "sweep"]
+    with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        try:
+            wait_until((tmp_path / "witness/frozen").exists)
+        finally:
+            process.send_signal(signal.SIGINT)
+        process.communicate()
+    assert (process.returncode, last_job(cluster, "%T"), survivors(tmp_path)) == (130, "CANCELLED", [])
+    assert statuses(rows(tmp_path / "out")["TCP", "a"]) == ["PASS", "NO_DATA"]
+    done = kvferry(tmp_path, "sweep", before=cluster)
+    assert (done.returncode, "16 tokens: PASS" in done.stdout, "64 tokens: PASS" in done.stdout) == (0, False, True)
+
+
+def test_a_refused_job(tmp_path, cluster):
+    write_config(tmp_path, slurm={"partition": "nowhere"})
+    done = kvferry(tmp_path, "sweep", before=cluster)
+    assert (done.returncode, "invalid partition" in done.stderr) == (1, True)
+
+
+def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_path, cluster):
+    checkout, repo = Path(__file__).resolve().parents[3], tmp_path / "repo"
+    built = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+    for name in ("src", "csrc"):
+        shutil.copytree(checkout / name, repo / name, ignore=built)
+    for path in filter(Path.is_file, checkout.iterdir()):
+        shutil.copy(path, repo)
+    write_config(tmp_path, lengths=[8], sets={"a": watched(tmp_path)}, environment={"kvferry_repo": str(repo)})
+    done = kvferry(tmp_path, "sweep", before=cluster, **OFFLINE_PIP)
+    assert done.returncode == 0, done.stdout
+    (wheel,) = (tmp_path / "out").glob("job-*/*.whl")
+    for env in witnesses(tmp_path).values():
+        first = Path(env["PYTHONPATH"].split(":")[0])
+        assert first == wheel.with_name(env["ROLE"])
+        assert (first / "kvferry/tools/sweep/rank.py").exists()
+
+    # No container runtime here: a stand-in for srun notes pyxis's options and enters the node's own environment.
+    image, tools = tmp_path / "image", tmp_path / "tools"
+    for node in ("n1", "n2"):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", image / node], check=True)
+        (packages,) = (image / node).glob("lib/*/site-packages")
+        (packages / "base.pth").write_text(sysconfig.get_path("purelib"))
+    tools.mkdir()
+    (tools / "srun").write_text(
+        f"""#!/bin/sh
+echo "$@" >> {tmp_path}/calls
+for word; do case $word in --nodelist=*) node=${{word#*=}};; esac; done
+for word; do shift; case $word in --container-*) ;; *) set -- "$@" "$word";; esac; done
+PATH={image}/$node/bin:$PATH exec {shutil.which("srun")} "$@"
+"""
+    )
+    (tools / "srun").chmod(0o755)
+    environment = {"container_image": "my.sqsh", "container_mount": "/a:/b", "kvferry_wheel_path": str(wheel)}
+    write_config(tmp_path, lengths=[8], environment=environment)
+    done = kvferry(
+        tmp_path, "sweep", "--work-dir", "boxed", before=cluster, PATH=f"{tools}:{os.environ['PATH']}", **OFFLINE_PIP
+    )
+    assert done.returncode == 0, done.stdout
+    assert f"kvferry is in {packages}/kvferry" in next((tmp_path / "boxed/logs").glob("job-*.log")).read_text()
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert len(calls) == 6
+    assert all(
+        "--container-image=my.sqsh" in call and f"--container-mounts=/a:/b,{wheel}:{wheel}" in call for call in calls
+    )
+
+
+@needs_nixl
+def test_the_starter_config(tmp_path, cluster):
+    assert kvferry(tmp_path, "sweep", "--init").returncode == 0
+    done = kvferry(tmp_path, "sweep", before=cluster, CUDA_VISIBLE_DEVICES="", **LOOPBACK)
+    assert done.returncode == 0, done.stdout
+    results = rows(tmp_path / "sweep-results")
+    assert [results["NIXL", name]["selected_transport"][:3] for name in ("all", "tcp")] == ["cma", "tcp"]
