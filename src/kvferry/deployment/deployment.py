@@ -8,6 +8,8 @@ from kvferry.config import TransceiverConfig
 from kvferry.deployment.schema import Reader, join, nearest, same
 from kvferry.deployment.serving_keys import Servers, Service
 from kvferry.deployment.yaml_file import load_yaml
+from kvferry.errors import UsageError
+from kvferry.host_port import split_host_port
 
 SECTIONS = ("context_servers", "generation_servers")
 _VARIABLES = {f"TRTLLM_USE_{name.upper()}_KVCACHE": name for name in ("nixl", "ucx", "mooncake", "mpi")}
@@ -107,13 +109,20 @@ def _with_old_dtype(reader: Reader, name: str, servers: Servers) -> Servers:
     return replace(servers, kv_cache_config=cache)
 
 
+def _is_host_port(url: str) -> bool:
+    try:
+        _, port = split_host_port(url)
+    except UsageError:
+        return False
+    return port > 0
+
+
 def _check_section(reader: Reader, name: str, servers: Servers) -> None:
     urls, stages = servers.urls, servers.pipeline_parallel_size
     if urls and len(urls) != servers.num_instances:
         reader.error(f"{name}.urls", f"has {len(urls)} entries, but num_instances is {servers.num_instances}")
     for index, url in enumerate(urls):
-        host, _, port = url.rpartition(":")
-        if not (host and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
+        if not _is_host_port(url):
             reader.error(f"{name}.urls[{index}]", f"must be host:port, but is {url!r}")
         elif url in urls[:index]:
             reader.error(f"{name}.urls[{index}]", f"{url} is listed twice")

@@ -15,6 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvferry.errors import KVFerryError, UsageError
+from kvferry.host_port import join_host_port
 
 log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 8 << 20
@@ -83,15 +84,6 @@ async def read_object(request: web.Request) -> dict[str, Any]:
         raise ApiError(400, f"the body is not a JSON object: {error}") from error
 
 
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
 def bind(host: str, port: int, if_remote: str = "") -> socket.socket:
     """A socket that does not listen yet. Until it does, it keeps the port free for a server that asks for it."""
     try:
@@ -102,7 +94,7 @@ def bind(host: str, port: int, if_remote: str = "") -> socket.socket:
             return bound.dup()
     except (OSError, UnicodeError) as error:
         hint = "" if getattr(error, "errno", None) == errno.EADDRINUSE else if_remote
-        raise UsageError(f"cannot listen on {join_address(host, port)}: {error}{hint}") from error
+        raise UsageError(f"cannot listen on {join_host_port(host, port)}: {error}{hint}") from error
 
 
 @asynccontextmanager
@@ -123,7 +115,7 @@ async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: 
     try:
         listener.listen()
     except OSError as error:
-        raise UsageError(f"cannot listen on {join_address(*listener.getsockname()[:2])}: {error}") from error
+        raise UsageError(f"cannot listen on {join_host_port(*listener.getsockname()[:2])}: {error}") from error
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)

@@ -13,9 +13,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kvferry.errors import KVFerryError
+from kvferry.host_port import join_host_port
 from kvferry.process import die_with
 from kvferry.serve.dispatcher import Dispatcher
-from kvferry.serve.http import join_address, serving
+from kvferry.serve.http import serving
 from kvferry.serve.link import Link
 from kvferry.serve.metrics import Metrics
 from kvferry.serve.options import ROLES, Options
@@ -54,7 +55,7 @@ async def run_service(options: Options, workers: list[Planned], listener: socket
                 front.started = True
                 started.set()
                 print(
-                    f"serving {options.served_name} at http://{join_address(*listener.getsockname()[:2])}/v1",
+                    f"serving {options.served_name} at http://{join_host_port(*listener.getsockname()[:2])}/v1",
                     flush=True,
                 )
                 await asyncio.Future()

@@ -2,13 +2,13 @@
 
 import os
 import shlex
-import shutil
 import socket
-import subprocess
 from dataclasses import dataclass, field
 
+from kvferry.host_port import join_host_port, split_host_port
+from kvferry.native.gpus import num_gpus
 from kvferry.serve import transformers_engine, vllm_engine
-from kvferry.serve.http import bind, join_address, split_address
+from kvferry.serve.http import bind
 from kvferry.serve.options import Options
 
 
@@ -42,7 +42,7 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
     workers = []
     for role, servers in options.sections.items():
         for url in servers.urls or ["127.0.0.1:0"] * servers.num_instances:
-            host, port = split_address(url)
+            host, port = split_host_port(url)
             reservation = None
             if not (dry_run and port):
                 reservation = bind(host, port, ". For a worker on another host, start it there and use --attach")
@@ -52,15 +52,11 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
                 turn = servers.ranks % len(gpus)
                 gpus = gpus[turn:] + gpus[:turn]
-            workers.append(Planned(role, join_address(host, port), command, shared | variables, reservation))
+            workers.append(Planned(role, join_host_port(host, port), command, shared | variables, reservation))
     return workers
 
 
 def _gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in visible.split(",") if gpu not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    listing = subprocess.run(query, capture_output=True, text=True, check=False)
-    return listing.stdout.split() if listing.returncode == 0 else []
+    return [str(index) for index in range(num_gpus())]

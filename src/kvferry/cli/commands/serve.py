@@ -89,14 +89,15 @@ def command(
 
 
 def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
+    from kvferry.host_port import split_host_port
     from kvferry.serve import transformers_engine, vllm_engine
-    from kvferry.serve.http import bind, split_address
+    from kvferry.serve.http import bind
     from kvferry.serve.plan import Planned
 
     if role not in options.sections:
         raise UsageError(f"--role {role}: the configuration has no {role} servers")
     urls = options.sections[role].urls
-    listed = split_address(urls[0]) if len(urls) == 1 else ("127.0.0.1", 0)
+    listed = split_host_port(urls[0]) if len(urls) == 1 else ("127.0.0.1", 0)
     if not (port := port or listed[1]):
         raise UsageError(f"--role needs --port, unless {role}_servers.urls has exactly one entry")
     if (host := host or listed[0]) in ("0.0.0.0", "::") and options.disaggregated:

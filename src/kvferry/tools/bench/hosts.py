@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 
 from kvferry.config import resolve_key
 from kvferry.errors import KVFerryError, UsageError
+from kvferry.host_port import split_host_port
 from kvferry.tools.synthetic.worker import spawn
 
 log = logging.getLogger("kvferry")
@@ -18,16 +19,9 @@ _HANDSHAKE_S = 10
 _REFUSALS = (AuthenticationError, AssertionError, EOFError, OSError, ValueError)  # as multiprocessing raises them
 
 
-def parse_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and len(port) < 6 and int(port) < 65536):
-        raise UsageError(f"an address is HOST:PORT, not {address!r}")
-    return host.strip("[]"), int(port)
-
-
 def listen(address: str, ready: Callable[[int], None]) -> None:
     """Gives each caller that knows the key a fresh process, until interrupted. `ready` is told the port."""
-    (host, port), key = parse_address(address), _key()
+    (host, port), key = split_host_port(address), _key()
     try:
         server = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -51,7 +45,7 @@ def listen(address: str, ready: Callable[[int], None]) -> None:
 
 
 def connect(address: str) -> Connection:
-    target, key = parse_address(address), _key()
+    target, key = split_host_port(address), _key()
     try:
         with socket.create_connection(target, _HANDSHAKE_S) as listener:
             return _authenticate(listener, key, listening=False)

@@ -7,11 +7,13 @@ import os
 import signal
 import sys
 import traceback
+from importlib.util import find_spec
 
 import msgspec
 
 import kvferry as kf
 from kvferry.errors import UsageError
+from kvferry.native.gpus import num_gpus
 from kvferry.tools.sweep.messages import (
     MARK,
     PROTOCOL,
@@ -103,11 +105,10 @@ def _listen_on(host: str) -> str:
 
 def gpu_count() -> int:
     """The GPUs that torch can use. Without a driver, torch is not even imported."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-        import torch
-    except (OSError, ImportError):
+    if num_gpus() == 0 or find_spec("torch") is None:
         return 0
+    import torch
+
     return int(torch.cuda.device_count())
 
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kvferry.errors import UsageError
+from kvferry.host_port import join_host_port
 
 _PATTERN = re.compile(r"kvferry://(\[[\w:.%-]{2,80}\]|[\w.-]{1,253}):(\d{1,5})/([0-9a-f]{16})-([0-9a-f]{16})", re.ASCII)
 
@@ -16,8 +17,7 @@ class Address(NamedTuple):
     incarnation: str
 
     def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"kvferry://{host}:{self.port}/{self.instance}-{self.incarnation}"
+        return f"kvferry://{join_host_port(self.host, self.port)}/{self.instance}-{self.incarnation}"
 
 
 def parse(text: object) -> Address:
