@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kvferry.models.dtypes import FP8, stored, stored_latent
 from kvferry.models.geometry import Cache, CacheGroup, key_value
 from kvferry.models.model_config import ModelConfig
 
-FP8 = "float8_e4m3fn"
-_NVFP4_BLOCK = 16
 _INDEXER_BLOCK = 128
 _OVERLAPPING_RATE = 4
 _V4_RATES = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
@@ -17,10 +16,9 @@ def attention_caches(config: ModelConfig, layers: tuple[int, ...], dtype: str) -
     """`dtype` may also be `fp8` or `nvfp4`."""
     caches: tuple[Cache, ...]
     if config.model_type == "deepseek_v4":
-        return _stored(config, Cache("latent", layers, {"dim": config.size("head_dim")}, dtype))
+        return stored(Cache("latent", layers, {"dim": config.size("head_dim")}, dtype))
     if config.get("kv_lora_rank"):
-        width = config.size("kv_lora_rank") + config.size("qk_rope_head_dim")
-        caches = (Cache("latent", layers, {"dim": width}, dtype),)
+        caches = stored_latent(layers, config.size("kv_lora_rank"), config.size("qk_rope_head_dim"), dtype)
     else:
         queries = config.size("num_attention_heads", "n_head")
         heads = 1 if config.get("multi_query") else config.size("num_key_value_heads", default=queries)
@@ -28,7 +26,7 @@ def attention_caches(config: ModelConfig, layers: tuple[int, ...], dtype: str) -
         dim = config.size(*named) if config.get(*named) else max(1, config.size("hidden_size", "n_embd") // queries)
         key, value = key_value(layers, heads, dim, dtype)
         caches = key, replace(value, axes={"head": heads, "dim": config.size("v_head_dim", default=dim)})
-    caches = tuple(part for cache in caches for part in _stored(config, cache))
+        caches = tuple(part for cache in caches for part in stored(cache))
     if config.get("index_head_dim"):
         caches += _indexer(config, tuple(layer for layer in layers if _owns_indexer(config, layer)))
     return caches
@@ -40,7 +38,7 @@ def compressed_groups(config: ModelConfig, layers: int, dtype: str) -> Iterator[
     for rate in sorted(set(rates.values()) - {0, 1}):
         owners = tuple(layer for layer in rates if rates[layer] == rate)
         widths = {"compressor": config.size("head_dim")}
-        history = _stored(config, Cache("compressed", owners, {"dim": widths["compressor"]}, dtype))
+        history = stored(Cache("compressed", owners, {"dim": widths["compressor"]}, dtype))
         span = 1
         if rate == _OVERLAPPING_RATE:
             span, widths["indexer_compressor"] = 2, config.size("index_head_dim")
@@ -60,16 +58,6 @@ def _compression_rates(config: ModelConfig, layers: int) -> dict[int, int]:
     if len(rates) < layers or not all(isinstance(rate, int) and rate >= 0 for rate in rates):
         raise config.error("needs compress_ratios or layer_types, with a known entry for each layer")
     return {n: rate and config.size(f"compress_rates.{listed[n]}", default=rate) for n, rate in enumerate(rates)}
-
-
-def _stored(config: ModelConfig, cache: Cache) -> tuple[Cache, ...]:
-    if cache.dtype != "nvfp4":
-        return (replace(cache, dtype=FP8) if cache.dtype == "fp8" else cache,)
-    dim = cache.axes["dim"]
-    if dim % _NVFP4_BLOCK:
-        raise config.error(f"has a {cache.role} {dim} wide, and an NVFP4 cache needs a multiple of {_NVFP4_BLOCK}")
-    scale = replace(cache, role=f"{cache.role}_scale", axes=cache.axes | {"dim": dim // _NVFP4_BLOCK}, dtype=FP8)
-    return replace(cache, axes=cache.axes | {"dim": dim // 2}), scale
 
 
 def _indexer(config: ModelConfig, layers: tuple[int, ...]) -> tuple[Cache, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "uint8": 1, "nvfp4": 1}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1, "uint8": 1, "nvfp4": 1}
 """Bytes in one item of each dtype. An `nvfp4` item is a byte that holds two values."""
 
 
@@ -58,6 +58,18 @@ class Geometry:
     architecture: str | None = None
     stand_in: bool = False
     """The family is right, but the dimensions are not those of a published model."""
+    kv_dtype: str = ""
+    """The canonical name of the attention caches' dtype, never `auto`. Empty unless made from a config.json."""
+    kv_dtype_source: str = ""
+    """What chose it, in words that follow "from": `the settings`, `the model's dtype`, or a file and its key."""
+    notices: tuple[str, ...] = ()
+    """What a user should be told about how the geometry was found."""
+
+    @property
+    def draft_layers(self) -> range:
+        """The numbers of the draft layers that have a cache."""
+        last = max(layer for group in self.groups for cache in group.caches for layer in cache.layers)
+        return range(self.layers, max(self.layers, last + 1))
 
     def nbytes(self, tokens: int) -> int:
         """Bytes that a request of `tokens` tokens holds, counting each once."""

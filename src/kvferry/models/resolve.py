@@ -11,6 +11,7 @@ from typing import Any
 
 from kvferry.errors import UsageError
 from kvferry.models.attention import attention_caches, compressed_groups
+from kvferry.models.dtypes import canonical_dtype
 from kvferry.models.geometry import CacheGroup, Geometry
 from kvferry.models.layer_kinds import Kind, layer_kinds
 from kvferry.models.model_config import ModelConfig
@@ -26,11 +27,15 @@ class CacheOptions:
 
     dtype: str = "auto"
     kv_dtype: str = "auto"
-    """A float dtype's name, `fp8` or `nvfp4`."""
+    """One of `dtypes.KvDtype`. Another name raises UsageError."""
     ssm_dtype: str = "auto"
     draft_layers: int = 0
+    """Exactly so many draft layers, whatever the checkpoint has, as under TensorRT-LLM's `use_mtp_vanilla`."""
     windows: tuple[int, ...] = ()
     """A cap on each attention layer's window. The list repeats to cover all layers."""
+    draft_tokens: int = 0
+    """The draft length under multi-token prediction, or 0 without it. An engine runs the checkpoint's MTP modules in
+    turn, so there is a draft layer for each module, up to this many. `Geometry.draft_layers` has the result."""
 
 
 def load_geometry(model: str, options: CacheOptions | None = None) -> Geometry:
@@ -61,10 +66,17 @@ def load_config(model: str) -> ModelConfig:
 def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geometry:
     options = options or CacheOptions()
     dtype = config.dtype if options.dtype == "auto" else options.dtype
-    kv_dtype = (config.cache_quantisation or dtype) if options.kv_dtype == "auto" else options.kv_dtype
+    if options.kv_dtype != "auto":
+        kv_dtype, source = canonical_dtype(options.kv_dtype), "the settings"
+    elif config.cache_quantisation:
+        kv_dtype, source = config.cache_quantisation, "quantization_config in config.json"
+    else:
+        kv_dtype, source = dtype, "the model's dtype"
+    modules = config.get("num_nextn_predict_layers", "mtp_num_hidden_layers") or 1
+    num_drafts = options.draft_layers or min(options.draft_tokens, modules)
     kinds = layer_kinds(config)
     compressed = config.model_type == "deepseek_v4"
-    drafts = [Kind.SLIDING if compressed else Kind.FULL] * options.draft_layers
+    drafts = [Kind.SLIDING if compressed else Kind.FULL] * num_drafts
     by_window: dict[int | None, list[int]] = defaultdict(list)
     for layer, kind in enumerate(kinds + drafts):
         limits = [options.windows[layer % len(options.windows)]] if options.windows else []
@@ -84,7 +96,8 @@ def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geo
         groups.append(CacheGroup("state", recurrent_caches(config, recurrent, dtype, ssm_dtype), state=True))
     if not groups:
         raise config.error("has no layer with a cache")
-    return Geometry(config.name, len(kinds), tuple(groups), config.architecture, bool(config.get("stand_in")))
+    stand_in = bool(config.get("stand_in"))
+    return Geometry(config.name, len(kinds), tuple(groups), config.architecture, stand_in, kv_dtype, source)
 
 
 def _download(model: str) -> Path:
