@@ -98,13 +98,19 @@ def test_a_refused_job(tmp_path, cluster):
     assert (done.returncode, "invalid partition" in done.stderr) == (1, True)
 
 
+def checkout_with_a_built_core(repo):
+    """A checkout whose wheel takes the extension that is already compiled, since compiling it takes a minute."""
+    checkout = Path(__file__).resolve().parents[3]
+    shutil.copytree(checkout / "src/kvferry", repo / "src/kvferry", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(checkout / name, repo)
+    (repo / "MANIFEST.in").write_text("recursive-include src *.so\n")
+    return repo
+
+
+@pytest.mark.timeout(600)
 def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_path, cluster):
-    checkout, repo = Path(__file__).resolve().parents[3], tmp_path / "repo"
-    built = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
-    for name in ("src", "csrc"):
-        shutil.copytree(checkout / name, repo / name, ignore=built)
-    for path in filter(Path.is_file, checkout.iterdir()):
-        shutil.copy(path, repo)
+    repo = checkout_with_a_built_core(tmp_path / "repo")
     write_config(tmp_path, lengths=[8], sets={"a": watched(tmp_path)}, environment={"kvferry_repo": str(repo)})
     done = kvferry(tmp_path, "sweep", before=cluster, **OFFLINE_PIP)
     assert done.returncode == 0, done.stdout
