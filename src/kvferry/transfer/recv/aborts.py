@@ -16,8 +16,9 @@ class Aborts:
 
     def add(self, need: events.NeedAborts, senders: Iterable[SenderConnection]) -> None:
         told = set(need.told)
+        self._pending.pop(need.id, None)  # a reused id moves to the end
         self._pending[need.id] = need, told
-        self._reactor.call_later(self._timeout_s, lambda: self._pending.pop(need.id, None))
+        self._reactor.call_later(self._timeout_s, lambda: self._expire(need))
         for sender in senders:
             self._tell(sender, need, told)
 
@@ -32,6 +33,10 @@ class Aborts:
             return []
         _, told = next(reversed(self._pending.values()))
         return [address for address in addresses if address not in told]
+
+    def _expire(self, need: events.NeedAborts) -> None:
+        if need.id in self._pending and self._pending[need.id][0] is need:
+            del self._pending[need.id]
 
     def _tell(self, sender: SenderConnection, need: events.NeedAborts, told: set[str]) -> None:
         if sender.welcomed and sender.name not in told:
