@@ -45,7 +45,8 @@ class Link:
         assert sorted(listed, key=id) == sorted(ended, key=id)
         sent, got = self.post()
         done(sent, got)
-        assert self.receiver.holds(got.id) and self.receiver.clean_outside()
+        assert self.receiver.holds(got.id)
+        assert self.receiver.clean_outside()
         assert (self.sender.ferry.poll(), self.receiver.ferry.poll()) == ([sent], [got])
 
 
@@ -71,7 +72,7 @@ def cases(step=1):
 
 
 @pytest.mark.parametrize("fenced", [False, True])
-def test_send(link, fenced):
+def test_an_interrupted_send_happens_whole_or_not_at_all(link, fenced):
     for interrupt in cases():
         request, event = next(link.ids), Event() if fenced else None
         options = {"blocks": {"full": np.array([3, 1])}, "tokens": np.int64(8), "aux": AUX, "stream": event}
@@ -82,7 +83,7 @@ def test_send(link, fenced):
 
 
 @pytest.mark.parametrize("link", ["shm", "tcp"], indirect=True)
-def test_receive(link):
+def test_an_interrupted_receive_happens_whole_or_not_at_all(link):
     for interrupt in cases():
         sent = link.sender.send(next(link.ids))
         options = {"source": link.sender.address, "blocks": {"full": (2, 5)}, "tokens": 8}
@@ -104,14 +105,15 @@ def test_an_interrupt_leaves_logging_to_other_threads(link):
         assert not other.is_alive(), point.where
 
 
-def test_advance(link):
+def test_an_interrupted_advance_can_be_continued(link):
     for interrupt in cases():
         sent, got = link.post(streaming=True)
         step = partial(sent.advance, tokens=4, layers=[0, 1], blocks={"full": [3, 1]}, aux=AUX)
         interrupt(step)
         sent.advance(tokens=8, aux={"last": 1})
         done(sent, got)
-        assert link.receiver.holds(got.id) and got.aux.keys() == sent.aux.keys()
+        assert link.receiver.holds(got.id)
+        assert got.aux.keys() == sent.aux.keys()
         link.check(sent, got)
 
 
@@ -123,12 +125,13 @@ def test_the_advance_that_completes_a_send(link):
         got.wait(0.002)
         step()
         done(sent, got)
-        assert link.receiver.holds(got.id) and got.aux == sent.aux == {"last": 1}
+        assert link.receiver.holds(got.id)
+        assert got.aux == sent.aux == {"last": 1}
         link.check(sent, got)
 
 
 @pytest.mark.parametrize("side", [0, 1])
-def test_cancel(link, side):
+def test_an_interrupted_cancel_can_be_repeated(link, side):
     for interrupt in cases():
         transfers = link.post(streaming=True)
         interrupt(transfers[side].cancel)
@@ -143,11 +146,13 @@ def test_wait_and_what_is_read_afterwards(link):
         sent, got = link.post(aux={"a": 1})
         interrupt(lambda got=got: (got.wait(30), got.aux, got.stats, got.error))
         done(sent, got)
-        assert link.receiver.holds(got.id) and got.aux == {"a": 1} and got.stats.nbytes == sent.stats.nbytes > 0
+        assert link.receiver.holds(got.id)
+        assert got.aux == {"a": 1}
+        assert got.stats.nbytes == sent.stats.nbytes > 0
         link.check(sent, got)
 
 
-def test_poll(link):
+def test_an_interrupted_poll_loses_no_transfer(link):
     for interrupt in cases():
         transfers = [*link.post(), *link.post()]
         done(*transfers)
@@ -156,7 +161,7 @@ def test_poll(link):
 
 
 @pytest.mark.parametrize("method", ["hold", "decline"])
-def test_hold_and_decline(link, method):
+def test_an_interrupted_hold_or_decline_can_be_followed_by_a_decline(link, method):
     for interrupt in cases():
         sent = link.sender.send(next(link.ids))
         interrupt(partial(getattr(link.receiver.ferry, method), sent.id, link.sender.address))
@@ -166,7 +171,7 @@ def test_hold_and_decline(link, method):
 
 
 @pytest.mark.parametrize("method", ["dump", "metrics"])
-def test_dump_and_metrics(link, method):
+def test_an_interrupted_dump_or_metrics_harms_no_transfer(link, method):
     sent, got = link.post(streaming=True)
     for interrupt in cases():
         interrupt(getattr(link.receiver.ferry, method))
@@ -175,7 +180,7 @@ def test_dump_and_metrics(link, method):
     link.check(sent, got)
 
 
-def test_await(link):
+def test_an_interrupted_await_can_be_repeated(link):
     async def attempt(interrupt):
         sent, got = link.post(streaming=True)
         interrupt(partial(next, got.__await__()))
@@ -196,7 +201,7 @@ def held():
     return {"threads": len(os.listdir("/proc/self/task")), "fds": len(os.listdir("/proc/self/fd"))}
 
 
-def test_close():
+def test_an_interrupted_close_leaks_nothing():
     with (sender := Rank("tcp")).ferry:
         table, config = plain_table(), kf.TransceiverConfig(backend="tcp")
         before = held()
@@ -220,7 +225,7 @@ def plain_table():
     "kinds",
     [[TimeoutError], *(pytest.param([kind], marks=pytest.mark.slow) for kind in KINDS if kind is not TimeoutError)],
 )
-def test_the_constructor(kinds):
+def test_an_interrupted_constructor_leaks_nothing(kinds):
     make = partial(kf.Transceiver, plain_table(), model="m", facts=AUX, config=kf.TransceiverConfig(backend="tcp"))
     make().close()
     before, threads = held(), threading.enumerate()
@@ -231,7 +236,7 @@ def test_the_constructor(kinds):
 
 
 @pytest.mark.parametrize("method", ["send", "receive", "advance", "cancel", "wait", "poll", "close"])
-def test_close_from_a_handler(method):
+def test_a_handler_may_close_in_the_middle_of_a_call(method):
     table = plain_table()
     with (peer := Rank()).ferry:
         for point in itertools.islice(points(), 30):

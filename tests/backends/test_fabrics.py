@@ -28,7 +28,7 @@ def no_shm(monkeypatch):
 
 @fabrics
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-def test_a_random_deployment(backend, seed):
+def test_a_random_deployment_moves_exactly(backend, seed):
     model, sending, receiving, request = world.random_world(seed + 300)
     with (
         world.instance(model, sending, backend=backend, shareable=False) as senders,
@@ -45,7 +45,8 @@ def test_a_request_larger_than_the_ring_moves_in_both_directions_and_to_its_own_
     for number, (sender, receiver) in enumerate([(one, other), (other, one), (one, one)]):
         stats = move(sender, receiver, f"r{number}").stats
         assert (stats.backend, stats.nbytes) == (backend, 2 << 20)
-        assert "/" in stats.transport and f"from {sender.address} by {backend} ({stats.transport})" in caplog.text
+        assert "/" in stats.transport
+        assert f"from {sender.address} by {backend} ({stats.transport})" in caplog.text
     assert os.environ == before
 
 
@@ -66,7 +67,8 @@ def test_ucx_listens_only_on_loopback_by_default(backend, pair):
     mine = {os.path.realpath(link).rpartition("/")[2] for link in Path("/proc/self/fd").iterdir()}
     rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
     listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in mine]
-    assert len(listening) >= 4 and {address.partition(":")[0] for address in listening} == {"0100007F"}
+    assert len(listening) >= 4
+    assert {address.partition(":")[0] for address in listening} == {"0100007F"}
 
 
 @fabrics
@@ -91,7 +93,8 @@ def test_auto_takes_nixl_where_shm_does_not_reach(no_shm, pair):
 @needs_nixl
 def test_auto_passes_over_a_nixl_that_has_only_tcp_unless_the_peer_names_it(no_shm, over_tcp, rank, caplog):
     receiver = rank("auto")
-    assert move(rank("auto"), receiver).stats.backend == "tcp" and "only by tcp/lo (software emulation)" in caplog.text
+    assert move(rank("auto"), receiver).stats.backend == "tcp"
+    assert "only by tcp/lo (software emulation)" in caplog.text
     assert move(rank("nixl"), receiver, "named").stats.backend == "nixl"
 
 

@@ -20,7 +20,7 @@ def moved_by(model, sending, receiving, request, source, target, **config):
 
 @fabrics
 @pytest.mark.parametrize(("source", "target"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
-def test_every_placement_in_one_process(backend, source, target):
+def test_every_placement_moves_within_one_process(backend, source, target):
     sides = world.Side(kf.Topology(tp=2), seed=5), world.Side(block=4, seed=6)
     (transport,) = moved_by(KV, *sides, world.Request(99), source, target, backend=backend)
     assert "tcp" not in transport
@@ -51,7 +51,8 @@ def test_expandable_segments_in_another_process_that_is_then_killed(backend):
         doomed = [receiver.receive(name, source=address, **whole(2048)) for name in "bcdefgh"]
         assert doomed[-1].wait(0.005) is kf.Status.PENDING
         child.kill()
-        assert doomed[-1].wait(30) is kf.Status.FAILED and isinstance(doomed[-1].error, kf.PeerLostError)
+        assert doomed[-1].wait(30) is kf.Status.FAILED
+        assert isinstance(doomed[-1].error, kf.PeerLostError)
         target.zero_()
         with open_rank(pool_of(4, 7), backend=backend) as other:
             other.send("r", **whole(4))

@@ -21,25 +21,27 @@ from tests.transfer.rig import PATIENCE_S, done, failed, move, pending
 
 @needs_nixl
 @pytest.mark.parametrize("step", [1, 2], ids=["neighbours", "scattered"])
-def test_a_direct_read_of_several_batches(pair, step):
+def test_a_direct_read_may_take_several_batches(pair, step):
     """A batch has at most 512 fragments, of which neighbours are joined."""
     sender, receiver = pair("nixl", direct=True, slots=1300, dim=1)
     slots = range(0, 650 * step, step)
     done(sender.send("r", slots), got := receiver.receive("r", sender, slots))
     assert got.stats.transport.endswith(", direct")
-    assert receiver.holds("r", slots) and receiver.clean_outside(slots)
+    assert receiver.holds("r", slots)
+    assert receiver.clean_outside(slots)
 
 
 @needs_nixl
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_a_random_deployment_read_directly(seed):
+def test_a_random_deployment_is_read_directly_and_exactly(seed):
     model, sending, receiving, request = world.random_world(seed + 300)
     with (
         world.instance(model, sending, backend="nixl", direct=True) as senders,
         world.instance(model, receiving, backend="nixl", direct=True, checksums=bool(seed % 2)) as receivers,
     ):
         moved = [t.stats for t in world.transfer(senders, receivers, request) if t.stats.nbytes]
-    assert moved and all(stats.transport.endswith(", direct") for stats in moved)
+    assert moved
+    assert all(stats.transport.endswith(", direct") for stats in moved)
 
 
 @needs_nixl
@@ -50,9 +52,11 @@ def test_unless_both_set_direct_no_pool_is_registered_and_the_log_says_why(direc
     registered, register = [], Agent.register
     monkeypatch.setattr(Agent, "register", lambda a, spans, d: (registered.extend(spans), register(a, spans, d)))
     sender, receiver = rank("nixl", direct=direct == "sender"), rank("nixl", direct=direct == "receiver")
-    assert "direct" not in move(sender, receiver).stats.transport and said in caplog.text
+    assert "direct" not in move(sender, receiver).stats.transport
+    assert said in caplog.text
     pools = [sender.pool.ctypes.data, receiver.pool.ctypes.data]
-    assert registered and not any(begin <= pool < begin + size for begin, size in registered for pool in pools)
+    assert registered
+    assert not any(begin <= pool < begin + size for begin, size in registered for pool in pools)
 
 
 @needs_nixl
@@ -112,7 +116,8 @@ def test_an_agent_without_a_progress_thread_reads_and_reconnects(transports, mon
             with copier.reactor:
                 copier.start(copy, ended.put, mover)
             assert ended.get(timeout=PATIENCE_S) is None
-            assert (destination == number).all() and "/" in reader.transport(name, False)
+            assert (destination == number).all()
+            assert "/" in reader.transport(name, False)
             copier.core.close_mover(mover)
             reader.disconnect(name)
     reader.close()
@@ -143,7 +148,7 @@ def test_a_cancelled_direct_read_stays_pending_until_it_has_ended(fate, process,
 
 @pytest.mark.slow
 @needs_nixl
-def test_a_sender_killed_during_a_direct_read(process, rank, tap, monkeypatch):
+def test_a_direct_read_ends_when_its_sender_is_killed(process, rank, tap, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     sender, receiver = process(backend="nixl", direct=True, **LARGE), rank("nixl", direct=True, **LARGE)
     got = stall(sender, receiver, "r", tap)

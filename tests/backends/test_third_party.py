@@ -48,7 +48,11 @@ def test_doctor_tries_every_backend_and_fails_for_the_one_that_does_not_work(sit
     ended = kvferry("doctor", "--json", PYTHONPATH=f"{site}:{os.environ.get('PYTHONPATH', '')}")
     report = json.loads(ended.stdout)
     trials = {trial["backend"]: trial for trial in report["backends"] if trial["memory"] == "host"}
-    assert (ended.returncode, report["ok"]) == (1, False) and "broken on host memory" in ended.stderr
+    assert (ended.returncode, report["ok"]) == (1, False)
+    assert "broken on host memory" in ended.stderr
     assert [name for name, trial in trials.items() if trial["status"] == "failed"] == ["broken"]
     assert {trials[name]["bytes_verified"] for name in ("shm", "tcp", "procmem")} == {16 << 20}
-    assert report["libraries"]["numpy"] and report["gpus"] and report["rdma"] and report["limits"]
+    assert report["libraries"]["numpy"]
+    assert report["gpus"]
+    assert report["rdma"]
+    assert report["limits"]

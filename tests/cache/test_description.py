@@ -51,7 +51,8 @@ POOL = keys((5, 2, 8, 6))
 def test_an_invalid_description_names_the_buffer(describe, cause):
     with pytest.raises(kf.KVFerryError, match=cause) as refusal:
         describe()
-    assert isinstance(refusal.value, ValueError) and "layer 3 'key'" in str(refusal.value)
+    assert isinstance(refusal.value, ValueError)
+    assert "layer 3 'key'" in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -174,4 +175,5 @@ def test_allocated_memory_is_zeroed_and_lives_as_long_as_a_view():
 def test_the_core_imports_neither_torch_nor_cuda():
     script = "import sys, kvferry as kf; kf.Transceiver(kf.PageTable([]), model='m'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "kvferry" in modules and not {"torch", "cuda", "typer"} & set(modules)
+    assert "kvferry" in modules
+    assert not {"torch", "cuda", "typer"} & set(modules)

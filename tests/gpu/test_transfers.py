@@ -36,7 +36,7 @@ def whole(blocks):
 
 
 @pytest.mark.parametrize("seed", range(2000, 2024))
-def test_random_deployments_in_every_placement(seed):
+def test_random_deployments_move_in_every_placement(seed):
     model, sending, receiving, request = world.random_world(seed)
     source, target, backend, used = [
         ("cuda", "cuda", "auto", "cuda_ipc"),
@@ -100,13 +100,14 @@ def test_a_receive_follows_a_queued_zero_fill_while_others_pass_it():
             target[:4].zero_()
             late = receiver.receive("late", source=sender.address, **whole(4))
         assert receiver.receive("other", source=sender.address, **last).wait(30) is kf.Status.DONE
-        assert late.status is kf.Status.PENDING and not side.query()
+        assert late.status is kf.Status.PENDING
+        assert not side.query()
         assert late.wait(30) is kf.Status.DONE
         torch.cuda.synchronize()
         assert (target[:4] == 9).all()
 
 
-def test_a_dlpack_tensor_on_the_gpu():
+def test_a_pool_may_be_a_dlpack_tensor_on_the_gpu():
     class Foreign:
         def __dlpack__(self):
             return source.__dlpack__()
@@ -142,7 +143,8 @@ def other_process(blocks, env=None, **config):
 
 def assert_filled(target):
     expected = (torch.arange(len(target), device="cuda") % 251).to(torch.uint8)
-    assert torch.equal(target.amin((1, 2)), expected) and torch.equal(target.amax((1, 2)), expected)
+    assert torch.equal(target.amin((1, 2)), expected)
+    assert torch.equal(target.amax((1, 2)), expected)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,7 @@ def assert_filled(target):
         (lambda: {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, "CUDA IPC, staged"),
     ],
 )
-def test_another_process_past_4_gib(env, transport):
+def test_another_process_is_read_past_4_gib(env, transport):
     target = pool_of(5000)
     with other_process(5000, env()) as (child, address), open_rank(target) as receiver:
         got = receiver.receive("a", source=address, **whole(5000))

@@ -51,7 +51,8 @@ class Bench:
         with self.reactor:
             for n, copy in enumerate(copies):
                 self.copier.start(copy, lambda error, n=n: (order.append(error or n), ended.release()))
-        assert all(ended.acquire(timeout=100) for _ in copies) and sorted(order) == list(range(len(copies)))
+        assert all(ended.acquire(timeout=100) for _ in copies)
+        assert sorted(order) == list(range(len(copies)))
         return order
 
 
@@ -97,7 +98,7 @@ def planned(parts, size, data, src, dst):
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_direct_and_through_a_dense_buffer(bench, large):
+def test_a_plan_copies_alike_directly_and_through_a_dense_buffer(bench, large):
     for seed in range(12 if large else 150):
         rng = random.Random(seed)
         parts, size = random_parts(rng, large)
@@ -116,7 +117,7 @@ def test_direct_and_through_a_dense_buffer(bench, large):
         assert np.array_equal(bench.get(target), expected), seed
 
 
-def test_offsets_and_positions_past_4_gib(bench):
+def test_offsets_and_positions_past_4_gib_do_not_wrap(bench):
     """The plan has over 2**32 one-byte words; only the touched pages of the host arrays ever exist."""
     far, run = (4 << 30) + 7, 1001
     data = np.random.default_rng(0).integers(1, 256, run, np.uint8)
@@ -159,4 +160,5 @@ def test_nothing_is_written_or_reported_after_a_cancel(bench):
     target[:] = 7
     other, *_memory = slow_copy(bench, 1)
     bench.run(other)
-    assert not reported and (bench.get(target) == 7).all()
+    assert not reported
+    assert (bench.get(target) == 7).all()

@@ -67,7 +67,7 @@ def whole(nbytes, run):
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_any_plan_cut_anywhere(wire, large):
+def test_any_plan_arrives_wherever_it_is_cut(wire, large):
     for seed in range(30):
         rng = random.Random(seed)
         parts, size = random_parts(rng, large)
@@ -104,7 +104,8 @@ def test_a_receive_cancelled_halfway_writes_no_more_and_keeps_the_stream_in_step
     wire.start(wire.sender, following)
     wire.start(wire.receiver, following)
     assert wire.results(2) == [None] * 2
-    assert not target.any() and np.array_equal(got, sent)
+    assert not target.any()
+    assert np.array_equal(got, sent)
 
 
 @pytest.mark.parametrize("run", [256, 8192])

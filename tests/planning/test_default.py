@@ -58,7 +58,8 @@ def replicas(tp):
 
 def test_one_receiver_spreads_its_reading_over_replicas():
     sizes = [result.nbytes for result in plan(replicas(4), replicas(1)[0]).values()]
-    assert len(sizes) == 4 and len(set(sizes)) == 1
+    assert len(sizes) == 4
+    assert len(set(sizes)) == 1
 
 
 @pytest.mark.parametrize(("tp", "expected"), [(4, [[0], [1], [2], [3]]), (2, [[0, 1], [2, 3]])])
@@ -66,14 +67,14 @@ def test_receivers_that_want_the_same_bytes_read_from_different_replicas(tp, exp
     assert [list(plan(replicas(4), receiver)) for receiver in replicas(tp)] == expected
 
 
-def test_offsets_beyond_4_gib():
+def test_offsets_beyond_4_gib_do_not_wrap():
     far = as_strided(np.zeros(1, np.uint8), (6, 8, 4), (1 << 31, 4, 1))
     source = kf.Buffer(far, "block token dim", 0, "key")
     src, _, _ = plan([rank(source)], rank(buffer((6, 8, 4), "block token dim", dtype=np.uint8)))[0].fragments()
     assert (src - far.ctypes.data).tolist() == [3 << 31, 1 << 31, 4 << 31, 0]
 
 
-def test_a_split_block_axis():
+def test_a_block_axis_may_be_split():
     pool = np.zeros((2, 8, 3, 4), np.uint8)
     source = kf.Buffer(pool, "block token block dim", 0, "key")
     receiver = rank(buffer((6, 8, 4), "block token dim", dtype=np.uint8))
@@ -122,7 +123,7 @@ def test_shards_that_leave_a_gap_are_refused():
         DryRun(senders, rank(buffer()))
 
 
-def test_draft_layers_on_one_side():
+def test_draft_layers_may_be_on_one_side_only():
     plain, drafted = rank(buffer()), rank(buffer(), buffer(layer=1, optional=True))
     assert (DryRun([plain], drafted).skipped, DryRun([drafted], plain).skipped) == ([(1, "key")], [])
 
@@ -146,7 +147,7 @@ def test_fragments_make_a_plan_and_come_back():
         kf.TransferPlan.from_fragments([1], [1, 2], [1])
 
 
-def test_rows_and_payload():
+def test_the_describer_lists_rows_and_the_planner_counts_state_bytes():
     data = np.zeros((6, 2, 8, 4), np.float16)
     info = rank(kf.Buffer(data, "block head token dim", 0, "key"), buffer(role="value"))
     (rows,) = kf.DefaultCacheDescriber().rows(info.layout, {"full": [5, -1, 2]}, [("full", "value")])

@@ -72,7 +72,7 @@ def test_selection_is_automatic(receiving, planner, caplog):
 
 
 @pytest.mark.parametrize("variable", ["KVFERRY_PLANNER", "TRTLLM_KV_TRANSFER_PLANNER"])
-def test_forcing_a_planner(variable, monkeypatch):
+def test_a_forced_planner_is_used_or_says_why_not(variable, monkeypatch):
     monkeypatch.setenv(variable, "kvferry.default")
     assert DryRun([info(dep(2))], info(dep(2))).planner_id == "kvferry.default"
     assert DryRun([info(dep(2))], info(dep(2)), "trtllm.deepseek_mla_latent").planner_id == MLA_ID
@@ -99,7 +99,8 @@ def test_sides_that_disagree_both_fail(ours, theirs, field):
         world.instance(MLA, dep(1), architecture=DEEPSEEK, **theirs) as receivers,
     ):
         for transfer in attempt(senders[0], receivers[0]):
-            assert isinstance(transfer.error, kf.PeerIncompatibleError) and f"{field} differs" in str(transfer.error)
+            assert isinstance(transfer.error, kf.PeerIncompatibleError)
+            assert f"{field} differs" in str(transfer.error)
 
 
 def test_bounded_replay_takes_the_head_and_leaves_rebuilt_views():

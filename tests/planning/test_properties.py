@@ -37,7 +37,7 @@ def test_every_wanted_byte_is_written_once_and_nothing_else(seeds):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1024))
-def test_random_deployments_end_to_end(seed):
+def test_random_deployments_move_exactly(seed):
     model, sending, receiving, request = world.random_world(seed)
     rng = random.Random(seed)
     config = {"backend": rng.choice(["shm", "tcp"]), "checksums": rng.random() < 0.3}

@@ -28,9 +28,10 @@ needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 add
         pytest.param("[::1]", "[::1]", marks=needs_ipv6),
     ],
 )
-def test_ipv4_ipv6_and_host_names(instance, rank, host, shown):
+def test_a_host_may_be_ipv4_ipv6_or_a_name(instance, rank, host, shown):
     senders = instance("tcp", host=host)
-    assert senders[0].address.startswith(f"kvferry://{shown}:") and port(senders[0].address) > 0
+    assert senders[0].address.startswith(f"kvferry://{shown}:")
+    assert port(senders[0].address) > 0
     move(senders, rank("tcp"))
 
 

@@ -129,7 +129,8 @@ def test_frozen_receivers_stall_no_healthy_one_and_get_their_bytes_later(rank, s
     receivers.thaw()
     for n in range(1, NUM_FROZEN):
         receivers.do("use", n)
-        assert receivers.do("outcome", f"r{n}") == "DONE" and receivers.do("holds", f"r{n}")
+        assert receivers.do("outcome", f"r{n}") == "DONE"
+        assert receivers.do("holds", f"r{n}")
 
 
 @pytest.mark.slow
@@ -164,10 +165,12 @@ def test_frozen_senders_stall_no_healthy_one(stack, monkeypatch, valve, backend,
     time.sleep(0.1)
     healthy.do("send", "healthy")
     receiver.do("receive", "healthy", healthy.address)
-    assert receiver.do("outcome", "healthy") == "DONE" and receiver.do("holds", "healthy")
+    assert receiver.do("outcome", "healthy") == "DONE"
+    assert receiver.do("holds", "healthy")
     senders.thaw()
     for n in range(num_frozen):
-        assert receiver.do("outcome", f"r{n}") == "DONE" and receiver.do("holds", f"r{n}", (2 * n + 8, 2 * n + 9))
+        assert receiver.do("outcome", f"r{n}") == "DONE"
+        assert receiver.do("holds", f"r{n}", (2 * n + 8, 2 * n + 9))
 
 
 def test_a_backlog_of_unstaged_reads_does_not_time_out(pair, valve):

@@ -32,9 +32,11 @@ def test_the_receiver_cancels_at_each_step(pair, backend, tap, step):
     else:
         failed(out, kf.PeerCancelledError, "cancelled by receiving rank 0")
     done(sender.send("next", [0]), receiver.receive("next", sender, [7]))
-    assert receiver.holds("next", [7]) and receiver.clean_outside([7])
+    assert receiver.holds("next", [7])
+    assert receiver.clean_outside([7])
     assert [transfer.id for transfer in receiver.ferry.poll()] == ["r", "next"]
-    assert sender.idle() and receiver.idle()
+    assert sender.idle()
+    assert receiver.idle()
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -51,7 +53,8 @@ def test_the_sender_cancels_at_each_step_and_reuses_its_blocks(pair, backend, ta
         failed(inc, kf.PeerCancelledError, "cancelled by sending rank 0")
     move(sender, receiver)
     assert [transfer.id for transfer in sender.ferry.poll()] == ["r", "next"]
-    assert sender.idle() and receiver.idle()
+    assert sender.idle()
+    assert receiver.idle()
 
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
@@ -69,7 +72,8 @@ def test_a_cancel_in_the_middle_of_a_large_copy(pair, backend, side):
         assert inc.wait(30) is not kf.Status.DONE or receiver.holds(request, slots)
         receiver.scribble(slots)
         done(sender.send(f"small {attempt}", [16]), receiver.receive(f"small {attempt}", sender, [16]))
-        assert receiver.holds(f"small {attempt}", [16]) and receiver.clean(slots)
+        assert receiver.holds(f"small {attempt}", [16])
+        assert receiver.clean(slots)
         if (cut_short := cut_short + (inc.status is not kf.Status.DONE)) == 2:
             return
     assert cut_short
@@ -147,7 +151,8 @@ def test_decline_frees_the_sender_now(pair, backend, held):
     receiver.ferry.decline("r", sender.address)
     failed(out, kf.PeerCancelledError, "declined")
     failed(receiver.receive("r", sender), kf.PeerCancelledError, "declined")
-    assert sender.idle() and receiver.idle()
+    assert sender.idle()
+    assert receiver.idle()
 
 
 def test_what_befell_a_hold_is_told_to_its_receive(pair):

@@ -49,14 +49,16 @@ def test_a_local_duplicate_fails_alone(pair):
     failed(receiver.receive("r", sender, [6, 7]), kf.OfferTakenError)
     done(sender.send("r"), inc)
     failed(receiver.receive("r", sender, [6, 7]), kf.OfferTakenError)
-    assert receiver.holds("r") and receiver.clean_outside()
+    assert receiver.holds("r")
+    assert receiver.clean_outside()
 
 
 def test_two_senders_may_use_one_id(pair, rank):
     (one, other), receiver = pair(), rank()
     outs = [one.send("r", [0]), other.send("r")]
     done(receiver.receive("r", one, [7]), receiver.receive("r", other), *outs)
-    assert receiver.holds("r") and receiver.holds("r", [7])
+    assert receiver.holds("r")
+    assert receiver.holds("r", [7])
 
 
 def test_a_second_claimant_fails_before_during_and_after(rank, backend):
@@ -69,7 +71,8 @@ def test_a_second_claimant_fails_before_during_and_after(rank, backend):
     out.advance(layers=2)
     done(inc, out)
     failed(rivals[2].receive("r", sender), kf.OfferTakenError)
-    assert first.holds("r") and all(rival.clean() for rival in rivals)
+    assert first.holds("r")
+    assert all(rival.clean() for rival in rivals)
 
 
 def test_a_hold_claims_the_offer_and_a_rivals_decline_does_not_end_it(rank):

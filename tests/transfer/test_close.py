@@ -20,7 +20,8 @@ def test_closing_a_sender_cancels_its_sends_and_tells_its_receivers(pair, backen
     incs = [receiver.receive(request, sender) for request in ("streams", "queued", "unsent")]
     until(lambda: sender.ferry.receivers_waiting("unsent"))
     sender.ferry.close()
-    assert {out.status for out in outs} == {kf.Status.CANCELLED} and sender.ferry.poll() == outs
+    assert {out.status for out in outs} == {kf.Status.CANCELLED}
+    assert sender.ferry.poll() == outs
     failed(incs[0], kf.PeerCancelledError)
     failed(incs[1], kf.PeerCancelledError)
     failed(incs[2], kf.PeerLostError, "has closed")

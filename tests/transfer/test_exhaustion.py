@@ -106,7 +106,8 @@ def test_a_request_whose_tables_exceed_the_memory_fails_alone(rank, stack, backe
         far.do("exhaust", "memory", spare)
         outcomes.add(request(near, far, far_sends, str(spare), **slots))
         far.do("relieve")
-    assert outcomes == {False, True} and request(near, far, far_sends, "last")
+    assert outcomes == {False, True}
+    assert request(near, far, far_sends, "last")
 
 
 @pytest.mark.parametrize("backend", ["shm", "staged", "tcp"])

@@ -116,14 +116,14 @@ def real_messages(pair, tap):
 
 @settings(max_examples=300)
 @given(st.binary(max_size=40), st.integers(0, 7))
-def test_the_control_decoder_on_noise(noise, kind):
+def test_the_control_decoder_survives_noise(noise, kind):
     decodes_or_is_refused(noise)
     decodes_or_is_refused(bytes([0x92, kind]) + noise)
     with contextlib.suppress(kf.ProtocolError):
         assert isinstance(decode_small(b"\x81\xa1a" + noise), dict)
 
 
-def test_the_control_decoder_on_damaged_messages(real_messages):
+def test_the_control_decoder_survives_damaged_messages(real_messages):
     rng = random.Random(0)
     for message in rng.choices([each for each in real_messages if isinstance(each, Message)], k=10 * ROUNDS):
         for body in (*damaged_copies(messages.encode(message), rng), garbled(message, rng).body):
@@ -135,18 +135,18 @@ def test_the_control_decoder_on_damaged_messages(real_messages):
     [b"\x92\x00\xdd\xff\xff\xff\xff", b"\x92\x00" + b"\x91" * 10**6, b"\x80\x04}\x94."],
     ids=["huge count", "deep nesting", "pickle"],
 )
-def test_the_control_decoder_refuses(body):
+def test_the_control_decoder_refuses_malformed_bodies(body):
     with pytest.raises(kf.ProtocolError):
         messages.decode(body)
 
 
-def test_the_cores_decoder_on_noise(bystander, rank):
+def test_the_cores_decoder_survives_noise(bystander, rank):
     rng = random.Random(0)
     bodies = [bytes([rng.randrange(26)]) + rng.randbytes(rng.randrange(40)) for _ in range(2 * ROUNDS)]
     assert core_decodes_or_refuses(bystander, profile_of(rank()), bodies) > ROUNDS
 
 
-def test_the_cores_decoder_on_damaged_messages(real_messages, bystander, rank):
+def test_the_cores_decoder_survives_damaged_messages(real_messages, bystander, rank):
     rng, bodies = random.Random(0), []
     for message in rng.choices([each for each in real_messages if not isinstance(each, Message)], k=ROUNDS):
         bodies += [*damaged_copies(frames.encode(message)[4:], rng), frames.encode(garbled(message, rng))[4:]]
@@ -172,7 +172,8 @@ def test_no_plan_that_passes_the_bounds_check_leaves_the_pool(bystander, rank):
         plan = TransferPlan([PlanPart(nest, np.int64(part.src_offsets), np.int64(part.src_offsets))])
         if plan.fragment_count < 10_000:
             sources, _, sizes = plan.fragments()
-            assert first <= sources.min() and (sources + sizes).max() <= first + nbytes
+            assert first <= sources.min()
+            assert (sources + sizes).max() <= first + nbytes
             passed += 1
     assert passed > ROUNDS / 3
 
@@ -187,7 +188,8 @@ def bystander(pair):
     yield sender
     out.advance(tokens=2 * BLOCK)
     done(inc, out)
-    assert receiver.holds("bystander", [8, 9]) and sender.holds("bystander", [8, 9])
+    assert receiver.holds("bystander", [8, 9])
+    assert sender.holds("bystander", [8, 9])
     move(sender, receiver)
 
 
@@ -266,11 +268,12 @@ def test_a_bad_frame_from_a_peer_that_has_the_key(bystander, rank, data, text):
     with Wire.welcomed(bystander, profile_of(rank())) as wire:
         wire.write(data)
         fault = wire.expect(Bye).fault
-    assert fault.kind == "ProtocolError" and text in fault.text
+    assert fault.kind == "ProtocolError"
+    assert text in fault.text
 
 
 @pytest.mark.parametrize("offset", [-1, 16384 - 31, 1 << 40, -(1 << 63)])
-def test_a_read_outside_the_pool(bystander, rank, offset):
+def test_a_read_outside_the_pool_is_refused(bystander, rank, offset):
     out = bystander.send("r")
     with Wire.welcomed(bystander, profile_of(rank())) as wire:
         wire.tell(Open("tcp", "ring", b"", 1024), Ask("r", 0, False))
@@ -321,7 +324,7 @@ def test_a_slot_out_of_range_in_an_offer(pair, backend, tap, slot):
         "roster of another instance",
     ],
 )
-def test_a_sender_that_lies(pair, tap, kind, changes):
+def test_a_sender_that_lies_fails_only_that_request(pair, tap, kind, changes):
     sender, receiver = pair("staged")
     tap.rewrite = lambda message: [structs.replace(message, **changes) if type(message) is kind else message]
     sender.send("r")
@@ -332,7 +335,7 @@ def test_a_sender_that_lies(pair, tap, kind, changes):
 
 
 @pytest.mark.parametrize("backend", ["shm", "staged", "tcp"])
-def test_one_damaged_message_in_a_real_exchange(rank, tap, backend):
+def test_an_exchange_with_one_damaged_message_ends(rank, tap, backend):
     """Both ends are real, so that the damage gets as deep as it can. It may spoil that request's bytes, and no more."""
     sender, healthy, rng, endings = rank(backend), rank(backend), random.Random(backend), set()
     move(sender, healthy, "first")

@@ -52,14 +52,16 @@ def both_ways(near, far, far_address, folder):
                 pending(sent)
                 sent.advance(**step)
             done(sent)
-        assert far.do("outcome", name) == "DONE" and far.do("holds", name)
+        assert far.do("outcome", name) == "DONE"
+        assert far.do("holds", name)
 
         request = f"{name}, back"
         calls = [("send", request, {"streaming": bool(steps)}), *(("advance", request, step) for step in steps)]
         with far.holding_gil(folder, *calls):
             time.sleep(0.03)
             done(got := near.receive(request, far_address))
-        assert near.holds(request) and far.do("outcome", request) == "DONE"
+        assert near.holds(request)
+        assert far.do("outcome", request) == "DONE"
     return got.stats
 
 
@@ -86,7 +88,8 @@ def test_any_dp_group_is_found_while_the_receiver_holds_the_gil(instance, remote
         done(sender.send(f"warm{number}"))
     with far.holding_gil(tmp_path, ("receive", "r", senders[0].address, {"source_dp_rank": 0})):
         done(senders[1].send("r"))
-    assert far.do("outcome", "r") == "DONE" and far.do("holds", "r")
+    assert far.do("outcome", "r") == "DONE"
+    assert far.do("holds", "r")
 
 
 @pytest.mark.slow
@@ -102,4 +105,6 @@ def test_a_long_hold_loses_no_peer_and_no_held_offer(rank, remote, tmp_path):
         done(near.receive("held here", far.address))
     far.do("receive", "held there", near.address)
     done(sent)
-    assert near.holds("held here") and far.do("outcome", "held there") == "DONE" and far.do("holds", "held there")
+    assert near.holds("held here")
+    assert far.do("outcome", "held there") == "DONE"
+    assert far.do("holds", "held there")

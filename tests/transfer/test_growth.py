@@ -154,7 +154,8 @@ def test_a_shm_peer_costs_few_descriptors_however_many_pools_it_has(bytewise):
     (sender, _), (receiver, _) = bytewise(4, 100), bytewise(4, 100)
     before, request = resources()["fds"], {"blocks": {f"g{n}": [0] for n in range(100)}, "tokens": 1}
     done(sender.send("r", **request), got := receiver.receive("r", source=sender.address, **request))
-    assert got.stats.transport == "shared memory" and resources()["fds"] - before <= 4
+    assert got.stats.transport == "shared memory"
+    assert resources()["fds"] - before <= 4
 
 
 def test_a_burst_on_cold_links_selects_each_route_once(rank, instance, log):

@@ -25,7 +25,8 @@ def test_a_wrong_key_fails_that_receive_and_leaves_the_offer_alone(rank, log):
     move(sender, friend, "other")
     assert stranger.clean()
     until(lambda: "turned away 127.0.0.1" in log.text)
-    assert "right" not in log.text and "wrong" not in log.text
+    assert "right" not in log.text
+    assert "wrong" not in log.text
 
 
 def test_a_rank_with_a_wrong_key_cannot_join(rank):
@@ -49,7 +50,8 @@ def test_ranks_that_start_together_make_one_private_key_file(rank, key_file):
     for number, other in enumerate(others):
         move(first, other, f"r{number}")
     assert list(key_file.parent.iterdir()) == [key_file]
-    assert key_file.stat().st_mode & 0o777 == 0o600 and len(key_file.read_text().strip()) == 64
+    assert key_file.stat().st_mode & 0o777 == 0o600
+    assert len(key_file.read_text().strip()) == 64
 
 
 @pytest.mark.parametrize(("text", "mode", "error"), [("secret", 0o644, "chmod 600"), ("\n", 0o600, "is empty")])

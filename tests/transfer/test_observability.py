@@ -61,7 +61,7 @@ def test_the_dump_says_what_each_transfer_waits_for(pair, tap):
     assert sender.ferry.dump()["receivers"] == [receiver.address]
 
 
-def test_statistics_on_both_sides(instance, rank, backend):
+def test_both_sides_count_bytes_and_fragments(instance, rank, backend):
     senders, receiver = instance(backend), rank(backend)
     outs, inc = [sender.send("r") for sender in senders], receiver.receive("r", senders[0])
     done(inc, *outs)
@@ -70,12 +70,13 @@ def test_statistics_on_both_sides(instance, rank, backend):
     for out in outs:
         assert (out.stats.nbytes, out.stats.peers, out.stats.fragments) == (NBYTES // 2, {0: NBYTES // 2}, 16)
     for stats in (inc.stats, *(out.stats for out in outs)):
-        assert stats.planner == "kvferry.default" and stats.transport
+        assert stats.planner == "kvferry.default"
+        assert stats.transport
         assert min(stats.plan_s, stats.copy_s, stats.total_s) > 0
     assert inc.stats.queue_s + inc.stats.plan_s + inc.stats.copy_s >= inc.stats.total_s * 0.999
 
 
-def test_metrics(pair):
+def test_metrics_count_each_outcome(pair):
     sender, receiver = pair("tcp")
     move(sender, receiver, "a")
     move(sender, receiver, "b")
@@ -94,7 +95,7 @@ def test_metrics(pair):
     assert value(receiver, "kvferry_transfers_total", status="failed", error="PeerCancelledError") == 1
 
 
-def test_the_timing_file(pair, tmp_path, monkeypatch):
+def test_the_timing_file_lists_ended_transfers(pair, tmp_path, monkeypatch):
     monkeypatch.setenv("TRTLLM_KVCACHE_TIME_OUTPUT_PATH", str(tmp_path / "times"))
     sender, receiver = pair()
     move(sender, receiver, 'odd, "quoted" é')
@@ -104,7 +105,8 @@ def test_the_timing_file(pair, tmp_path, monkeypatch):
     until(lambda: all(file.read_bytes().count(b"\n") > 1 for file in files))
     sender.ferry.close()  # so that a row for the cancelled request would be there too
     rows = [row for file in files for row in csv.DictReader(file.read_text("utf-8").splitlines())]
-    assert len(files) == 2 and sorted(row["task_type"] for row in rows) == ["receive", "send"]
+    assert len(files) == 2
+    assert sorted(row["task_type"] for row in rows) == ["receive", "send"]
     for row in rows:
         assert (row["unique_rid"], row["peer_rank"]) == ('odd, "quoted" é', "0")
         assert (int(row["transfer_size_bytes"]), int(row["transfer_entry_count"])) == (NBYTES, 4)

@@ -6,19 +6,20 @@ import kvferry as kf
 from tests.transfer.rig import SENT, Event, done, failed, move, pending, until
 
 
-def test_context_first(pair, backend):
+def test_a_send_may_come_first(pair, backend):
     sender, receiver = pair(backend)
     out = sender.send("r", aux={"first_token": 13})
     pending(out)
     inc = receiver.receive("r", sender)
     done(inc, out)
-    assert receiver.holds("r") and receiver.clean_outside()
+    assert receiver.holds("r")
+    assert receiver.clean_outside()
     assert inc.aux == {"first_token": 13}
     assert inc.stats.backend == out.stats.backend == backend.replace("staged", "shm")
     assert ("staged" in inc.stats.transport) == (backend == "staged") or backend in ("nixl", "ucx")
 
 
-def test_generation_first(pair, backend):
+def test_a_receive_may_come_first(pair, backend):
     sender, receiver = pair(backend)
     assert not sender.ferry.receivers_waiting("r")
     inc = receiver.receive("r", sender)
@@ -67,7 +68,9 @@ def test_a_rank_can_send_and_receive_at_once_even_with_itself(pair, backend):
     one, other = pair(backend)
     transfers = [one.send("a"), other.send("b"), one.receive("b", other), other.receive("a", one)]
     done(*transfers, one.send("c", [0]), one.receive("c", one, [7]))
-    assert one.holds("b") and other.holds("a") and one.holds("c", [7])
+    assert one.holds("b")
+    assert other.holds("a")
+    assert one.holds("c", [7])
 
 
 def test_another_token_count_fails_both_sides(pair, backend):
@@ -103,7 +106,8 @@ def test_a_callers_mistake_raises_and_leaves_the_id_unused(pair, options, text):
         sender.send("r", **options)
     with pytest.raises(kf.UsageError, match=text):
         receiver.receive("r", sender, **options)
-    assert sender.idle() and receiver.idle()
+    assert sender.idle()
+    assert receiver.idle()
     move(sender, receiver, "r")
 
 

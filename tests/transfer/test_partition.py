@@ -57,7 +57,8 @@ def test_a_partition_ends_both_sides_and_heals(spaces, process):
     ip(f"-n {spaces[0]} link set wire down")
     assert sender.call("outcome", "cut") == receiver.call("outcome", "cut") == LOST
     assert move(sender, receiver, "meanwhile") == LOST
-    assert receiver.call("dump")["senders"] == {} and sender.call("dump")["receivers"] == []
+    assert receiver.call("dump")["senders"] == {}
+    assert sender.call("dump")["receivers"] == []
     ip(f"-n {spaces[0]} link set wire up")
     assert any(move(sender, receiver, f"after {n}") == DONE for n in range(3))  # ARP may remember the outage
 

@@ -34,7 +34,8 @@ def test_each_shape_of_backend_moves_requests(pair, name, checksums):
     receives = [receiver.receive(request, sender, slots) for request, (_, slots) in tables.items()]
     done(*[sender.send(request, slots) for request, (slots, _) in tables.items()], *receives)
     assert all(receiver.holds(request, slots) for request, (_, slots) in tables.items())
-    assert receiver.clean([0, 1]) and receives[0].stats.backend == name
+    assert receiver.clean([0, 1])
+    assert receives[0].stats.backend == name
 
 
 @pytest.mark.parametrize("name", PULLING + PUSHING)
@@ -45,7 +46,8 @@ def test_each_shape_of_backend_reshards_and_streams(instance, rank, name):
         for send in sends:
             send.advance(**step)
     done(got, *sends)
-    assert receiver.holds("r") and receiver.clean_outside()
+    assert receiver.holds("r")
+    assert receiver.clean_outside()
 
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
@@ -107,7 +109,8 @@ def test_chunks_that_nobody_wants_are_discarded(pair, valve, monkeypatch):
         if valve.discards:
             break
     move(sender, receiver)
-    assert valve.discards and all(0 < nbytes <= 128 << 10 for nbytes in valve.discards)
+    assert valve.discards
+    assert all(0 < nbytes <= 128 << 10 for nbytes in valve.discards)
 
 
 def test_no_chunk_is_larger_than_a_slot_of_the_backends_own_rings(pair, valve):
@@ -159,7 +162,8 @@ def test_a_describer_decides_where_a_request_lies(rank, stack):
         each.ferry = stack.enter_context(kf.Transceiver(each.table, model="m", describer=Mirrored()))
     sender.fill("r", (7, 6))
     done(sender.send("r", (0, 1), fill=False), receiver.receive("r", sender.ferry, (2, 3)))
-    assert receiver.holds("r", (5, 4)) and receiver.clean_outside((5, 4))
+    assert receiver.holds("r", (5, 4))
+    assert receiver.clean_outside((5, 4))
     failed(plain.receive("other", sender.ferry), kf.PeerIncompatibleError, "describer_id")
 
 

@@ -50,17 +50,18 @@ def test_an_outcome_is_forgotten_after_the_timeout(rank):
     until(is_forgotten)
 
 
-def test_thousands_in_flight(pair, backend):
+def test_thousands_of_requests_may_be_in_flight(pair, backend):
     sender, receiver = pair(backend, slots=2000, dim=1)
     incs = [receiver.receive(f"r{n}", sender, [n]) for n in range(2000)]
     done(*[sender.send(f"r{n}", [1999 - n]) for n in reversed(range(2000))], *incs)
     assert all(receiver.holds(f"r{n}", [n]) for n in range(2000))
 
 
-def test_a_request_far_larger_than_staging(pair, backend):
+def test_a_request_may_be_far_larger_than_staging(pair, backend):
     sender, receiver = pair(backend, slots=16, dim=4096, staging_mb=1)
     done(sender.send("r", range(16)), inc := receiver.receive("r", sender, range(15, -1, -1)))
-    assert inc.stats.nbytes == 8 << 20 and receiver.holds("r", range(15, -1, -1))
+    assert inc.stats.nbytes == 8 << 20
+    assert receiver.holds("r", range(15, -1, -1))
 
 
 def test_a_small_request_overtakes_a_large_one(pair, backend):

@@ -15,13 +15,15 @@ DONE = ("DONE", None)
 def fetch(child, receiver, request, slots=RECEIVED):
     child.call("send", request)
     done(receiver.receive(request, child, slots))
-    assert receiver.holds(request, slots) and child.call("outcome", request) == DONE
+    assert receiver.holds(request, slots)
+    assert child.call("outcome", request) == DONE
 
 
 def serve(sender, child, request):
     child.call("receive", request, sender.address)
     done(sender.send(request))
-    assert child.call("outcome", request) == DONE and child.call("holds", request)
+    assert child.call("outcome", request) == DONE
+    assert child.call("holds", request)
 
 
 def test_a_killed_sender_fails_its_transfers_and_its_successor_on_the_port_works(rank, process, backend):

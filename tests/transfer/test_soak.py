@@ -9,14 +9,17 @@ from tests.transfer.soak.worker import Job, Worker
 @pytest.mark.parametrize(
     ("requests", "every", "dim"), [(1000, 300, 64), pytest.param(6000, 550, 513, marks=pytest.mark.slow)]
 )
-def test_a_short_soak(requests, every, dim):
+def test_a_soak_with_faults_keeps_every_promise(requests, every, dim):
     """The larger `dim` gives unaligned runs that are long enough for tcp to move in place."""
     supervisor = Supervisor(seed=1, dim=dim)
     supervisor.run(requests, every)
-    assert supervisor.faults["kill"] and supervisor.faults["long freeze"]
-    assert supervisor.faults["interrupt"] and supervisor.faults["GIL hold"]
+    assert supervisor.faults["kill"]
+    assert supervisor.faults["long freeze"]
+    assert supervisor.faults["interrupt"]
+    assert supervisor.faults["GIL hold"]
     assert supervisor.outcomes["receive", "DONE"] > requests / 2
-    assert supervisor.outcomes["receive", "CANCELLED"] and supervisor.outcomes["send", "CANCELLED"]
+    assert supervisor.outcomes["receive", "CANCELLED"]
+    assert supervisor.outcomes["send", "CANCELLED"]
 
 
 def test_the_soak_notices_a_wrong_byte(pair):

@@ -24,13 +24,14 @@ def test_by_tokens_with_a_table_that_grows_and_aux_at_the_end(pair, backend):
     sender.fill("r")
     out.advance(tokens=2 * BLOCK, blocks={"full": SENT}, aux={"first_token": 13, "draft_tokens": [1, 2]})
     done(inc, out)
-    assert receiver.holds("r") and receiver.clean_outside()
+    assert receiver.holds("r")
+    assert receiver.clean_outside()
     assert inc.aux == {"first_token": 13, "draft_tokens": [1, 2]}
     assert inc.stats.nbytes == receiver.values("r", 2).nbytes
 
 
 @pytest.mark.parametrize(("layers", "ready"), [(1, 0), ([1], 1)])
-def test_by_layers(pair, backend, layers, ready):
+def test_a_layer_moves_as_soon_as_it_is_ready(pair, backend, layers, ready):
     sender, receiver = pair(backend)
     out, inc = sender.send("r", streaming=True), receiver.receive("r", sender)
     out.advance(layers=layers)

@@ -1,7 +1,4 @@
-"""Thirty faults that operators have reported of other KV transfer systems. Here: those of the life cycle.
-
-test_field_geometry.py has those of shapes and sizes. Each test carries its case's number.
-"""
+"""Faults of a request's life cycle that operators have reported of other KV transfer systems."""
 
 import gc
 import os
@@ -53,7 +50,7 @@ def data_socket(sender):
     return receiver._close_outlet.__self__._socket
 
 
-def test_01_a_block_evicted_before_the_send_fails_the_receiver_at_once(pair):
+def test_a_block_evicted_before_the_send_fails_the_receiver_at_once(pair):
     sender, receiver = pair()
     inc = receiver.receive("evicted", sender)
     out = sender.send("evicted", blocks={"full": [3, -1]})
@@ -65,7 +62,7 @@ def test_01_a_block_evicted_before_the_send_fails_the_receiver_at_once(pair):
     move(sender, receiver)
 
 
-def test_02_one_of_two_senders_cannot_post(instance, rank, in_process, monkeypatch):
+def test_a_sender_that_cannot_post_ends_the_request_on_every_rank(instance, rank, in_process, monkeypatch):
     senders, receiver = instance(in_process, dim=4096), rank(in_process, dim=4096)
     fail_once(monkeypatch, InProcessOutlet, "post", lambda outlet, *_: outlet.table is senders[1].table)
     outs, inc = [sender.send("r") for sender in senders], receiver.receive("r", senders[0])
@@ -73,11 +70,12 @@ def test_02_one_of_two_senders_cannot_post(instance, rank, in_process, monkeypat
     receiver.scribble(RECEIVED)
     assert kf.Status.PENDING not in {out.wait(30) for out in outs}
     done(*[sender.send("next", [0]) for sender in senders], receiver.receive("next", senders[0], [0]))
-    assert receiver.clean(RECEIVED) and [transfer.id for transfer in receiver.ferry.poll()] == ["r", "next"]
+    assert receiver.clean(RECEIVED)
+    assert [transfer.id for transfer in receiver.ferry.poll()] == ["r", "next"]
 
 
 @pytest.mark.parametrize("last", [Commit, Held])
-def test_03_the_last_message_is_lost_on_a_healthy_link(rank, tap, last):
+def test_a_lost_last_message_times_out_on_a_healthy_link(rank, tap, last):
     sender, receiver = rank(), rank(timeout_s=1.0)
     tap.rewrite = lambda message: [] if type(message) is last else [message]
     out, inc = sender.send("r"), receiver.receive("r", sender)
@@ -87,7 +85,7 @@ def test_03_the_last_message_is_lost_on_a_healthy_link(rank, tap, last):
     move(sender, receiver)
 
 
-def test_03_the_data_path_dies_under_healthy_heartbeats(rank, stack):
+def test_a_dead_data_path_is_replaced_under_healthy_heartbeats(rank, stack):
     sender, receiver = rank("tcp"), rank("tcp", timeout_s=1.0)
     move(sender, receiver, "first")
     void, _unread = map(stack.enter_context, socket.socketpair())
@@ -98,18 +96,20 @@ def test_03_the_data_path_dies_under_healthy_heartbeats(rank, stack):
         assert len(outcomes) < 6, "the dead link is never replaced"
         sender.send(f"r{len(outcomes)}")
         outcomes.append(receiver.receive(f"r{len(outcomes)}", sender).wait(30))
-    assert outcomes[0] is kf.Status.FAILED and receiver.holds(f"r{len(outcomes) - 1}")
+    assert outcomes[0] is kf.Status.FAILED
+    assert receiver.holds(f"r{len(outcomes) - 1}")
 
 
-def test_04_a_full_pool_of_unfetched_offers_frees_itself(rank):
+def test_a_full_pool_of_unfetched_offers_frees_itself(rank):
     """test_cancel.py has the other half: a cancel at each step."""
     sender, free = rank(timeout_s=0.2), []
     slots = {sender.send(f"r{n}", [n, n + 4]): [n, n + 4] for n in range(4)}
     until(lambda: free.extend(slot for out in sender.ferry.poll() for slot in slots[out]) or len(free) >= 8)
-    assert sorted(free) == list(range(8)) and sender.idle()
+    assert sorted(free) == list(range(8))
+    assert sender.idle()
 
 
-def test_05_a_cancelled_receive_does_not_wait_for_a_sender_that_dies(rank, process):
+def test_a_cancelled_receive_does_not_wait_for_a_sender_that_dies(rank, process):
     child, receiver = process(backend="tcp"), rank("tcp")
     inc = receiver.receive("r", child)
     until(lambda: child.call("receivers_waiting", "r"))
@@ -118,10 +118,12 @@ def test_05_a_cancelled_receive_does_not_wait_for_a_sender_that_dies(rank, proce
     assert receiver.ferry.poll() == [inc]
     child.kill()
     until(lambda: not receiver.ferry.dump()["senders"])
-    assert receiver.ferry.poll() == [] and inc.status is kf.Status.CANCELLED and receiver.clean()
+    assert receiver.ferry.poll() == []
+    assert inc.status is kf.Status.CANCELLED
+    assert receiver.clean()
 
 
-def test_06_renewing_one_lease_does_not_shield_a_later_one(rank):
+def test_renewing_one_lease_does_not_shield_a_later_one(rank):
     sender, receiver = rank(timeout_s=1.0), rank()
     receiver.ferry.hold("a", sender.address)
     until(lambda: sender.waiting_for("a"))
@@ -132,7 +134,7 @@ def test_06_renewing_one_lease_does_not_shield_a_later_one(rank):
 
 @pytest.mark.parametrize("ending", ["cancel", "timeout"])
 @pytest.mark.parametrize("backend", ["staged", "tcp"])
-def test_07_bytes_of_an_abandoned_request_never_land_in_its_successors_blocks(rank, tap, backend, ending):
+def test_bytes_of_an_abandoned_request_never_land_in_its_successors_blocks(rank, tap, backend, ending):
     slow, other, receiver = rank(backend, dim=2048), rank(backend, dim=2048), rank(backend, dim=2048, timeout_s=1.0)
     chunks = Counter()
     tap.rule = lambda message, _: type(message).__name__ == "Packed" and (chunks.update("c") or chunks["c"] == 2)
@@ -143,10 +145,11 @@ def test_07_bytes_of_an_abandoned_request_never_land_in_its_successors_blocks(ra
     move(other, receiver, "b")
     tap.release()
     done(slow.send("c", [0]), receiver.receive("c", slow, [0]))  # it follows the stale chunks down the link
-    assert receiver.holds("b") and receiver.holds("c", [0])
+    assert receiver.holds("b")
+    assert receiver.holds("c", [0])
 
 
-def test_08_stale_and_bad_references_each_fail_alone_and_are_counted():
+def test_stale_and_bad_references_each_fail_alone_and_are_counted():
     model = [world.Kind("full", ATTENTION, [0]), world.Kind("state", {"ssm": (4, {"head": 2})}, [1], state=True)]
     request, side = world.Request(20), world.Side()
     with world.instance(model, side) as [sender], world.instance(model, side) as [first]:
@@ -164,7 +167,7 @@ def test_08_stale_and_bad_references_each_fail_alone_and_are_counted():
             world.transfer([sender], [receiver], request)
 
 
-def test_09_no_reading_of_a_clock_crosses_the_wire(rank, tap, monkeypatch):
+def test_no_reading_of_a_clock_crosses_the_wire(rank, tap, monkeypatch):
     def floats(tree):
         if isinstance(tree, list | tuple | dict):
             return [n for item in (tree.values() if isinstance(tree, dict) else tree) for n in floats(item)]
@@ -181,7 +184,7 @@ def test_09_no_reading_of_a_clock_crosses_the_wire(rank, tap, monkeypatch):
     assert 0 < max(floats(msgspec.to_builtins(told))) <= 60
 
 
-def test_10_a_late_pipeline_stage_holds_up_its_own_request_and_spoils_no_others_aux():
+def test_a_late_pipeline_stage_holds_up_its_own_request_and_spoils_no_others_aux():
     model = [world.Kind("full", ATTENTION, [0, 1])]
     stages = world.Side(kf.Topology(pp=2), (1,))
     with world.instance(model, stages) as (first, last), world.instance(model, world.Side()) as [receiver]:
@@ -208,7 +211,7 @@ def test_10_a_late_pipeline_stage_holds_up_its_own_request_and_spoils_no_others_
         ("tcp", (tcp._TcpInlet, "attach")),
     ],
 )
-def test_14_one_failure_does_not_blacklist_a_peer(pair, in_process, monkeypatch, backend, victim):
+def test_one_failure_does_not_blacklist_a_peer(pair, in_process, monkeypatch, backend, victim):
     sender, receiver = pair(backend)
     fail_once(monkeypatch, *victim)
     for transfer in (sender.send("r"), receiver.receive("r", sender)):
@@ -216,7 +219,7 @@ def test_14_one_failure_does_not_blacklist_a_peer(pair, in_process, monkeypatch,
     move(sender, receiver)
 
 
-def test_14_nor_does_a_data_connection_that_breaks(pair):
+def test_a_broken_data_connection_does_not_blacklist_a_peer(pair):
     sender, receiver = pair("tcp")
     move(sender, receiver, "first")
     data_socket(sender).shutdown(socket.SHUT_RDWR)
@@ -225,7 +228,7 @@ def test_14_nor_does_a_data_connection_that_breaks(pair):
     move(sender, receiver)
 
 
-def test_15_a_hundred_senders_come_and_go_and_nothing_stays_mapped(rank):
+def test_a_hundred_senders_come_and_go_and_nothing_stays_mapped(rank):
     """test_processes.py has the same for a sender that is killed."""
     receiver, before = rank(), None
     for _ in range(100):
@@ -239,7 +242,7 @@ def test_15_a_hundred_senders_come_and_go_and_nothing_stays_mapped(rank):
     assert not receiver.ferry._runtime.identity.planners["kvferry.default"]._sources
 
 
-def test_19_a_slow_path_is_reported_on_both_sides_or_refused(rank, log, monkeypatch):
+def test_a_slow_path_is_reported_on_both_sides_or_refused(rank, log, monkeypatch):
     def no_library(self, route):
         raise kf.BackendError("switched off by the test")
 
@@ -254,7 +257,7 @@ def test_19_a_slow_path_is_reported_on_both_sides_or_refused(rank, log, monkeypa
             failed(transfer, kf.BackendError, "switched off")
 
 
-def test_20_a_transport_that_is_absent_fails_at_start_up(rank, monkeypatch):
+def test_a_transport_that_is_absent_fails_at_start_up(rank, monkeypatch):
     monkeypatch.setitem(sys.modules, "kvferry.backends.nixl", None)
     with pytest.raises(kf.BackendError, match="'nixl' cannot be loaded"):
         rank("nixl")
@@ -266,7 +269,7 @@ def test_20_a_transport_that_is_absent_fails_at_start_up(rank, monkeypatch):
     move(alone, alone)  # one rank can try its transport on itself
 
 
-def test_25_values_that_a_queued_kernel_has_yet_to_write_are_the_ones_that_arrive(pair, backend):
+def test_values_that_a_queued_kernel_has_yet_to_write_are_the_ones_that_arrive(pair, backend):
     (sender, receiver), kernel = pair(backend), Event()
     sender.fill("half written")
     out, inc = sender.send("r", fill=False, stream=kernel), receiver.receive("r", sender)
@@ -278,7 +281,7 @@ def test_25_values_that_a_queued_kernel_has_yet_to_write_are_the_ones_that_arriv
     assert receiver.holds("r")
 
 
-def test_26_a_queued_zero_fill_cannot_wipe_what_was_received(pair, backend, tap):
+def test_a_queued_zero_fill_cannot_wipe_what_was_received(pair, backend, tap):
     (sender, receiver), zeroing = pair(backend), Event()
     out, inc = sender.send("r"), receiver.receive("r", sender, stream=zeroing)
     until(lambda: "holds" in sender.waiting_for("r"))
@@ -289,7 +292,7 @@ def test_26_a_queued_zero_fill_cannot_wipe_what_was_received(pair, backend, tap)
     assert receiver.holds("r")
 
 
-def test_27_repeated_late_and_unknown_messages_change_nothing(pair, tap):
+def test_repeated_late_and_unknown_messages_change_nothing(pair, tap):
     sender, receiver = pair()
     move(sender, receiver, "first")
     fault, told = Fault("KVFerryError", "stale"), []
@@ -311,7 +314,7 @@ def test_27_repeated_late_and_unknown_messages_change_nothing(pair, tap):
     assert [inc.id for inc in receiver.ferry.poll()] == ["first", "twice", "cancelled", "cancelled", "last"]
 
 
-def test_28_a_caller_can_name_no_address_outside_the_pool(pair, rank):
+def test_a_caller_can_name_no_address_outside_the_pool(pair, rank):
     sender, receiver = pair("tcp")
     secret = np.full(64, 0x5A, np.uint8)
     outside = Part(64, src_bases=[secret.ctypes.data], src_offsets=[0])
@@ -328,12 +331,13 @@ def test_28_a_caller_can_name_no_address_outside_the_pool(pair, rank):
         wire.tell(Ask("r", 0, False), Gather("r", parts=[outside]))
         assert wire.expect(Bye).fault.kind == "ProtocolError"
         assert data.rest() == b""
-    assert (secret == 0x5A).all() and sender.clean_outside(SENT)
+    assert (secret == 0x5A).all()
+    assert sender.clean_outside(SENT)
     move(sender, receiver)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", pytest.param("::1", marks=needs_ipv6)])
-def test_29_every_form_of_address_survives_a_ticket(pair, host):
+def test_every_form_of_address_survives_a_ticket(pair, host):
     (sender, receiver), office = pair("tcp", host=host), TicketOffice("key", 60)
     ticket = office.redeem(office.issue("r", sender.address, list(range(8))))
     done(sender.send("r"), receiver.receive(ticket.id, ticket.source))

@@ -1,4 +1,4 @@
-"""The reported faults of shapes and sizes. test_field_faults.py has those of the life cycle."""
+"""Shapes and sizes that operators have reported other KV transfer systems to get wrong."""
 
 import mmap
 from pathlib import Path
@@ -52,7 +52,7 @@ def noise(*shape):
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(1, 4), (4, 1)])
-def test_11_fewer_heads_than_ranks(ours, theirs):
+def test_a_head_that_several_ranks_hold_is_written_once(ours, theirs):
     model, request = [Kind("full", ATTENTION, [0, 1])], Request(24)
     senders = [world.Rank(model, tp(ours), n) for n in range(ours)]
     for inc, number in zip(run(model, tp(ours), tp(theirs), request), range(theirs), strict=True):
@@ -69,7 +69,7 @@ def test_11_fewer_heads_than_ranks(ours, theirs):
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(2, 1), (1, 2)])
-def test_12_the_three_sections_of_a_convolution_state_are_sharded_separately(ours, theirs):
+def test_the_three_sections_of_a_convolution_state_are_sharded_separately(ours, theirs):
     sections = {f"conv.{name}": (2, {"channel": width, "tap": 3}) for name, width in (("x", 8), ("b", 4), ("c", 4))}
     [inc, *_] = run([Kind("state", sections, [0, 1], state=True)], tp(ours), tp(theirs), Request(5))
     assert inc.stats.nbytes == 2 * 16 * 3 * 2 // theirs
@@ -77,7 +77,7 @@ def test_12_the_three_sections_of_a_convolution_state_are_sharded_separately(our
 
 @pytest.mark.parametrize("ours", ["block head token dim", "block token head dim"])
 @pytest.mark.parametrize("theirs", ["block head token dim", "block token head dim"])
-def test_13_layouts_that_their_shapes_cannot_tell_apart(ferry, ours, theirs):
+def test_layouts_of_equal_shape_are_told_apart_by_their_axes(ferry, ours, theirs):
     def stored(hnd, axes):
         return np.ascontiguousarray(hnd if axes.startswith("block head") else hnd.swapaxes(1, 2))
 
@@ -92,7 +92,7 @@ def test_13_layouts_that_their_shapes_cannot_tell_apart(ferry, ours, theirs):
     done(out)
 
 
-def test_16_transport_operations_follow_bytes_and_not_fragments(ferry, tap):
+def test_transport_operations_follow_bytes_and_not_fragments(ferry, tap):
     roles = {"latent": 36, "indexer_k": 8}
     truth = {(layer, role): noise(700, 4, dim) + np.uint8(layer) for layer in range(78) for role, dim in roles.items()}
     pools, slots = (
@@ -103,12 +103,13 @@ def test_16_transport_operations_follow_bytes_and_not_fragments(ferry, tap):
     out = sender.send("r", blocks={"g": slots}, tokens=2800)
     done(inc := receiver.receive("r", source=sender.address, blocks={"g": range(700)}, tokens=2800), out)
     assert all(np.array_equal(pools[key], truth[key][slots]) for key in truth)
-    assert inc.stats.fragments == 78 * 2 * 700 and inc.stats.plan_s > 0
+    assert inc.stats.fragments == 78 * 2 * 700
+    assert inc.stats.plan_s > 0
     assert tap.count("Packed") == -(-inc.stats.nbytes // (4 << 20)) == 3
 
 
 @pytest.mark.parametrize(("staging_mb", "chunks"), [(256, 1), (1, 11)])
-def test_17_context_parallelism_by_single_tokens_still_moves_large_chunks(ferry, tap, staging_mb, chunks):
+def test_context_parallelism_by_single_tokens_still_moves_large_chunks(ferry, tap, staging_mb, chunks):
     tokens, topology, ranks = 56 * 1024, kf.Topology(cp=8, cp_interleave=1), []
     truth = {(layer, "latent"): noise(tokens // 64, 64, 8) + np.uint8(layer) for layer in range(24)}
     sender = ferry(truth, backend="tcp", staging_mb=staging_mb)
@@ -123,7 +124,7 @@ def test_17_context_parallelism_by_single_tokens_still_moves_large_chunks(ferry,
     assert tap.count("Packed") == 8 * chunks
 
 
-def test_18_no_call_copies_a_large_request_and_its_messages_stay_small(ferry, tap):
+def test_no_call_copies_a_large_request_and_its_messages_stay_small(ferry, tap):
     """Not even the first request. `kvferry bench` times the calls."""
 
     def copy_threads():
@@ -136,20 +137,21 @@ def test_18_no_call_copies_a_large_request_and_its_messages_stay_small(ferry, ta
     out = sender.send("r", blocks={"g": range(249, -1, -1)}, tokens=1000)
     inc = receiver.receive("r", source=sender.address, blocks={"g": range(250)}, tokens=1000)
     until(lambda: inc.status is out.status is kf.Status.DONE)  # with no further call
-    assert inc.stats.fragments == 15_000 and all(np.array_equal(pools[key], truth[key]) for key in truth)
+    assert inc.stats.fragments == 15_000
+    assert all(np.array_equal(pools[key], truth[key]) for key in truth)
     assert copy_threads() - before
     assert max(size for name, size in tap.sizes if name not in ("Hello", "Welcome")) < 4096
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(16, 64), (64, 16), (48, 32)])
-def test_21_block_sizes_differ_on_a_hybrid_model_with_a_prefix_hit_inside_a_block(ours, theirs):
+def test_a_prefix_hit_may_end_inside_a_block_of_another_size(ours, theirs):
     model = [Kind("full", ATTENTION, [1, 3]), Kind("state", STATE, [0, 2], state=True)]
     decode = Side(kf.Topology(tp=2, attention_dp=True), block=theirs)
     [inc] = run(model, tp(4, block=ours), decode, Request(100, start=37, seed=1))
     assert inc.stats.nbytes > 0
 
 
-def test_22_a_hybrid_model_in_uneven_stages_one_without_attention():
+def test_a_pipeline_stage_may_have_no_attention_layer():
     attention = [3, 7, 11]
     model = [Kind("full", ATTENTION, attention), Kind("state", STATE, sorted({*range(12)} - {*attention}), state=True)]
     stages = Side(kf.Topology(pp=3), cuts=(3, 8))
@@ -160,15 +162,17 @@ def test_22_a_hybrid_model_in_uneven_stages_one_without_attention():
         assert world.transfer(senders, receivers, Request(20))[0].stats.nbytes == inc.stats.nbytes
 
 
-def test_22_a_draft_layer_that_only_the_receiver_has_is_listed_and_left_alone(ferry):
+def test_a_draft_layer_that_only_the_receiver_has_is_listed_and_left_alone(ferry):
     truth, pools = noise(2, 4, 8), {(layer, "key"): np.zeros((2, 4, 8), np.uint8) for layer in (0, 99)}
     sender, receiver = ferry({(0, "key"): truth}), ferry(pools)
     out = sender.send("r", blocks={"g": [0, 1]}, tokens=8)
     done(inc := receiver.receive("r", source=sender.address, blocks={"g": [0, 1]}, tokens=8), out)
-    assert inc.skipped == [(99, "key")] and np.array_equal(pools[0, "key"], truth) and not pools[99, "key"].any()
+    assert inc.skipped == [(99, "key")]
+    assert np.array_equal(pools[0, "key"], truth)
+    assert not pools[99, "key"].any()
 
 
-def test_23_three_stages_to_two_each_rank_reads_from_those_that_overlap_it():
+def test_a_rank_reads_only_from_the_stages_that_overlap_it():
     model = [Kind("full", ATTENTION, list(range(7)))]
     incs = run(model, Side(kf.Topology(pp=3), cuts=(3, 5)), Side(kf.Topology(tp=2, pp=2), cuts=(4,)), Request(20))
     assert [sorted(inc.stats.peers) for inc in incs] == [[0, 1], [0, 1], [1, 2], [1, 2]]
@@ -182,14 +186,14 @@ FOUR_KINDS = [
 ]
 
 
-def test_24_every_kind_of_cache_arrives_on_every_backend(backend):
+def test_every_kind_of_cache_arrives_on_every_backend(backend):
     config = {"backend": backend.replace("staged", "shm"), "shareable": backend != "staged"}
     [inc] = run(FOUR_KINDS, tp(2), Side(), Request(43), **config)
     assert inc.stats.backend == config["backend"]
 
 
 @pytest.mark.parametrize("omitted", range(4))
-def test_24_a_side_that_omits_a_kind_is_refused(omitted):
+def test_a_side_that_omits_a_kind_is_refused(omitted):
     partial, request = [kind for kind in FOUR_KINDS if kind is not FOUR_KINDS[omitted]], Request(43)
     for ours, theirs in ((partial, FOUR_KINDS), (FOUR_KINDS, partial)):
         with world.instance(ours, Side()) as [sender], world.instance(theirs, Side()) as [receiver]:
@@ -200,7 +204,7 @@ def test_24_a_side_that_omits_a_kind_is_refused(omitted):
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])
-def test_30_the_far_end_of_a_pool_beyond_4_gib(ferry, backend):
+def test_blocks_beyond_4_gib_of_a_pool_arrive(ferry, backend):
     def sparse():
         memory = mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000)  # MAP_NORESERVE
         return np.frombuffer(memory, np.uint8).reshape(-1, 5, 1024)
@@ -214,7 +218,7 @@ def test_30_the_far_end_of_a_pool_beyond_4_gib(ferry, backend):
     assert np.array_equal(theirs[slots[::-1]], ours[slots])
 
 
-def test_30_a_transport_that_exposes_only_part_of_a_pool_is_not_trusted_with_the_rest(pair, monkeypatch, log):
+def test_a_transport_that_exposes_only_part_of_a_pool_is_not_trusted_with_the_rest(pair, monkeypatch, log):
     def capped(inlet, remote, nbytes, local):
         mapped.MappedInlet.add(inlet, remote, min(nbytes, 1 << 20), local)
 
@@ -222,4 +226,5 @@ def test_30_a_transport_that_exposes_only_part_of_a_pool_is_not_trusted_with_the
     sender, receiver = pair(slots=24, dim=1024)  # 3 MiB
     done(sender.send("r", [23, 16, 15]), inc := receiver.receive("r", sender, [23, 16, 15]))
     assert receiver.holds("r", [23, 16, 15])
-    assert "staged" in inc.stats.transport and "outside the memory that it shares" in log.text
+    assert "staged" in inc.stats.transport
+    assert "outside the memory that it shares" in log.text
