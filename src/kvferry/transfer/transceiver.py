@@ -21,7 +21,7 @@ from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber
 from kvferry.planning.rank_info import RankInfo
 from kvferry.transfer.control.address import instance_and_entry, parse
 from kvferry.transfer.control.profile import check_table
-from kvferry.transfer.metrics import render_metrics
+from kvferry.transfer.metrics import Metric, collect, render
 from kvferry.transfer.runtime import Runtime
 from kvferry.transfer.small import decode_small, encode_small
 from kvferry.transfer.transfer import Transfer, explain, merge_aux
@@ -201,7 +201,10 @@ class Transceiver:
 
     def metrics(self) -> str:
         """This rank's counters, in Prometheus's text format."""
-        return render_metrics(self._core, self._runtime.identity.info.rank)
+        return render(self._collect_metrics())
+
+    def _collect_metrics(self) -> list[Metric]:
+        return collect(self._core, self._runtime.identity.info.rank)
 
     def close(self) -> None:
         """Cancel what is pending, tell the peers, and let go of all memory. A signal handler may call it."""
