@@ -66,7 +66,3 @@ def collect(core: _native.Core, rank: int) -> list[Metric]:
         seconds.add(labels, total_s, "_sum")
         seconds.add(labels, sum(buckets), "_count")
     return [in_flight, ended, moved, fragments, seconds]
-
-
-def render_metrics(core: _native.Core, rank: int) -> str:
-    return render(collect(core, rank))
