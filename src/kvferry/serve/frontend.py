@@ -15,6 +15,7 @@ from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import ApiError, EventStream, json_response, read_object
 from kvferry.serve.link import Link, WorkerError
 from kvferry.serve.reply import Reply
+from kvferry.transfer.metrics import render
 
 log = logging.getLogger(__name__)
 _INLINE_CHARACTERS = 10_000
@@ -166,7 +167,7 @@ class FrontEnd:
         return json_response({"status": "ok"})
 
     async def _prometheus(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.render(self._dispatcher.links), content_type="text/plain")
+        return web.Response(text=render(self._metrics.collect(self._dispatcher.links)))
 
     async def _cluster_info(self, _: web.Request) -> web.Response:
         dispatcher = self._dispatcher

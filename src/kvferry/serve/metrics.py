@@ -1,33 +1,42 @@
-"""The front end's Prometheus metrics."""
+"""The front end's metrics. prometheus_client does the counting, and the library's `render` writes the page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from kvferry.serve.link import Link
+from kvferry.transfer.metrics import Metric
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
     def __init__(self) -> None:
-        registry = self._registry = CollectorRegistry()
-        prefix = "kvferry_serve_"
-        self.requests = Counter(f"{prefix}requests", "Requests, by how they ended", ["outcome"], registry=registry)
-        self.retries = Counter(f"{prefix}retries", "Attempts repeated after a worker failed", registry=registry)
-        self.tokens = Counter(f"{prefix}tokens", "Tokens of answered requests", ["kind"], registry=registry)
+        self._registry = registry = CollectorRegistry()
+        self.requests = Counter("kvferry_serve_requests", "Requests, by how they ended", ["outcome"], registry=registry)
+        self.retries = Counter("kvferry_serve_retries", "Attempts repeated after a worker failed", registry=registry)
+        self.tokens = Counter("kvferry_serve_tokens", "Tokens of answered requests", ["kind"], registry=registry)
         self.bytes_moved = Counter(
-            f"{prefix}moved_bytes", "KV cache that transformers workers received", ["backend"], registry=registry
+            "kvferry_serve_moved_bytes", "KV cache that transformers workers received", ["backend"], registry=registry
         )
         self.first_token = Histogram(
-            f"{prefix}first_token_seconds", "Time to the first token", buckets=_SECONDS, registry=registry
+            "kvferry_serve_first_token_seconds", "Time to the first token", buckets=_BUCKETS_S, registry=registry
         )
-        labels = ["role", "url"]
-        self._healthy = Gauge(f"{prefix}worker_healthy", "1 while in the rotation", labels, registry=registry)
-        self._active = Gauge(f"{prefix}worker_requests", "Requests on the worker now", labels, registry=registry)
 
-    def render(self, links: Sequence[Link]) -> bytes:
+    def collect(self, links: Sequence[Link]) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            # In the text format a counter's name ends in _total, and its creation time is a gauge of its own.
+            name = f"{family.name}_total" if family.type == "counter" else family.name
+            values = Metric(name, family.type, family.documentation)
+            created = Metric(f"{family.name}_created", "gauge", "When the count began")
+            for sample in family.samples:
+                metric = created if sample.name == created.name else values
+                metric.samples.append((sample.name, sample.labels, sample.value))
+            yield from (values, created)
+        healthy = Metric("kvferry_serve_worker_healthy", "gauge", "1 while in the rotation")
+        active = Metric("kvferry_serve_worker_requests", "gauge", "Requests on the worker now")
         for link in links:
-            self._healthy.labels(link.role, link.address).set(link.healthy)
-            self._active.labels(link.role, link.address).set(link.requests)
-        return generate_latest(self._registry)
+            labels = {"role": link.role, "url": link.address}
+            healthy.add(labels, int(link.healthy))
+            active.add(labels, link.requests)
+        yield from (healthy, active)

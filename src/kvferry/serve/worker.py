@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -17,6 +16,7 @@ from kvferry.engines.transformers.settings import Sampling, Settings
 from kvferry.errors import UsageError
 from kvferry.serve import api
 from kvferry.serve.http import ApiError, EventStream, json_response, read_object, run_until_signalled, serving
+from kvferry.transfer.metrics import render
 
 _FROZEN_S = 10.0
 
@@ -96,24 +96,7 @@ class Worker:
         return json_response({"status": "ok"})
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        replicas = self._engine.replicas
-        gauges = {
-            "kvferry_worker_requests": sum(replica.requests for replica in replicas),
-            "kvferry_worker_blocks_held": sum(replica.blocks_held for replica in replicas),
-        }
-        text = "".join(f"# TYPE {name} gauge\n{name} {value}\n" for name, value in gauges.items())
-        if self._engine.settings.transfer:
-            text += _merged(await asyncio.gather(*[rank.call("metrics") for rank in self._engine.ranks]))
-        return web.Response(text=text)
-
-
-def _merged(pages: list[str]) -> str:
-    """Prometheus wants each metric's samples together, under one TYPE line."""
-    samples: dict[str, str] = defaultdict(str)
-    for family in "".join(pages).split("# TYPE ")[1:]:
-        head, _, lines = family.partition("\n")
-        samples[head] += lines
-    return "".join(f"# TYPE {head}\n{lines}" for head, lines in samples.items())
+        return web.Response(text=render(await self._engine.metrics()))
 
 
 def run_worker(settings: Settings, listener: socket.socket, api_key: str | None) -> None:

@@ -17,6 +17,7 @@ from kvferry.engines.transformers.rank import Card, Outcome
 from kvferry.engines.transformers.replica import Replica
 from kvferry.engines.transformers.settings import Sampling, Settings
 from kvferry.errors import KVFerryError, UsageError
+from kvferry.transfer.metrics import Metric
 
 _ASK_INTERVAL_S = 0.002
 
@@ -82,6 +83,18 @@ class Engine:
             rank.kill()
         if self._folder:
             self._folder.cleanup()
+
+    async def metrics(self) -> list[Metric]:
+        """The engine's load, and every rank's transfers."""
+        requests = Metric("kvferry_worker_requests", "gauge", "Requests on the worker now")
+        requests.add({}, sum(replica.requests for replica in self.replicas))
+        blocks = Metric("kvferry_worker_blocks_held", "gauge", "Blocks of the transfer pool in use")
+        blocks.add({}, sum(replica.blocks_held for replica in self.replicas))
+        metrics = [requests, blocks]
+        if self.settings.transfer:
+            for of_rank in await asyncio.gather(*[rank.call("metrics") for rank in self.ranks]):
+                metrics += of_rank
+        return metrics
 
     def check(self, prompt: Sequence[int], sampling: Sampling, pooled: bool) -> None:
         """Refuse a request that could never run. `pooled`: its cache must pass through the pool."""

@@ -12,6 +12,7 @@ from kvferry.engines.transformers.model import Model
 from kvferry.engines.transformers.pool import Place, Pool
 from kvferry.engines.transformers.sampler import sample
 from kvferry.engines.transformers.settings import Sampling, Settings
+from kvferry.transfer.metrics import Metric
 
 _AT_ONCE = SimpleNamespace(query=lambda: True)  # an event that has passed
 
@@ -155,8 +156,8 @@ class Rank:
         if source := self._requests.pop(id, _Request()).held_at:
             self._ferry.decline(id, source)
 
-    def metrics(self) -> str:
-        return self._ferry.metrics()
+    def metrics(self) -> list[Metric]:
+        return self._ferry._collect_metrics()
 
     def close(self) -> None:
         if hasattr(self, "_ferry"):
