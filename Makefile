@@ -14,7 +14,7 @@ PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(CORE_FILES)
 CORE_TESTS := core-memory core-simulator core-threads core-fuzzer
 
-.PHONY: run test test-slow test-vllm test-gpu test-core $(CORE_TESTS) simulate fuzz lint
+.PHONY: run test test-slow test-vllm test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
 
 run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
@@ -68,6 +68,10 @@ lint: $(VENV)/.fabrics $(NATIVE)/strict.o
 	$(BIN)/lint-imports
 	$(BIN)/python -m kvferry.native.cuda.kernel
 
+# The manual as a site, in build/site. Any warning is an error.
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -81,4 +85,10 @@ $(VENV)/.test: $(SOURCES) | $(BIN)/python
 
 $(VENV)/.fabrics: $(VENV)/.test
 	$(INSTALL) --editable ".[cuda,nixl,ucx,lint]"
+	touch $@
+
+# Only the extra's packages: the reference is read from the source, so the core need not be compiled.
+$(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) $$($(BIN)/python -c 'import sys, tomllib; \
+		print(*tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"]["docs"])' <pyproject.toml)
 	touch $@

@@ -1,0 +1,68 @@
+site_name: kvferry
+site_dir: build/site
+use_directory_urls: false  # so that the pages also open as files
+hooks: [docs/site/hooks.py]
+exclude_docs: |
+  /site/hooks.py
+  __pycache__/
+watch: [README.md, src]
+
+theme:
+  name: material
+  font: false  # web fonts would be fetched from the network
+  features: [navigation.sections, content.code.copy]
+extra_css: [site/style.css]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            allow_inspection: false
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_", "^__(await|enter|exit)__$"]
+            heading_level: 3
+            line_length: 100
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            show_symbol_type_heading: true
+            signature_crossrefs: true
+
+nav:
+  - Home: index.md
+  - Library:
+      - Your own engine: engines.md
+      - Reliability: reliability.md
+      - Configuration: configuration.md
+      - Backends: backends.md
+      - Planners: planners.md
+      - Security: security.md
+  - Serving:
+      - vLLM: vllm.md
+      - generate and serve: serve.md
+  - Tools:
+      - check: check.md
+      - sweep: sweep.md
+      - bench: bench.md
+  - Project:
+      - Performance: performance.md
+      - Comparison: comparison.md
+      - Contributing: design.md
