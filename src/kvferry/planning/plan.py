@@ -74,6 +74,14 @@ class TransferPlan:
         return f"<TransferPlan: {self.nbytes} bytes in {self.fragment_count} fragments>"
 
 
+def merged_fragments(src: Int64s, dst: Int64s, size: Int64s) -> Int64s:
+    """Rows of (source, destination, size), in which fragments that follow each other on both sides are one."""
+    begins_run = np.ones(len(size), bool)
+    begins_run[1:] = (np.diff(src) != size[:-1]) | (np.diff(dst) != size[:-1])
+    firsts = np.flatnonzero(begins_run)
+    return np.column_stack([src[firsts], dst[firsts], np.add.reduceat(size, firsts)])
+
+
 def to_native(plan: TransferPlan) -> list[tuple[Any, ...]]:
     """Its parts as the struct of csrc/planning/plan.h."""
     return [
