@@ -358,7 +358,8 @@ def test_an_exchange_with_one_damaged_message_ends(rank, tap, backend):
         receiver.ferry.close()
         out.cancel()
         tap.rewrite = lambda message: [message]
-        assert receiver.clean_outside(RECEIVED) and sender.holds(f"r{number}", (3, 1)), damaged
+        assert receiver.clean_outside(RECEIVED), damaged
+        assert sender.holds(f"r{number}", (3, 1)), damaged
     until(lambda: sender.ferry.dump()["receivers"] == connection and sender.idle())
     move(sender, healthy)
     assert len(endings) >= 3
