@@ -243,7 +243,7 @@ def test_a_data_ticket_is_good_once(bystander, rank):
 
 
 def test_callers_that_say_nothing_are_dropped_and_block_nobody(rank, stack, monkeypatch):
-    monkeypatch.setattr("kvferry.transfer.control.network._MAX_STRANGERS", 8)
+    monkeypatch.setattr("kvferry.transfer.control.network._MAX_UNIDENTIFIED", 8)
     sender = rank()
     silent = [stack.enter_context(Wire.to(sender)) for _ in range(20)]
     move(sender, rank())

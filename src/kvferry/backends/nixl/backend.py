@@ -8,7 +8,7 @@ from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.nixl.agents import Agents
-from kvferry.backends.nixl.reader import Greeting, Reader, Reply, pool_ranges
+from kvferry.backends.nixl.reader import Greeting, NixlReader, Reply, pool_ranges
 from kvferry.backends.nixl.tcp_fallback import Awaited, MailInlet, MailOutlet
 from kvferry.errors import BackendError
 
@@ -28,7 +28,7 @@ class NixlBackend(Backend):
     def inlet(self, route: str) -> Inlet:
         if route == "mail":
             return MailInlet(self.context, self._agents, self._awaited)
-        return Reader(self.context, self._agents, self._awaited, route)
+        return NixlReader(self.context, self._agents, self._awaited, route)
 
     def outlet(self, route: str, greeting: bytes) -> Outlet:
         if route == "mail":

@@ -48,7 +48,7 @@ def pool_ranges(table: PageTable) -> list[tuple[int, int]]:
     return [region for spans in allocations.values() for region in join_spans(spans)]
 
 
-class Reader(NativeInlet, fabric.FabricInlet):
+class NixlReader(NativeInlet, fabric.FabricInlet):
     def __init__(self, context: Context, agents: Agents, awaited: Awaited, route: str) -> None:
         super().__init__(context)
         self._agents, self._awaited, self.staged = agents, awaited, route != "pool"

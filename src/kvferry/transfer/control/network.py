@@ -20,7 +20,7 @@ from kvferry.transfer.control.messages import Message
 
 log = logging.getLogger("kvferry")
 
-_MAX_STRANGERS = 512
+_MAX_UNIDENTIFIED = 512
 _ACCEPT_RETRY_S = 0.05
 
 Greeter = Callable[[Connection, Message], Handler]
@@ -35,7 +35,7 @@ class Network:
         self._heartbeat_s, self._key = config.heartbeat_s, resolve_key(config.key)
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
-        self._strangers: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
+        self._unidentified: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
         self._tickets: dict[bytes, Callable[[socket.socket], None]] = {}
         self._accepting = True
         self.closed = False
@@ -134,11 +134,11 @@ class Network:
             self._reactor.call_later(_ACCEPT_RETRY_S, self._resume)
             return
         self._accepting = True
-        if len(self._strangers) >= _MAX_STRANGERS:
-            next(iter(self._strangers)).close(BusyError("too many handshakes at once"))
-        stranger = _Stranger(self._strangers, self._greet)
-        connection = stranger.connection = self._connection(f"{host} port {port}", stranger)
-        self._strangers[connection] = None
+        if len(self._unidentified) >= _MAX_UNIDENTIFIED:
+            next(iter(self._unidentified)).close(BusyError("too many handshakes at once"))
+        handler = _HelloHandler(self._unidentified, self._greet)
+        connection = handler.connection = self._connection(f"{host} port {port}", handler)
+        self._unidentified[connection] = None
         handshake = Handshake(self._key, calling=False)
         connection.shake_hands(accepted, handshake, self._heartbeat_s, partial(self._admit, connection, handshake))
 
@@ -146,7 +146,7 @@ class Network:
         if not handshake.ticket:
             self._lend(connection)
             return
-        del self._strangers[connection]
+        del self._unidentified[connection]
         data_socket = connection.detach()
         if not data_socket:
             return
@@ -160,18 +160,18 @@ class Network:
             arrived(data_socket)
 
 
-class _Stranger(Handler):
+class _HelloHandler(Handler):
     connection: Connection
 
-    def __init__(self, strangers: dict[Connection, None], greet: Greeter) -> None:
-        self._strangers, self._greet = strangers, greet
+    def __init__(self, unidentified: dict[Connection, None], greet: Greeter) -> None:
+        self._unidentified, self._greet = unidentified, greet
 
     def handle(self, message: Message) -> None:
         self.connection.handler = self._greet(self.connection, message)
-        del self._strangers[self.connection]
+        del self._unidentified[self.connection]
 
     def lost(self, error: KVFerryError) -> None:
-        del self._strangers[self.connection]
+        del self._unidentified[self.connection]
         level = logging.DEBUG if isinstance(error, PeerLostError) else logging.WARNING
         log.log(level, "turned away %s: %s", self.connection.name, error)
 
