@@ -20,7 +20,7 @@ def test_a_ticket_survives_a_proxy(source):
     params = json.loads(json.dumps(TicketOffice("k", 60).issue("r", source, PROMPT, dp_rank=2)))
     ticket = TicketOffice("k", 60).redeem(params | {"remote_host": "added by a proxy"})
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
-    assert (ticket.id, ticket.source, ticket.tokens, ticket.dp_rank) == ("r", source, 4, 2)
+    assert (ticket.id, ticket.source, ticket.num_tokens, ticket.dp_rank) == ("r", source, 4, 2)
 
 
 def test_every_altered_character_is_refused():

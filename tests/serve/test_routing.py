@@ -9,13 +9,13 @@ import pytest
 from aiohttp import web
 
 from kvferry.deployment import serving_keys
-from kvferry.serve import link as link_module
+from kvferry.serve import worker_client
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.frontend import FrontEnd
 from kvferry.serve.http import ApiError, EventStream, bind, json_response, serving
-from kvferry.serve.link import Link
-from kvferry.serve.metrics import Metrics
+from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
+from kvferry.serve.worker_client import WorkerClient
 
 
 class StandIn:
@@ -39,7 +39,8 @@ class StandIn:
         ]
 
     async def complete(self, request):
-        self.bodies.append(body := await request.json())
+        body = await request.json()
+        self.bodies.append(body)
         if not body["stream"]:
             choice = {"token_ids": [0], "finish_reason": "length"}
             return json_response({"choices": [choice], "kv_transfer_params": {"ticket": len(self.bodies)}})
@@ -53,9 +54,10 @@ class StandIn:
                 reason = "length" if count + 1 == len(body["prompt"]) else None
                 await stream.send({"choices": [{"token_ids": [token], "finish_reason": reason}]})
 
+        stream = EventStream(request)
         self.active += 1
         try:
-            return await (stream := EventStream(request)).run(produce())
+            return await stream.run(produce())
         finally:
             self.active -= 1
 
@@ -68,7 +70,7 @@ async def until(condition):
 @pytest.fixture
 def play(llama, monkeypatch):
     """Runs `scenario(post, context, first, second)` against one context and two generation stand-ins."""
-    monkeypatch.setattr(link_module, "PROBE_INTERVAL_S", 0.02)
+    monkeypatch.setattr(worker_client, "PROBE_INTERVAL_S", 0.02)
 
     async def main(scenario, max_requests, policy):
         async with contextlib.AsyncExitStack() as stack, asyncio.timeout(20):
@@ -80,10 +82,10 @@ def play(llama, monkeypatch):
 
             workers = [StandIn() for _ in range(3)]
             for worker, role in zip(workers, ["context", "generation", "generation"], strict=True):
-                worker.link = Link(role, await listen(worker.routes), None)
-                stack.callback(asyncio.create_task(worker.link.watch()).cancel)
-            links = [worker.link for worker in workers]
-            dispatcher = Dispatcher(Router(links[:1], policy), Router(links[1:], policy), False, Metrics())
+                worker.client = WorkerClient(role, await listen(worker.routes), None)
+                stack.callback(asyncio.create_task(worker.client.watch()).cancel)
+            clients = [worker.client for worker in workers]
+            dispatcher = Dispatcher(Router(clients[:1], policy), Router(clients[1:], policy), False, FrontEndMetrics())
             front = FrontEnd("model", llama.tokenizer, dispatcher, 1, max_requests)
             front.started = True
             session = await stack.enter_async_context(aiohttp.ClientSession(f"http://{await listen(front.routes)}"))
@@ -94,9 +96,9 @@ def play(llama, monkeypatch):
                     plain = response.status == 200 and not fields.get("stream")
                     return json.loads(text)["choices"][0]["text"] if plain else (response.status, text)
 
-            await until(lambda: all(link.healthy for link in links))
+            await until(lambda: all(client.healthy for client in clients))
             await scenario(post, *workers)
-            await until(lambda: not any(w.active or w.link.requests or w.link.tokens for w in workers))
+            await until(lambda: not any(w.active or w.client.num_requests or w.client.num_tokens for w in workers))
 
     return lambda scenario, max_requests=9, **policy: asyncio.run(
         main(scenario, max_requests, serving_keys.Router(**policy))
@@ -106,13 +108,11 @@ def play(llama, monkeypatch):
 def test_round_robin_passes_prefills_params_to_decode(play):
     async def scenario(post, context, first, second):
         assert [await post() for _ in range(4)] == ["hello"] * 4
-        assert {(body["max_tokens"], body["kv_transfer_params"]["do_remote_decode"]) for body in context.bodies} == {
-            (1, True)
-        }
-        assert [[body["kv_transfer_params"]["ticket"] for body in w.bodies] for w in (first, second)] == [
-            [1, 3],
-            [2, 4],
-        ]
+        for body in context.bodies:
+            assert body["max_tokens"] == 1
+            assert body["kv_transfer_params"]["do_remote_decode"]
+        assert [body["kv_transfer_params"]["ticket"] for body in first.bodies] == [1, 3]
+        assert [body["kv_transfer_params"]["ticket"] for body in second.bodies] == [2, 4]
         assert first.bodies[0]["model"] == "its own name"
 
     play(scenario)
@@ -128,7 +128,7 @@ def test_load_balancing_counts_requests_or_tokens(play, use_tokens, shares):
             await until(lambda: first.active + second.active == len(tasks))
         assert [first.active, second.active] == shares
         second.go.set()
-        await until(lambda: not second.link.requests)
+        await until(lambda: not second.client.num_requests)
         assert [await post(), await post()] == ["hello"] * 2  # round robin would send one to the stalled worker
         first.go.set()
         await asyncio.gather(*tasks)
@@ -142,16 +142,21 @@ def test_a_failure_is_retried_only_while_nothing_was_streamed(play):
         assert await post() == "hello"
         assert len(context.bodies) == 2
         status, text = await post(stream=True)
-        assert (status, text.count('"text"'), "out of luck" in text, len(context.bodies)) == (200, 2, True, 3)
+        assert status == 200
+        assert text.count('"text"') == 2
+        assert "out of luck" in text
+        assert len(context.bodies) == 3
         first.fail_after = second.fail_after = 0
         status, text = await post(stream=True)
-        assert (status, json.loads(text)["error"]["code"], len(context.bodies)) == (503, "worker_failed", 5)
+        assert status == 503
+        assert json.loads(text)["error"]["code"] == "worker_failed"
+        assert len(context.bodies) == 5
 
     play(scenario)
 
 
 def test_a_frozen_worker_leaves_the_rotation_and_returns(play, monkeypatch):
-    monkeypatch.setattr(link_module, "PROBE_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(worker_client, "PROBE_TIMEOUT_S", 0.5)
 
     async def scenario(post, context, first, second):
         first.stall_after = 1
@@ -162,12 +167,14 @@ def test_a_frozen_worker_leaves_the_rotation_and_returns(play, monkeypatch):
         assert (len(first.bodies), len(second.bodies)) == (1, 3)
         first.alive.set()
         first.go.set()
-        await until(lambda: first.link.healthy)
-        assert (await post(), len(first.bodies)) == ("hello", 2)
+        await until(lambda: first.client.healthy)
+        assert await post() == "hello"
+        assert len(first.bodies) == 2
         context.alive.clear()
-        await until(lambda: not context.link.healthy)
+        await until(lambda: not context.client.healthy)
         status, text = await post()
-        assert (status, "no context worker is healthy" in text) == (503, True)
+        assert status == 503
+        assert "no context worker is healthy" in text
 
     play(scenario)
 

@@ -37,7 +37,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's names, in an ASCII locale
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+        app.command(module.name)(command)
     try:
         app(prog_name="kvferry")
     except KVFerryError as error:

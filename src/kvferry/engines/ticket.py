@@ -29,18 +29,18 @@ class TicketError(KVFerryError):
 
 
 class Ticket(msgspec.Struct, frozen=True, array_like=True):
-    """The right to receive transfer `id` from `source`: the cache of a prompt's first `tokens` tokens."""
+    """The right to receive transfer `id` from `source`: the cache of a prompt's first `num_tokens` tokens."""
 
     id: str
     source: str
-    tokens: int
+    num_tokens: int
     digest: str
     expires: float
     dp_rank: int | None = None
 
     def check_prompt(self, prompt: Sequence[int], context: bytes = b"") -> None:
-        """Refuse another prompt's cache, which would also poison the decode side's prefix cache."""
-        if len(prompt) < self.tokens or _digest(prompt[: self.tokens], context) != self.digest:
+        """Raise TicketError for another prompt's cache, which would also spoil the decode side's prefix cache."""
+        if len(prompt) < self.num_tokens or _digest(prompt[: self.num_tokens], context) != self.digest:
             raise TicketError("the ticket was issued for another prompt")
 
 
@@ -62,7 +62,8 @@ class TicketOffice:
         `context` is whatever else decides the cache's contents, such as an adapter's name or an image's hash.
         """
         ticket = Ticket(id, source, len(prompt), _digest(prompt, context), self._clock() + self._ttl_s, dp_rank)
-        body = f"{_FORMAT}.{base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()}"
+        payload = base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()
+        body = f"{_FORMAT}.{payload}"
         return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{self._sign(body)}"}
 
     def verify(self, params: Mapping[str, Any]) -> Ticket:
@@ -84,8 +85,7 @@ class TicketOffice:
 
     def redeem(self, params: Mapping[str, Any]) -> Ticket:
         """Verify the ticket and use it up. The caller then receives it, or declines it if `check_prompt` fails."""
-        while self._expiries and self._clock() - self._expiries[0][0] > CLOCK_SLACK_S:
-            self._used.remove(heapq.heappop(self._expiries)[1])
+        self._forget_expired()
         ticket = self.verify(params)
         name = (ticket.source, ticket.id)
         if name in self._used:
@@ -93,6 +93,11 @@ class TicketOffice:
         self._used.add(name)
         heapq.heappush(self._expiries, (ticket.expires, name))
         return ticket
+
+    def _forget_expired(self) -> None:
+        while self._expiries and self._clock() - self._expiries[0][0] > CLOCK_SLACK_S:
+            _, name = heapq.heappop(self._expiries)
+            self._used.remove(name)
 
     def _sign(self, body: str) -> str:
         return hmac.digest(self._key, body.encode(), "sha256").hex()

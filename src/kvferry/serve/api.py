@@ -10,9 +10,9 @@ from kvferry.serve.http import ApiError
 Count = Annotated[int, Meta(ge=1, le=1 << 30)]
 TokenId = Annotated[int, Meta(ge=0, le=1 << 30)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 
-_ONLY: dict[str, list[object]] = {
+_NEUTRAL_VALUES: dict[str, list[object]] = {
     "n": [1],
     "best_of": [1],
     "echo": [False],
@@ -29,7 +29,7 @@ _ONLY: dict[str, list[object]] = {
 }
 """Fields that are accepted only with a value that asks for nothing."""
 
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
+_IGNORED_FIELDS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
 """Fields that cannot change an answer here."""
 
 _TRANSFER_FIELDS = ("kv_transfer_params", "disaggregated_params")
@@ -41,7 +41,7 @@ class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class SamplingFields(msgspec.Struct, kw_only=True):
-    """What a client gives the front end, and the front end a worker."""
+    """The sampling settings, which the front end passes on from a client to the workers."""
 
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -53,22 +53,23 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
 
     def sampling(self) -> dict[str, Any]:
-        return {name: value for name in SamplingFields.__struct_fields__ if (value := getattr(self, name)) is not None}
+        values = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        return {name: value for name, value in values.items() if value is not None}
 
 
-class Request(SamplingFields, kw_only=True, forbid_unknown_fields=True):
+class OpenAIRequest(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     model: str | None = None
     max_tokens: Count | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=16)] = []
+    stop: StopString | Annotated[list[StopString], Meta(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
 
     @property
-    def stops(self) -> list[str]:
+    def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
-class Completion(Request, kw_only=True):
+class CompletionRequest(OpenAIRequest, kw_only=True):
     prompt: str | list[TokenId]
     max_tokens: Count | None = 16
 
@@ -78,20 +79,21 @@ class TextPart(msgspec.Struct):
     text: str
 
 
-class Message(msgspec.Struct):
+class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str | None = None
     tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
 
-    def plain(self) -> dict[str, str]:
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         named = {"name": self.name} if self.name else {}
-        return {"role": "system" if self.role == "developer" else self.role, "content": content} | named
+        return {"role": role, "content": content} | named
 
 
-class Chat(Request, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=4096)]
+class ChatRequest(OpenAIRequest, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=4096)]
 
 
 T = TypeVar("T")
@@ -105,19 +107,28 @@ def convert(body: dict[str, Any], kind: type[T]) -> T:
 
 
 def parse(body: dict[str, Any], kind: type[T]) -> T:
-    body = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    """A client's request. Raises a 400 that names the field that is wrong or not supported."""
+    body = {name: value for name, value in body.items() if value is not None and name not in _IGNORED_FIELDS}
     for name in _TRANSFER_FIELDS:
         if name in body:
             raise ApiError(400, f"{name} is not accepted from a client: the front end arranges transfers", param=name)
-    for name, only in _ONLY.items():
-        if (value := body.pop(name, only[0])) not in only or (only[0] is False and value is not False):
+    for name, neutral in _NEUTRAL_VALUES.items():
+        if name in body and not _is_neutral(body.pop(name), neutral):
             raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
-    if isinstance(streaming := body.get("stream_options"), dict):
+    streaming = body.get("stream_options")
+    if isinstance(streaming, dict):
         body["stream_options"] = {name: value for name, value in streaming.items() if value not in (None, False)}
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
-    if isinstance(prompt := body.get("prompt"), list) and prompt and isinstance(prompt[0], str | list):
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
             raise ApiError(400, "a request takes one prompt: send each on its own", "unsupported_parameter", "prompt")
         body["prompt"] = prompt[0]
     return convert(body, kind)
+
+
+def _is_neutral(value: object, neutral: list[object]) -> bool:
+    if neutral[0] is False:
+        return value is False  # `logprobs: 0` asks for the chosen token's, though 0 == False
+    return value in neutral

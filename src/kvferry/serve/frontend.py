@@ -3,26 +3,27 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
 from aiohttp import web
 
-from kvferry.engines.transformers.text import TextStream, Tokenizer
+from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.serve import api
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import ApiError, EventStream, json_response, read_object
-from kvferry.serve.link import Link, WorkerError
-from kvferry.serve.reply import Reply
+from kvferry.serve.response import ResponseBuilder
+from kvferry.serve.worker_client import WorkerClient, WorkerError
 from kvferry.transfer.metrics import render
 
 log = logging.getLogger(__name__)
-_INLINE_CHARACTERS = 10_000
+_MAX_INLINE_CHARACTERS = 10_000
 """Longer prompts are tokenized in a thread, so that they do not hold up other requests' streams."""
 
 
 class FrontEnd:
+    """Checks and tokenizes requests, retries them, and detokenizes the answers. It gives 503 until `started` is set."""
+
     def __init__(
         self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, max_retries: int, max_requests: int
     ) -> None:
@@ -32,7 +33,7 @@ class FrontEnd:
         self._metrics = dispatcher.metrics
         self._max_retries = max_retries
         self._max_requests = max_requests
-        self._requests = 0
+        self._num_requests = 0
         self._created = int(time.time())
         self.started = False
 
@@ -49,57 +50,54 @@ class FrontEnd:
         ]
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        self._requests += 1
+        self._num_requests += 1
         outcome = "disconnected"
         try:
-            if self._requests > self._max_requests:
+            if self._num_requests > self._max_requests:
                 raise ApiError(429, f"the server is at its limit of {self._max_requests} requests", "overloaded")
             fields = await read_object(http)
-            request = api.parse(fields, api.Chat) if "chat" in http.path else api.parse(fields, api.Completion)
+            is_chat = "chat" in http.path
+            request = api.parse(fields, api.ChatRequest) if is_chat else api.parse(fields, api.CompletionRequest)
             self._check_model(request.model)
-            body = await self._body(request)
-            reply = Reply(request, self._model, len(body["prompt"]))
+            body = await self._worker_body(request)
+            response = ResponseBuilder(request, self._model, len(body["prompt"]))
             if not request.stream:
-                whole = await self._generate(request, body, reply, None)
+                text, finish_reason = await self._generate(request, body, response, None)
                 outcome = "answered"
-                return json_response(reply.whole(*whole))
+                return json_response(response.whole(text, finish_reason))
+
+            stream = EventStream(http)
 
             async def produce() -> None:
                 nonlocal outcome
                 try:
-                    await self._generate(request, body, reply, stream.send)
+                    await self._generate(request, body, response, stream)
                 except ApiError:
                     outcome = "failed"
                     raise
                 outcome = "answered"
                 if request.stream_options.include_usage:
-                    await stream.send(reply.usage_chunk())
+                    await stream.send(response.usage_chunk())
 
-            stream = EventStream(http)
             return await stream.run(produce())
         except Exception as error:
-            refusal = ApiError.of(error)
-            outcome = "refused" if refusal.status < 500 else "failed"
-            return refusal.response()
+            api_error = ApiError.of(error)
+            outcome = "refused" if api_error.status < 500 else "failed"
+            return api_error.response()
         finally:
-            self._requests -= 1
+            self._num_requests -= 1
             self._metrics.requests.labels(outcome).inc()
 
-    async def _body(self, request: api.Chat | api.Completion) -> dict[str, Any]:
-        """What the workers are asked."""
+    async def _worker_body(self, request: api.ChatRequest | api.CompletionRequest) -> dict[str, Any]:
+        """The request as the workers take it: token ids, sampling and `max_tokens`."""
         limit = self._max_model_len()
-        chat = isinstance(request, api.Chat)
-        if isinstance(request, api.Chat):
-            prompt: str | list[int] = self._tokenizer.render([message.plain() for message in request.messages])
+        if isinstance(request, api.ChatRequest):
+            text = self._tokenizer.render([message.for_template() for message in request.messages])
+            prompt = await self._tokenize(text, limit, special=False)
+        elif isinstance(request.prompt, str):
+            prompt = await self._tokenize(request.prompt, limit, special=True)
         else:
             prompt = request.prompt
-        if isinstance(prompt, str):
-            if len(prompt) > limit * self._tokenizer.longest_token:
-                raise _too_long(f"the prompt has {len(prompt)} characters", limit)
-            if len(prompt) > _INLINE_CHARACTERS:
-                prompt = await asyncio.to_thread(self._tokenizer.encode, prompt, not chat)
-            else:
-                prompt = self._tokenizer.encode(prompt, not chat)
         if not prompt:
             raise ApiError(400, "the prompt is empty", param="prompt")
         max_tokens = request.max_tokens or max(1, limit - len(prompt))
@@ -107,45 +105,63 @@ class FrontEnd:
             raise _too_long(f"the prompt has {len(prompt)} tokens, and max_tokens is {max_tokens}", limit)
         return request.sampling() | {"prompt": prompt, "max_tokens": max_tokens}
 
-    async def _generate(
-        self, request: api.Request, body: dict[str, Any], reply: Reply, send: Callable[[object], Awaitable[None]] | None
-    ) -> tuple[str, str | None]:
-        """Sends the chunks; or, with no `send`, gives the whole text and the finish reason."""
-        began, retries, sent = time.perf_counter(), self._max_retries, False
-        tried: set[Link] = set()
+    async def _tokenize(self, text: str, limit: int, special: bool) -> list[int]:
+        if len(text) > limit * self._tokenizer.max_token_length:
+            raise _too_long(f"the prompt has {len(text)} characters", limit)
+        if len(text) > _MAX_INLINE_CHARACTERS:
+            return await asyncio.to_thread(self._tokenizer.encode, text, special)
+        return self._tokenizer.encode(text, special)
 
-        def stops_at(token: int) -> bool:
-            if not request.stops:
+    async def _generate(
+        self, request: api.OpenAIRequest, body: dict[str, Any], response: ResponseBuilder, stream: EventStream | None
+    ) -> tuple[str, str]:
+        """Return the text and the finish reason; or, with a `stream`, send the text there as it comes.
+
+        A worker's failure is retried until text has been sent.
+        """
+        began = time.perf_counter()
+        retries_left = self._max_retries
+        tried: set[WorkerClient] = set()
+
+        def is_stop(first_token: int) -> bool:
+            if not request.stop_strings:
                 return False
-            (alone := TextStream(self._tokenizer, body["prompt"], request.stops)).push(token, None)
-            return alone.stopped
+            trial = Detokenizer(self._tokenizer, body["prompt"], request.stop_strings)
+            trial.push(first_token, None)
+            return trial.stopped
+
+        async def attempt() -> tuple[str, str]:
+            detokenizer = Detokenizer(self._tokenizer, body["prompt"], request.stop_strings)
+            pieces = []
+            finish_reason = None
+            response.num_completion_tokens = 0
+            async with aclosing(self._dispatcher.generate(body, is_stop, tried)) as tokens:
+                while not finish_reason:
+                    token, finish_reason = await anext(tokens)
+                    if not response.num_completion_tokens:
+                        self._metrics.first_token.observe(time.perf_counter() - began)
+                    response.num_completion_tokens += 1
+                    piece = detokenizer.push(token, finish_reason)
+                    if detokenizer.stopped:
+                        finish_reason = "stop"
+                    if stream is None:
+                        pieces.append(piece)
+                    elif piece or finish_reason:
+                        await stream.send(response.chunk(piece, finish_reason))
+                self._metrics.tokens.labels("prompt").inc(response.num_prompt_tokens)
+                self._metrics.tokens.labels("completion").inc(response.num_completion_tokens)
+            return "".join(pieces), finish_reason
 
         while True:
-            text, pieces = TextStream(self._tokenizer, body["prompt"], request.stops), []
-            reply.completion_tokens = 0
             try:
-                async with aclosing(self._dispatcher.tokens(body, stops_at, tried)) as tokens:
-                    async for token, reason in tokens:
-                        if not reply.completion_tokens:
-                            self._metrics.first_token.observe(time.perf_counter() - began)
-                        reply.completion_tokens += 1
-                        piece = text.push(token, reason)
-                        reason = "stop" if text.stopped else reason
-                        if send is None:
-                            pieces.append(piece)
-                        elif piece or reason:
-                            sent = True
-                            await send(reply.chunk(piece, reason))
-                        if reason:
-                            self._metrics.tokens.labels("prompt").inc(reply.prompt_tokens)
-                            self._metrics.tokens.labels("completion").inc(reply.completion_tokens)
-                            return "".join(pieces), reason
+                return await attempt()
             except WorkerError as error:
-                if sent or not retries:
+                has_sent_text = stream is not None and stream.response.prepared
+                if has_sent_text or not retries_left:
                     log.warning("a request failed: %s", error)
                     raise
                 log.info("retrying a request: %s", error)
-                retries -= 1
+                retries_left -= 1
                 self._metrics.retries.inc()
 
     def _max_model_len(self) -> int:
@@ -158,27 +174,26 @@ class FrontEnd:
             raise ApiError(404, f"this server has only the model {self._model!r}", "model_not_found", "model")
 
     async def _models(self, http: web.Request) -> web.Response:
-        self._check_model(name := http.match_info.get("model"))
+        name = http.match_info.get("model")
+        self._check_model(name)
         card = {"id": self._model, "object": "model", "created": self._created, "owned_by": "kvferry"}
         return json_response(card if name else {"object": "list", "data": [card]})
 
     async def _health(self, _: web.Request) -> web.Response:
-        self._max_model_len()
+        self._max_model_len()  # raises unless each section has a healthy worker
         return json_response({"status": "ok"})
 
     async def _prometheus(self, _: web.Request) -> web.Response:
-        return web.Response(text=render(self._metrics.collect(self._dispatcher.links)))
+        return web.Response(text=render(self._metrics.collect(self._dispatcher.workers)))
 
     async def _cluster_info(self, _: web.Request) -> web.Response:
-        dispatcher = self._dispatcher
-        sections = {
-            name: [
-                {"url": link.address, "healthy": link.healthy, "requests": link.requests, "pid": link.pid}
-                for link in router.links
-            ]
-            for name, router in (("context_servers", dispatcher.context), ("generation_servers", dispatcher.generation))
-        }
-        return json_response({"model": self._model} | sections)
+        context = [_describe(worker) for worker in self._dispatcher.context.workers]
+        generation = [_describe(worker) for worker in self._dispatcher.generation.workers]
+        return json_response({"model": self._model, "context_servers": context, "generation_servers": generation})
+
+
+def _describe(worker: WorkerClient) -> dict[str, Any]:
+    return {"url": worker.address, "healthy": worker.healthy, "requests": worker.num_requests, "pid": worker.pid}
 
 
 def _too_long(what: str, limit: int) -> ApiError:

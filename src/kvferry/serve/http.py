@@ -23,6 +23,8 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(KVFerryError):
+    """An error with an HTTP status, and a body in OpenAI's shape."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -60,6 +62,7 @@ class EventStream:
         await self.response.write(b"data: %s\n\n" % msgspec.json.encode(event))
 
     async def run(self, producer: Awaitable[None]) -> web.StreamResponse:
+        """Await `producer`, then end the stream. Its error is raised if nothing was sent, and is sent otherwise."""
         with suppress(ConnectionError):
             try:
                 await producer
@@ -85,7 +88,10 @@ async def read_object(request: web.Request) -> dict[str, Any]:
 
 
 def bind(host: str, port: int, if_remote: str = "") -> socket.socket:
-    """A socket that does not listen yet. Until it does, it keeps the port free for a server that asks for it."""
+    """A bound socket that does not listen yet. Until it does, it reserves the port for a server that names it.
+
+    Raises UsageError, with `if_remote` appended unless the cause is a port in use.
+    """
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         with socket.socket(family, kind, protocol) as bound:
@@ -99,7 +105,7 @@ def bind(host: str, port: int, if_remote: str = "") -> socket.socket:
 
 @asynccontextmanager
 async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: str | None) -> AsyncIterator[None]:
-    """A client that disconnects cancels its handler."""
+    """Serve `routes` until the block ends. A client that disconnects cancels its handler."""
     expected = f"Bearer {api_key}".encode(errors="replace")
 
     @web.middleware
@@ -128,13 +134,20 @@ async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: 
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """The first SIGINT, SIGTERM or SIGHUP cancels `main`, and later ones let it finish cleaning up."""
+    """Run `main`. The first SIGINT, SIGTERM or SIGHUP cancels it, and later ones let it finish cleaning up."""
 
     async def run() -> None:
         task = asyncio.create_task(main)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+
+        def cancel_once() -> None:
+            if not task.cancelling():
+                task.cancel()
+
+        signals = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            signals.append(signal.SIGHUP)
+        for number in signals:
+            asyncio.get_running_loop().add_signal_handler(number, cancel_once)
         with suppress(asyncio.CancelledError):
             await task
 

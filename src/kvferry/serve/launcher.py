@@ -1,4 +1,4 @@
-"""Runs the service: starts the workers and the front end, starts again a worker that dies, and stops them all."""
+"""Runs the service: starts the workers and the front end, restarts a worker that dies, and stops them all."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,11 +17,11 @@ from kvferry.host_port import join_host_port
 from kvferry.process import die_with
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import serving
-from kvferry.serve.link import Link
-from kvferry.serve.metrics import Metrics
-from kvferry.serve.options import ROLES, Options
+from kvferry.serve.metrics import FrontEndMetrics
+from kvferry.serve.options import Options
 from kvferry.serve.plan import Planned
 from kvferry.serve.router import Router
+from kvferry.serve.worker_client import WorkerClient
 
 if TYPE_CHECKING:
     from kvferry.serve.frontend import FrontEnd
@@ -31,85 +31,101 @@ LAUNCHED = "_KVFERRY_LAUNCHED"
 """In a worker's environment when a launcher has already printed the notices."""
 
 _GRACE_S = 10.0
-_LONGEST_PAUSE_S = 30.0
+_MIN_BACKOFF_S = 0.5
+_MAX_BACKOFF_S = 30.0
+_STABLE_AFTER_S = 300.0
+"""A worker that ran for this long restarts after the shortest back-off."""
 
 
-async def run_service(options: Options, workers: list[Planned], listener: socket.socket, max_requests: int) -> None:
-    links = [Link(worker.role, worker.address, options.api_key) for worker in workers]
+async def run_service(options: Options, planned: list[Planned], listener: socket.socket, max_requests: int) -> None:
+    """Serve until cancelled. Raises KVFerryError if a worker ends before all have started."""
+    workers = [WorkerClient(plan.role, plan.address, options.api_key) for plan in planned]
     started = asyncio.Event()
     try:
         async with asyncio.TaskGroup() as tasks:
-            for worker, link in zip(workers, links, strict=True):
-                tasks.create_task(link.watch())
-                if worker.command:
-                    tasks.create_task(_supervise(worker, link, options.api_key, started.is_set))
-            front = await asyncio.to_thread(_front_end, options, links, max_requests)
-            async with serving(front.routes, listener, options.api_key):
-                enough = any if options.attach else all
-                if waiting := [link.address for link in links if not link.healthy]:
-                    print(f"waiting for the workers at {', '.join(waiting)}", file=sys.stderr)
-                while not all(enough(link.healthy for link in links if link.role == role) for role in options.sections):
-                    await asyncio.sleep(0.05)
-                for notice in _surprises(options, [link for link in links if link.healthy and options.attach]):
-                    print(f"notice: {notice}", file=sys.stderr)
-                front.started = True
+            for plan, worker in zip(planned, workers, strict=True):
+                tasks.create_task(worker.watch())
+                if plan.command:
+                    tasks.create_task(_supervise(plan, worker, options.api_key, started))
+            front_end = await asyncio.to_thread(_build_front_end, options, workers, max_requests)
+            async with serving(front_end.routes, listener, options.api_key):
+                await _wait_until_ready(options, workers)
+                if options.attach:
+                    for notice in _attach_notices(options, [worker for worker in workers if worker.healthy]):
+                        print(f"notice: {notice}", file=sys.stderr)
+                front_end.started = True
                 started.set()
-                print(
-                    f"serving {options.served_name} at http://{join_host_port(*listener.getsockname()[:2])}/v1",
-                    flush=True,
-                )
+                address = join_host_port(*listener.getsockname()[:2])
+                print(f"serving {options.served_name} at http://{address}/v1", flush=True)
                 await asyncio.Future()
     except* KVFerryError as errors:
         raise errors.exceptions[0] from None
 
 
-def _surprises(options: Options, attached: list[Link]) -> Iterator[str]:
-    for link in attached:
-        if link.card.id != options.model:
-            yield f"the {link} calls its model {link.card.id!r}, and gets the tokens of {options.model!r}"
-    if options.deployment.service.schedule_style == "generation_first" and not all(link.embedded for link in attached):
+async def _wait_until_ready(options: Options, workers: list[WorkerClient]) -> None:
+    """Wait for every launched worker, or for one attached worker of each role."""
+
+    def is_ready(role: str) -> bool:
+        healthy = [worker.healthy for worker in workers if worker.role == role]
+        return any(healthy) if options.attach else all(healthy)
+
+    if waiting := [worker.address for worker in workers if not worker.healthy]:
+        print(f"waiting for the workers at {', '.join(waiting)}", file=sys.stderr)
+    while not all(is_ready(role) for role in options.sections):
+        await asyncio.sleep(0.05)
+
+
+def _attach_notices(options: Options, workers: list[WorkerClient]) -> Iterator[str]:
+    for worker in workers:
+        if worker.model.id != options.model:
+            yield f"the {worker} calls its model {worker.model.id!r}, and gets the tokens of {options.model!r}"
+    has_vllm = not all(worker.runs_transformers for worker in workers)
+    if has_vllm and options.deployment.service.schedule_style == "generation_first":
         yield "schedule_style is not applied: with a vLLM worker, context goes first"
 
 
-def _front_end(options: Options, links: list[Link], max_requests: int) -> "FrontEnd":
-    """Imports transformers, which takes seconds, while the workers start."""
+def _build_front_end(options: Options, workers: list[WorkerClient], max_requests: int) -> "FrontEnd":
+    """Run it in a thread while the workers start: it imports transformers, which takes seconds."""
     from kvferry.engines.transformers.text import Tokenizer
     from kvferry.serve.frontend import FrontEnd
 
     deployment = options.deployment
-    context, generation = (
-        Router([link for link in links if link.role == role], servers.router)
-        for role, servers in zip(ROLES, (deployment.context, deployment.generation), strict=True)
+    dispatcher = Dispatcher(
+        context=Router([worker for worker in workers if worker.role == "context"], deployment.context.router),
+        generation=Router([worker for worker in workers if worker.role == "generation"], deployment.generation.router),
+        generation_first=deployment.service.schedule_style == "generation_first",
+        metrics=FrontEndMetrics(),
     )
-    dispatcher = Dispatcher(context, generation, deployment.service.schedule_style == "generation_first", Metrics())
     tokenizer = Tokenizer(options.source("generation"))
     return FrontEnd(options.served_name, tokenizer, dispatcher, deployment.service.max_retries, max_requests)
 
 
-async def _supervise(worker: Planned, link: Link, api_key: str | None, started: Callable[[], bool]) -> None:
+async def _supervise(plan: Planned, worker: WorkerClient, api_key: str | None, started: asyncio.Event) -> None:
+    """Keep a worker's process running until cancelled, and stop it then."""
     keys = {"KVFERRY_API_KEY": api_key, "VLLM_API_KEY": api_key} if api_key else {}
-    pause = 0.25
+    backoff_s = _MIN_BACKOFF_S / 2
     while True:
         began = time.monotonic()
         process = await asyncio.create_subprocess_exec(
-            *worker.command,
-            env=os.environ | worker.variables | keys | {LAUNCHED: "1"},
+            *plan.command,
+            env=os.environ | plan.variables | keys | {LAUNCHED: "1"},
             stdin=asyncio.subprocess.DEVNULL,
             stdout=sys.stderr,
             start_new_session=True,
             preexec_fn=partial(die_with, os.getpid(), signal.SIGTERM),
         )
-        link.pid = process.pid
+        worker.pid = process.pid
         try:
             status = await process.wait()
         finally:
-            link.pid = None
+            worker.pid = None
             await _stop(process)
-        if not started():
-            raise KVFerryError(f"the {link} ended with status {status} while starting; its own error is above")
-        pause = min(2 * pause, _LONGEST_PAUSE_S) if time.monotonic() - began < 10 * _LONGEST_PAUSE_S else 0.5
-        log.warning("the %s ended with status %d; it starts again in %.1f s", link, status, pause)
-        await asyncio.sleep(pause)
+        if not started.is_set():
+            raise KVFerryError(f"the {worker} ended with status {status} while starting; its own error is above")
+        was_stable = time.monotonic() - began >= _STABLE_AFTER_S
+        backoff_s = _MIN_BACKOFF_S if was_stable else min(2 * backoff_s, _MAX_BACKOFF_S)
+        log.warning("the %s ended with status %d; it starts again in %.1f s", worker, status, backoff_s)
+        await asyncio.sleep(backoff_s)
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

@@ -5,37 +5,44 @@ from contextlib import contextmanager
 
 from kvferry.deployment import serving_keys
 from kvferry.serve.http import ApiError
-from kvferry.serve.link import Link
+from kvferry.serve.worker_client import WorkerClient
 
 
 class Router:
-    def __init__(self, links: Sequence[Link], policy: serving_keys.Router) -> None:
-        self.links = links
+    def __init__(self, workers: Sequence[WorkerClient], policy: serving_keys.Router) -> None:
+        self.workers = workers
         self._policy = policy
-        self._queue = list(links)
+        self._queue = list(workers)
         """Least recently chosen first."""
 
-    def healthy(self) -> list[Link]:
-        if links := [link for link in self._queue if link.healthy]:
-            return links
-        raise ApiError(503, f"no {self.links[0].role} worker is healthy", "no_worker")
+    def healthy_workers(self) -> list[WorkerClient]:
+        """Raises a 503 if there is none."""
+        healthy = [worker for worker in self._queue if worker.healthy]
+        if not healthy:
+            raise ApiError(503, f"no {self.workers[0].role} worker is healthy", "no_worker")
+        return healthy
 
     @contextmanager
-    def choose(self, tokens: int, tried: set[Link]) -> Iterator[Link]:
-        """A worker, loaded with the request for the length of the block. One in `tried` is a last resort."""
-        link = min(self.healthy(), key=lambda link: (link in tried, self._load(link)))
-        tried.add(link)
-        self._queue.remove(link)
-        self._queue.append(link)
-        link.requests += 1
-        link.tokens += tokens
-        try:
-            yield link
-        finally:
-            link.requests -= 1
-            link.tokens -= tokens
+    def choose(self, num_tokens: int, tried: set[WorkerClient]) -> Iterator[WorkerClient]:
+        """Choose a worker, and count the request in its load until the block ends.
 
-    def _load(self, link: Link) -> int:
+        One in `tried` is a last resort. The chosen one is added to `tried`.
+        """
+        healthy = self.healthy_workers()
+        untried = [worker for worker in healthy if worker not in tried]
+        worker = min(untried or healthy, key=self._load)
+        tried.add(worker)
+        self._queue.remove(worker)
+        self._queue.append(worker)
+        worker.num_requests += 1
+        worker.num_tokens += num_tokens
+        try:
+            yield worker
+        finally:
+            worker.num_requests -= 1
+            worker.num_tokens -= num_tokens
+
+    def _load(self, worker: WorkerClient) -> int:
         if self._policy.type == "round_robin":
             return 0
-        return link.tokens if self._policy.use_tokens else link.requests
+        return worker.num_tokens if self._policy.use_tokens else worker.num_requests

@@ -11,27 +11,28 @@ from aiohttp import web
 
 from kvferry.config import resolve_key
 from kvferry.engines.ticket import TicketError, TicketOffice
-from kvferry.engines.transformers.engine import Engine, Offer, Receipt, Token
+from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
 from kvferry.engines.transformers.settings import Sampling, Settings
 from kvferry.errors import UsageError
 from kvferry.serve import api
 from kvferry.serve.http import ApiError, EventStream, json_response, read_object, run_until_signalled, serving
 from kvferry.transfer.metrics import render
 
-_FROZEN_S = 10.0
+_FROZEN_AFTER_S = 10.0
 
 
-class _Request(api.SamplingFields, kw_only=True):
+class _WorkerRequest(api.SamplingFields, kw_only=True):
     prompt: list[api.TokenId]
     max_tokens: api.Count
     kv_transfer_params: dict[str, Any] = {}  # noqa: RUF012
 
 
-class Worker:
+class WorkerServer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        if config := engine.settings.transfer:
-            self._office = TicketOffice(resolve_key(config.key), config.timeout_s)
+        config = engine.settings.transfer
+        if config:
+            self._tickets = TicketOffice(resolve_key(config.key), config.timeout_s)
 
     @property
     def routes(self) -> list[web.RouteDef]:
@@ -43,42 +44,44 @@ class Worker:
         ]
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        request = api.convert(await read_object(http), _Request)
+        request = api.convert(await read_object(http), _WorkerRequest)
+        stream = EventStream(http)
 
         async def produce() -> None:
             async with aclosing(self._start(request)) as events:
                 async for event in events:
-                    await stream.send(self._describe(event, request.prompt))
+                    await stream.send(self._to_json(event, request.prompt))
 
-        stream = EventStream(http)
         return await stream.run(produce())
 
-    def _start(self, request: _Request) -> AsyncGenerator[Token | Offer | Receipt, None]:
+    def _start(self, request: _WorkerRequest) -> AsyncGenerator[Token | Offer | CacheReceived, None]:
+        """Check the request, and give it to the engine as the kind that its kv_transfer_params ask for."""
         engine, prompt, params = self._engine, request.prompt, request.kv_transfer_params
         sampling = Sampling(request.max_tokens, **request.sampling())
         if not (params.get("do_remote_decode") or params.get("do_remote_prefill")):
-            engine.check(prompt, sampling, pooled=False)
+            engine.check(prompt, sampling, uses_pool=False)
             return engine.generate(prompt, sampling)
         if engine.settings.transfer is None:
             raise UsageError("this worker's configuration has no context servers, so it takes part in no transfer")
         if params.get("do_remote_decode"):
-            engine.check(prompt, sampling, pooled=True)
-            return engine.prefill(prompt, replace(sampling, max_tokens=2), bool(params.get("generation_first")))
-        ticket = self._office.redeem(params)
-        offer = Offer(ticket.id, ticket.source, ticket.tokens, ticket.dp_rank)
+            engine.check(prompt, sampling, uses_pool=True)
+            sampling = replace(sampling, max_tokens=2)  # the front end's 1 would end it with no offer
+            return engine.prefill(prompt, sampling, streaming=bool(params.get("generation_first")))
+        ticket = self._tickets.redeem(params)
+        offer = Offer(ticket.id, ticket.source, ticket.num_tokens, ticket.dp_rank)
         try:
             ticket.check_prompt(prompt)
-            engine.check(prompt, sampling, pooled=True)
+            engine.check(prompt, sampling, uses_pool=True)
         except (TicketError, UsageError):
             engine.decline(offer)
             raise
         return engine.decode(offer, prompt, sampling)
 
-    def _describe(self, event: Token | Offer | Receipt, prompt: list[int]) -> dict[str, Any]:
+    def _to_json(self, event: Token | Offer | CacheReceived, prompt: list[int]) -> dict[str, Any]:
         if isinstance(event, Token):
             return {"choices": [{"token_ids": [event.id], "finish_reason": event.finish_reason}]}
         if isinstance(event, Offer):
-            return {"kv_transfer_params": self._office.issue(event.id, event.source, prompt, dp_rank=event.dp_rank)}
+            return {"kv_transfer_params": self._tickets.issue(event.id, event.source, prompt, dp_rank=event.dp_rank)}
         return {"received": [event.backend, event.nbytes]}
 
     async def _models(self, _: web.Request) -> web.Response:
@@ -91,7 +94,7 @@ class Worker:
 
     async def _health(self, _: web.Request) -> web.Response:
         for number, rank in enumerate(self._engine.ranks):
-            if rank.silent_s > _FROZEN_S:
+            if rank.silent_s > _FROZEN_AFTER_S:
                 raise ApiError(503, f"rank {number} is frozen", "worker_failed")
         return json_response({"status": "ok"})
 
@@ -101,17 +104,18 @@ class Worker:
 
 def run_worker(settings: Settings, listener: socket.socket, api_key: str | None) -> None:
     """Serve until signalled. A rank that dies ends the worker."""
+    engine = Engine(settings)
 
     async def main() -> None:
         await engine.start()
         try:
-            async with serving(Worker(engine).routes, listener, api_key):
+            async with serving(WorkerServer(engine).routes, listener, api_key):
                 ended, _ = await asyncio.wait([rank.ended for rank in engine.ranks], return_when="FIRST_COMPLETED")
-                raise ended.pop().result()
+                exit_error = ended.pop().result()
+                raise exit_error
         finally:
             await engine.stop()
 
-    engine = Engine(settings)
     try:
         run_until_signalled(main())
     finally:

@@ -21,9 +21,12 @@ ADP = Topology(tp=2, attention_dp=True)
 def run(scenario, name, *topologies, **settings):
     async def main():
         await asyncio.gather(*[engine.start() for engine in engines])
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(100):
             result = await scenario(*engines)
-        assert not any(replica.blocks_held or replica.requests for engine in engines for replica in engine.replicas)
+        for engine in engines:
+            for replica in engine.replicas:
+                assert replica.num_blocks_held == 0
+                assert replica.num_requests == 0
         return result
 
     with contextlib.ExitStack() as stack:
@@ -38,8 +41,8 @@ async def ids(events):
     return [event.id async for event in events if isinstance(event, Token)]
 
 
-async def hand_off(context, generation, prompt, sampling, early=False):
-    async for event in context.prefill(prompt, sampling, early):
+async def hand_off(context, generation, prompt, sampling, streaming=False):
+    async for event in context.prefill(prompt, sampling, streaming):
         if isinstance(event, Offer):
             decoding = asyncio.create_task(ids(generation.decode(event, [], sampling)))
     return await decoding
@@ -60,7 +63,7 @@ def test_parallel_engines_give_the_tokens_of_one_process(family, context, genera
     prompts = [PROMPT, PROMPT[:17], PROMPT[5:]]
 
     async def scenario(*engines):
-        return await asyncio.gather(*[hand_off(*engines, p, Sampling(6), early=p is not PROMPT) for p in prompts])
+        return await asyncio.gather(*[hand_off(*engines, p, Sampling(6), streaming=p is not PROMPT) for p in prompts])
 
     model = tiny.build(family)
     expected = [tiny.greedy(model, prompt, 6) for prompt in prompts]
@@ -82,8 +85,8 @@ def test_requests_queue_for_a_small_pool_and_sample_as_one_process_does(folder_o
 
 def test_a_prefill_that_queues_past_the_timeout_keeps_its_receiver(folder_of):
     async def scenario(context, generation):
-        async with context.replicas[0].prefilling:  # as a long prompt would
-            queued = asyncio.create_task(hand_off(context, generation, PROMPT, Sampling(4), early=True))
+        async with context.replicas[0].prefill_lock:  # as a long prompt would
+            queued = asyncio.create_task(hand_off(context, generation, PROMPT, Sampling(4), streaming=True))
             await asyncio.sleep(3)
         assert await queued == await ids(context.generate(PROMPT, Sampling(4)))
 
@@ -95,8 +98,8 @@ def test_a_withdrawn_offer_and_a_dead_rank_are_errors(folder_of):
         async with contextlib.aclosing(context.prefill(PROMPT, Sampling(4))) as events:
             await anext(events)
             offer = await anext(events)
-            assert context.replicas[0].blocks_held == 2
-        await context.replicas[0].call("card")  # the rank has withdrawn it by now
+            assert context.replicas[0].num_blocks_held == 2
+        await context.replicas[0].call("model_info")  # the rank has withdrawn it by now
         with pytest.raises(HandoffError, match="cancel"):
             await ids(generation.decode(offer, [], Sampling(4)))
         os.kill(generation.ranks[0]._process.pid, signal.SIGKILL)

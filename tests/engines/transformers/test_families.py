@@ -7,8 +7,8 @@ import pytest
 
 from kvferry.engines.transformers import pool
 from kvferry.engines.transformers.model import Model
-from kvferry.engines.transformers.pool import Place, Pool
-from kvferry.engines.transformers.rank import Rank
+from kvferry.engines.transformers.pool import Allocation, TransferPool
+from kvferry.engines.transformers.runner import ModelRunner
 from kvferry.engines.transformers.settings import Settings, Source
 from kvferry.errors import UsageError
 from tests.engines.transformers import tiny
@@ -16,7 +16,9 @@ from tests.engines.transformers import tiny
 
 @contextlib.contextmanager
 def pair(name, **settings):
-    ranks = [Rank(Settings(Source(name), pool_tokens=256, tokens_per_block=size, **settings), 0) for size in (8, 12)]
+    ranks = [
+        ModelRunner(Settings(Source(name), pool_tokens=256, tokens_per_block=size, **settings), 0) for size in (8, 12)
+    ]
     try:
         address = ranks[0].connect(None)
         ranks[1].connect(None)
@@ -35,16 +37,17 @@ def hand_off(prefill, decode, address, prompt, chunk=None, zeroed=False):
     """The cache that decode ends up with."""
     rng = random.Random(len(prompt))
     id = f"{len(prompt)} {chunk} {zeroed}"
-    there, here = (Place(len(prompt), rng.sample(range(20), 8), slot) for slot in (3, 5))
+    there, here = (Allocation(len(prompt), rng.sample(range(20), 8), slot) for slot in (3, 5))
     if chunk:
-        prefill.offer(id, there)
+        prefill.start_streaming(id, there)
     decode.receive(id, address, here, None)
     for start in range(0, len(prompt), chunk or len(prompt)):
         stop = start + (chunk or len(prompt))
         prefill.prefill(id, prompt[start:stop], None)
         prefill.publish(id, there, 7 if stop >= len(prompt) else None)
-    outcome = decode.outcome(id).result(20)
-    assert (outcome.error, outcome.first_token) == (None, 7)
+    result = decode.transfer_result(id).result(20)
+    assert result.error is None
+    assert result.first_token == 7
     if zeroed:
         zero(decode)
     cache = decode.pool.load(here)
@@ -77,7 +80,7 @@ def test_logits_match_and_a_zeroed_cache_does_not(family, device, dtype, folder_
 
 
 def views(family):
-    groups = Pool(Model(tiny.build(family)), 4, 8).table.groups
+    groups = TransferPool(Model(tiny.build(family)), 4, 8).table.groups
     return {(buffer.layer, buffer.role): buffer for group in groups for buffer in group.buffers}
 
 
@@ -96,17 +99,18 @@ def test_an_unknown_cache_class_is_refused():
     model = tiny.build("deepseek_v4", head_dim=32, q_lora_rank=16, o_lora_rank=16, o_groups=2, n_routed_experts=8,
                        moe_intermediate_size=16, index_n_heads=2, index_head_dim=16, num_key_value_heads=1)  # fmt: skip
     with pytest.raises(UsageError, match=r"cache of deepseek_v4 .* is not understood: layer \d is a \w+"):
-        Pool(Model(model), 4, 8)
+        TransferPool(Model(model), 4, 8)
 
 
 def test_a_cache_that_the_pool_would_not_restore_is_refused(monkeypatch):
-    whole = pool.put_together
+    whole = pool.build_cache
 
-    def lossy(layers, tokens, config):
-        return whole(
-            {n: {role: data * (role != "ssm") for role, data in r.items()} for n, r in layers.items()}, tokens, config
-        )
+    def lossy(layers, num_tokens, config):
+        for roles in layers.values():
+            if "ssm" in roles:
+                roles["ssm"] = roles["ssm"] * 0
+        return whole(layers, num_tokens, config)
 
-    monkeypatch.setattr(pool, "put_together", lossy)
+    monkeypatch.setattr(pool, "build_cache", lossy)
     with pytest.raises(UsageError, match="a copy of it gives other logits"):
-        Pool(Model(tiny.build("qwen3_next")), 4, 8)
+        TransferPool(Model(tiny.build("qwen3_next")), 4, 8)

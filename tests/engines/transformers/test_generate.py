@@ -10,9 +10,9 @@ import sys
 import pytest
 import torch
 
-from kvferry.cli.commands.generate import DEFAULT_MODEL
+from kvferry.cli.commands.generate import DEFAULT_MODEL, command
 from kvferry.engines.transformers.answer import answer
-from kvferry.engines.transformers.pool import Pool
+from kvferry.engines.transformers.pool import TransferPool
 from kvferry.engines.transformers.settings import Settings, Source
 from kvferry.engines.transformers.text import Tokenizer
 from kvferry.errors import UsageError
@@ -22,8 +22,10 @@ QUESTION = "Why is the sky blue?"
 
 
 def generate(*arguments, before=""):
-    command = [sys.executable, "-c", f"{before}\nfrom kvferry.cli import main; main()", "generate", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    program = f"{before}\nfrom kvferry.cli import main; main()"
+    return subprocess.run(
+        [sys.executable, "-c", program, "generate", *arguments], capture_output=True, text=True, check=False
+    )
 
 
 def as_json(*arguments):
@@ -52,15 +54,15 @@ def test_a_real_model_gives_the_aggregated_tokens_and_a_zeroed_cache_does_not(mo
 
     if torch.version.cuda:
         pytest.skip("the control patches forked ranks, and a CUDA build of torch spawns them")
-    store = Pool.store
+    store = TransferPool.store
 
-    def store_zeros(pool, cache, place, start, stop):
-        store(pool, cache, place, start, stop)
+    def store_zeros(pool, cache, allocation, start, stop):
+        store(pool, cache, allocation, start, stop)
         if stop == split["prompt_tokens"]:
             for tensor in pool._tensors:
                 tensor.zero_()
 
-    monkeypatch.setattr(Pool, "store", store_zeros)
+    monkeypatch.setattr(TransferPool, "store", store_zeros)
     zeroed = in_process(DEFAULT_MODEL).token_ids
     assert zeroed[0] == split["token_ids"][0]
     assert zeroed != split["token_ids"]
@@ -72,26 +74,28 @@ def test_the_answer_closes_with_bytes_backend_and_time(folder_of):
     assert re.search(r"moved [\d,]+ bytes of KV cache over tcp in [\d.]+ ms; 5 tokens generated", done.stdout)
 
 
-@pytest.mark.slow
-def test_aggregated_moves_nothing_and_agrees_with_transformers(folder_of):
-    result = as_json("--model", folder_of("llama"), "--aggregated")
+def test_aggregated_moves_nothing_and_agrees_with_transformers(folder_of, capsys):
+    command(QUESTION, model=folder_of("llama"), device="cpu", max_tokens=10, as_json=True, aggregated=True)
+    result = json.loads(capsys.readouterr().out)
     assert result["token_ids"] == tiny.greedy(tiny.build("llama"), chat_prompt(folder_of("llama")), 10)
     assert (result["bytes_moved"], result["backend"]) == (0, None)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_ranks_can_be_spawned_as_they_are_for_cuda(folder_of, monkeypatch):
-    forked = in_process(folder_of("llama"))
+    expected = tiny.greedy(tiny.build("llama"), chat_prompt(folder_of("llama")), 10)
     spawn = multiprocessing.get_context("spawn")
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: spawn)
-    assert in_process(folder_of("llama")).token_ids == forked.token_ids
+    assert in_process(folder_of("llama")).token_ids == expected
 
 
 def test_a_reader_that_leaves_halfway_ends_the_answer_quietly(folder_of, caplog):
     shown = []
 
     def show(text):
-        if shown.append(text) or len(shown) == 3:
+        shown.append(text)
+        if len(shown) == 3:
             raise BrokenPipeError
 
     with pytest.raises(BrokenPipeError):
@@ -108,7 +112,7 @@ def test_a_truncated_checkpoint_is_named(folder_of, tmp_path):
 
 def test_an_answer_of_one_token_moves_nothing(folder_of):
     result = answer(QUESTION, Settings(Source(folder_of("llama")), device="cpu"), 1, lambda text: None)
-    assert (len(result.token_ids), result.receipt) == (1, None)
+    assert (len(result.token_ids), result.received) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +134,7 @@ def test_a_mistake_gets_one_line(arguments, before, status, message):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(400)
-def test_a_tiny_llama_on_a_gpu(folder_of):
+def test_on_a_gpu_the_cache_moves_by_cuda_ipc_and_the_tokens_are_those_of_transformers(folder_of):
     result = as_json("--model", folder_of("llama"), "--device", "cuda")
     assert result["backend"] == "cuda_ipc"
     assert result["bytes_moved"] >= result["prompt_tokens"] * 4 * 2 * 2 * 16 * 4

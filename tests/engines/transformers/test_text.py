@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvferry.engines.transformers.settings import Source
-from kvferry.engines.transformers.text import TextStream, Tokenizer
+from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.errors import UsageError
 from tests.engines.transformers import tiny
 
@@ -21,16 +21,17 @@ def tokenizer(folder_of):
     st.text(ALPHABET, min_size=1, max_size=5), st.text(ALPHABET, max_size=20), st.text(ALPHABET, min_size=1, max_size=3)
 )
 def test_the_pieces_are_the_text_up_to_the_stop_string(tokenizer, prompt, text, stop):
-    stream, pieces = TextStream(tokenizer, tokenizer.encode(prompt), [stop]), []
+    stream, pieces = Detokenizer(tokenizer, tokenizer.encode(prompt), [stop]), []
     for token in [*tokenizer.encode(text), tiny.EOS]:
         pieces.append(stream.push(token, "stop" if token == tiny.EOS else None))
         if stream.stopped:
             break
-    assert ("".join(pieces), stream.stopped) == (text.partition(stop)[0], stop in text)
+    assert "".join(pieces) == text.partition(stop)[0]
+    assert stream.stopped == (stop in text)
 
 
 def test_half_a_character_at_the_end_is_not_lost(tokenizer):
-    stream = TextStream(tokenizer, [1])
+    stream = Detokenizer(tokenizer, [1])
     first, second, _ = tokenizer.encode("世")
     assert (stream.push(first, None), stream.push(second, "length")) == ("", "\ufffd")
 
@@ -52,5 +53,5 @@ def test_a_run_of_byte_fallback_tokens_keeps_its_characters(tmp_path, prompt):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
     transformers.LlamaConfig().save_pretrained(tmp_path)
     tokenizer = Tokenizer(Source(str(tmp_path)))
-    stream, text = TextStream(tokenizer, tokenizer.encode(prompt)), "世界世a🙂\n\na"
+    stream, text = Detokenizer(tokenizer, tokenizer.encode(prompt)), "世界世a🙂\n\na"
     assert "".join(stream.push(token, None) for token in tokenizer.encode(text)) == text

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kvferry.engines.vllm.groups import read_groups
-from kvferry.engines.vllm.layout import Layout
+from kvferry.engines.vllm.layout import PageTableBuilder
 
 LAYERS, BLOCKS, DIM = 2, 24, 32
 POISON = -1
@@ -75,10 +75,10 @@ class AttentionCache:
         kind = "MLAAttentionSpec" if self.mla else "FullAttentionSpec"
         self.spec = attention_spec(kind, block_size=side.block, head_size=self.dim, head_size_v=0 if self.mla else DIM)
         self.modules = dict.fromkeys(self.caches, module(side.backend, isa=side.isa))
-        self.layout = Layout(self.modules, model_config(side.heads), BLOCKS, rank, side.tp)
+        self.builder = PageTableBuilder(self.modules, model_config(side.heads), BLOCKS, rank, side.tp)
 
     def table(self):
-        return self.layout.page_table(groups_of((self.spec, list(self.caches))), self.caches)
+        return self.builder.build(groups_of((self.spec, list(self.caches))), self.caches)
 
     def _cells(self, slots, tokens):
         """The flat index and the value of every element of the first `tokens` tokens."""
@@ -131,11 +131,11 @@ class StateCache:
             tp_replicated=False,
         )
         modules = {self.NAME: SimpleNamespace(norm=SimpleNamespace(n_groups=n_groups))}
-        self.layout = Layout(modules, model_config(1), BLOCKS, rank, tp, dim_first)
+        self.builder = PageTableBuilder(modules, model_config(1), BLOCKS, rank, tp, dim_first)
 
     def table(self):
         cache = self.raw[:, None, None, : len(self.page)]
-        return self.layout.page_table(groups_of((self.spec, [self.NAME])), {self.NAME: cache})
+        return self.builder.build(groups_of((self.spec, [self.NAME])), {self.NAME: cache})
 
     def write(self, slots, tokens):
         self.raw[slots[0], : len(self.page)] = self.page
@@ -155,8 +155,8 @@ class IndexerCache:
 
     def table(self):
         spec = attention_spec("MLAAttentionSpec", block_size=self.block, head_size=132, head_size_v=0)
-        layout = Layout({self.NAME: module("DeepseekV32IndexerBackend")}, model_config(1), BLOCKS)
-        return layout.page_table(groups_of((spec, [self.NAME])), {self.NAME: self.raw.view(-1, 1, 64, 132)})
+        builder = PageTableBuilder({self.NAME: module("DeepseekV32IndexerBackend")}, model_config(1), BLOCKS)
+        return builder.build(groups_of((spec, [self.NAME])), {self.NAME: self.raw.view(-1, 1, 64, 132)})
 
     def _cells(self, slots, tokens):
         t, byte = np.indices((tokens, 132))

@@ -13,15 +13,15 @@ import numpy as np
 import kvferry as kf
 from kvferry.engines.ticket import TicketOffice
 from kvferry.engines.vllm.groups import read_groups
-from kvferry.engines.vllm.scheduler import Scheduler
-from kvferry.engines.vllm.worker import Worker
+from kvferry.engines.vllm.scheduler import ConnectorScheduler
+from kvferry.engines.vllm.worker import ConnectorWorker
 
 WINDOW = 6
 SPECS = {"full": "FullAttentionSpec", "window": "SlidingWindowSpec", "state": "MambaSpec"}
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
-class Request(SimpleNamespace):
+class VllmRequest(SimpleNamespace):
     @property
     def all_token_ids(self):
         return self._all_token_ids
@@ -31,7 +31,7 @@ class Request(SimpleNamespace):
         return len(self._all_token_ids)
 
 
-class Engine:
+class StandInVllm:
     def __init__(self, kinds=("full",), block=4, role="kv_both", lookahead=0, **config):
         self.kinds, self.block = kinds, block
         specs = [type(SPECS[kind], (SimpleNamespace,), {}) for kind in kinds]
@@ -50,7 +50,7 @@ class Engine:
         table = kf.PageTable(
             [kf.LayerGroup(g.name, [b], window=g.window) for g, b in zip(groups, buffers, strict=True)]
         )
-        self.worker = Worker(kf.Transceiver(table, model="m", config=kf.TransceiverConfig(**config)), table)
+        self.worker = ConnectorWorker(kf.Transceiver(table, model="m", config=kf.TransceiverConfig(**config)), table)
         vllm_config = SimpleNamespace(
             kv_transfer_config=SimpleNamespace(
                 kv_role=role, is_kv_producer=role != "kv_consumer", is_kv_consumer=role != "kv_producer"
@@ -58,15 +58,15 @@ class Engine:
             cache_config=SimpleNamespace(enable_prefix_caching=True),
             num_prefill_lookahead_tokens=lookahead,
         )
-        self.scheduler = Scheduler(vllm_config, groups, TicketOffice("key", 60))
-        self.scheduler.address = self.worker.ferry.address
+        self.scheduler = ConnectorScheduler(vllm_config, groups, TicketOffice("key", 60))
+        self.scheduler.address = self.worker.transceiver.address
         self.evicted, self.sent, self.received, self.failed = [], [], [], []
         self.scheduler.block_pool = SimpleNamespace(evict_blocks=self.evicted.extend)
         self._free = iter(range(1, 1024))
 
     def add(self, id, prompt, params, **fields):
         blank = dict.fromkeys(("prompt_embeds", "prompt_is_token_ids", "lora_request"))
-        request = Request(
+        request = VllmRequest(
             **blank | {"mm_features": [], "skip_reading_prefix_cache": False} | fields,
             request_id=id,
             kv_transfer_params=params,
@@ -100,7 +100,7 @@ class Engine:
         return params
 
     def admit(self, request, computed=0):
-        external = self.scheduler.external_tokens(request, computed)
+        external = self.scheduler.num_external_tokens(request, computed)
         self.allocate(request, computed + external)
         self.scheduler.allocated(request, request.blocks, external)
         return external
@@ -110,7 +110,7 @@ class Engine:
         return self.scheduler.finish(request, getattr(request, "blocks", [[] for _ in self.kinds]))
 
     def step(self):
-        self.worker.run(pickle.loads(pickle.dumps(self.scheduler.take_orders())))
+        self.worker.run(pickle.loads(pickle.dumps(self.scheduler.take_commands())))
         sent, received, failed = self.worker.poll()
         self.scheduler.offers_ended(sent)
         self.sent += sent

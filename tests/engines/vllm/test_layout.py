@@ -65,16 +65,16 @@ def ranks(side, device):
     ],
     ids=repr,
 )
-def test_attention(prefill, decode, device):
+def test_attention_caches_arrive_whole_across_backends_and_layouts(prefill, decode, device):
     check_transfer(ranks(prefill, device), ranks(decode, device))
 
 
-def test_cpu_kernels_with_different_packings():
+def test_a_cache_arrives_whole_across_cpu_kernels_with_different_packings():
     check_transfer(ranks(Side(CPU, isa="amx", block=32, tp=2), "cpu"), ranks(Side(CPU, isa="vec", block=96), "cpu"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_indexer(device):
+def test_indexer_keys_and_scales_arrive_whole_across_block_sizes(device):
     check_transfer([IndexerCache(128, device)], [IndexerCache(64, device)])
 
 
@@ -88,7 +88,7 @@ def test_indexer(device):
         pytest.param("GDN_ATTN", 2, "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_state(kind, n_groups, device, prefill_tp, decode_tp):
+def test_recurrent_state_arrives_whole_across_tensor_parallel_sizes(kind, n_groups, device, prefill_tp, decode_tp):
     senders = [StateCache(kind, rank, prefill_tp, True, device, n_groups) for rank in range(prefill_tp)]
     receivers = [StateCache(kind, rank, decode_tp, False, device, n_groups) for rank in range(decode_tp)]
     check_transfer(senders, receivers, [5], [3])
@@ -135,7 +135,9 @@ def test_fp8_has_a_dtype_and_scales():
     for name in cache.caches:
         cache.modules[name] = module(FLASH, kv_cache_dtype="fp8_e5m2", _k_scale_float=0.5, _v_scale_float=2.0)
     assert {buffer.dtype for buffer in cache.table().groups[0].buffers} == {"float8_e5m2"}
-    assert cache.layout.scales(groups_of((cache.spec, list(cache.caches)))) == dict.fromkeys(cache.caches, (0.5, 2.0))
+    assert cache.builder.fp8_scales(groups_of((cache.spec, list(cache.caches)))) == dict.fromkeys(
+        cache.caches, (0.5, 2.0)
+    )
 
 
 @pytest.mark.parametrize("name", ["model.layers.2.self_attn.attn", "mtp.layers.0.attn", "draft_model.layers.0.attn"])

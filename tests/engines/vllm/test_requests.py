@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry.engines.ticket import FIELD, TicketOffice
-from tests.engines.vllm.engine import PREFILL, WINDOW, Engine
+from tests.engines.vllm.engine import PREFILL, WINDOW, StandInVllm
 
 PROMPT = list(range(100, 118))
 HYBRID = ("full", "window", "state")
@@ -15,22 +15,23 @@ def start():
     engines = []
 
     def start(*args, **kwargs):
-        engines.append(Engine(*args, **kwargs))
+        engines.append(StandInVllm(*args, **kwargs))
         return engines[-1]
 
     yield start
     for engine in engines:
-        engine.worker.ferry.close()
+        engine.worker.transceiver.close()
 
 
 def test_full_attention_loads_the_whole_prompt(start):
     prefill, decode = start(block=4), start(block=6)
     request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
-    assert prefill.kept and not prefill.sent
+    assert prefill.kept
+    assert not prefill.sent
     assert decode.admit(request) == len(PROMPT)
     assert (decode.run_until("d"), prefill.run_until("p")) == ("done", "done")
     assert decode.cached(request, "full", range(len(PROMPT))) == PROMPT
-    assert decode.scheduler.external_tokens(request, 0) == 0, "a preempted request has no offer left"
+    assert decode.scheduler.num_external_tokens(request, 0) == 0, "a preempted request has no offer left"
     assert decode.finish(request, "FINISHED_STOPPED") == (False, None)
     decode.step()
     assert (decode.received, decode.failed) == (["d"], [])
@@ -44,7 +45,7 @@ def test_a_prefix_hit_loads_only_the_rest(start):
     assert decode.cached(request, "full", range(len(PROMPT))) == [-1] * 8 + PROMPT[8:]
 
 
-def test_a_whole_hit_declines(start):
+def test_a_whole_prefix_hit_declines_the_offer(start):
     prefill, decode = start(HYBRID), start(HYBRID)
     assert decode.admit(decode.add("d", PROMPT[:17], prefill.prefill("p", PROMPT[:17])), computed=16) == 0
     decode.step()
@@ -74,7 +75,10 @@ def test_a_window_block_loaded_in_part_leaves_the_prefix_cache(start, length, co
     decode.admit(request, computed)
     decode.run_until("d")
     assert not decode.evicted, "vLLM has not cached the blocks yet"
-    decode.finish(request) if aborted else decode.scheduler.allocated(request, (), 0)
+    if aborted:
+        decode.finish(request)
+    else:
+        decode.scheduler.allocated(request, (), 0)
     assert decode.evicted == [request.blocks[0][i] for i in partial]
 
 
@@ -139,10 +143,10 @@ def test_an_abort_ends_a_load_that_is_stuck(start):
 def test_a_dead_prefill_fails_the_load_once(start):
     prefill, decode = start(), start(timeout_s=1)
     request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
-    prefill.worker.ferry.close()
+    prefill.worker.transceiver.close()
     decode.admit(request)
     assert decode.run_until("d") == "failed"
-    assert decode.scheduler.external_tokens(request, 0) == 0, "a recompute must not load again"
+    assert decode.scheduler.num_external_tokens(request, 0) == 0, "a recompute must not load again"
     decode.finish(request, "FINISHED_ERROR")
     decode.step()
     assert decode.received == decode.failed == ["d"]
@@ -179,11 +183,12 @@ def test_a_bad_ticket_fails_its_request_and_dials_nothing(start, fault, caplog):
         "role": (params, "kv_role"),
     }[fault]
     assert decode.admit(decode.add("d", PROMPT, params)) > 0
-    orders = decode.scheduler.take_orders()
-    assert not (orders.transfers or orders.holds or orders.declines)
-    decode.worker.run(orders)
+    commands = decode.scheduler.take_commands()
+    assert commands.transfers + commands.holds + commands.declines == []
+    decode.worker.run(commands)
     assert decode.run_until("d") == "refused"
-    assert decode.failed == ["d"] and reason in caplog.text
+    assert decode.failed == ["d"]
+    assert reason in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -209,14 +214,15 @@ def test_a_genuine_ticket_for_the_wrong_cache_is_declined(start, kinds, prompt, 
 def test_n_samples_share_one_offer_and_one_load(start):
     prefill, decode = start(), start()
     params = prefill.prefill("0_p", PROMPT)
-    assert prefill.prefill("1_p", PROMPT) == params and not prefill.kept
+    assert prefill.prefill("1_p", PROMPT) == params
+    assert not prefill.kept
     first, second = (decode.add(f"{i}_d", PROMPT, params) for i in range(2))
-    assert decode.scheduler.external_tokens(second, 0) is None
+    assert decode.scheduler.num_external_tokens(second, 0) is None
     decode.admit(first)
     assert decode.run_until("0_d") == "done"
-    assert decode.scheduler.external_tokens(second, 0) is None
+    assert decode.scheduler.num_external_tokens(second, 0) is None
     decode.scheduler.allocated(first, (), 0)
-    assert decode.scheduler.external_tokens(second, 16) == 0
+    assert decode.scheduler.num_external_tokens(second, 16) == 0
     prefill.run_until("0_p")
     assert not prefill.scheduler._offers
 

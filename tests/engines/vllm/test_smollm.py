@@ -75,7 +75,7 @@ def check(prefill, decode, aggregated):
     decode.wait_for_every_block()
 
 
-def test_one_pair(pair, aggregated):
+def test_one_pair_gives_the_aggregated_text_and_counts_its_transfers(pair, aggregated):
     check(*pair, aggregated)
     prefill, decode = pair
     assert prefill.metric("kvferry_transfers_total", kind="send", outcome="done") == len(PROMPTS)
@@ -93,7 +93,7 @@ def test_a_prefix_hit_loads_only_the_rest(pair):
     assert 0 < decode.metric("kvferry_received_bytes_total") - nbytes <= 128 * 46080
 
 
-def test_n_samples(pair):
+def test_n_samples_load_the_prompt_once(pair):
     prefill, decode = pair
     prompt, options = list(range(2000, 2140)), {"n": 3, "temperature": 1, "top_k": 1}
     hits, local = decode.external_hits(), decode.metric("prefix_cache_hits_total")
@@ -124,7 +124,7 @@ def test_a_rejected_request_frees_prefill(pair):
     prefill.wait_for_every_block(timeout_s=20)
 
 
-def test_vllm_router(pair, tmp_path):
+def test_vllm_router_drives_the_pair_unchanged(pair, tmp_path):
     router = shutil.which("vllm-router", path=Path(VLLM).parent) or shutil.which("vllm-router")
     if not router:
         pytest.skip("needs the vllm-router package")
@@ -141,7 +141,8 @@ def test_vllm_router(pair, tmp_path):
         assert decode.external_hits() - hits == answer["usage"]["prompt_tokens"]
         chat = {"model": "m", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 4}
         hits, (status, text) = decode.external_hits(), service.call("/v1/chat/completions", chat)
-        assert status == 200 and decode.external_hits() - hits == json.loads(text)["usage"]["prompt_tokens"]
+        assert status == 200
+        assert decode.external_hits() - hits == json.loads(text)["usage"]["prompt_tokens"]
     finally:
         service.kill()
 
@@ -156,7 +157,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("flags", OTHERS.values(), ids=OTHERS)
-def test_both_directions(model, pair, aggregated, flags, tmp_path):
+def test_unlike_servers_give_the_aggregated_text_in_both_directions(model, pair, aggregated, flags, tmp_path):
     with running(tmp_path, model, other=(ferry(), f"{FLAGS} {flags}")) as (other,):
         check(pair[0], other, aggregated)
         check(other, pair[0], aggregated)

@@ -76,7 +76,7 @@ def test_the_answer_depends_on_early_context(case):
 
 
 @pytest.mark.parametrize("backwards", [False, True])
-def test_every_length_across_two_blocks(case, backwards):
+def test_every_length_across_two_blocks_gives_the_aggregated_answer(case, backwards):
     prefill, decode = (case.second, case.first) if backwards else (case.first, case.second)
     prompts, hits = [prompt_of(length, backwards) for length in range(1, 131)], decode.external_hits()
 
@@ -102,7 +102,7 @@ def test_loaded_blocks_make_a_sound_prefix_cache(case):
             assert difference(answer, alone(case.first, other)) < TOLERANCE
 
 
-def test_aborting_half_and_then_killing_prefill(case):
+def test_decode_survives_aborts_and_a_killed_prefill(case):
     """Last in the file: it ends the first server."""
     prefill, decode = case.first, case.second
     prompts = [prompt_of(40 + i, "abort") for i in range(120)]
@@ -132,7 +132,10 @@ def test_aborting_half_and_then_killing_prefill(case):
         prefill.kill()
         replies = dict(zip(range(100, 120), replies, strict=True))
     for i in range(100, 120, 2):
-        assert is_right(i, replies[i]) if case.policy == "recompute" else replies[i][0] == 500
+        if case.policy == "recompute":
+            assert is_right(i, replies[i])
+        else:
+            assert replies[i][0] == 500
     decode.wait_for_every_block()
     assert decode.metric("kvferry_transfers_total", kind="receive", outcome="failed") >= 10
     assert difference(decode.complete(prompts[100]), expected[100]) < TOLERANCE

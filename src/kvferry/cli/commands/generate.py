@@ -35,30 +35,35 @@ def command(
         raise UsageError(f"unknown backend {backend!r}; use auto, {', '.join(names())}")
     if aggregated and backend != "auto":
         raise UsageError("--aggregated moves no cache, so it takes no --backend")
-    settings = Settings(
-        Source(model), device=device, transfer=None if aggregated else TransceiverConfig(backend=backend)
-    )
+    transfer = None if aggregated else TransceiverConfig(backend=backend)
+    settings = Settings(Source(model), device=device, transfer=transfer)
     require("hf", "torch", "transformers")
     # On cores that anything else uses, torch is many times slower with a thread on every one.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))
     began = time.perf_counter()
     from kvferry.engines.transformers.answer import answer
 
-    result = answer(prompt, settings, max_tokens, lambda text: None if as_json else print(text, end="", flush=True))
-    receipt = result.receipt
+    def show(text: str) -> None:
+        if not as_json:
+            print(text, end="", flush=True)
+
+    result = answer(prompt, settings, max_tokens, show)
+    received = result.received
     if as_json:
-        fields = {"text": result.text, "token_ids": result.token_ids, "prompt_tokens": result.prompt_tokens}
-        print(
-            json.dumps(
-                fields | {"bytes_moved": receipt.nbytes if receipt else 0, "backend": receipt and receipt.backend}
-            )
-        )
+        fields = {
+            "text": result.text,
+            "token_ids": result.token_ids,
+            "prompt_tokens": result.num_prompt_tokens,
+            "bytes_moved": received.nbytes if received else 0,
+            "backend": received.backend if received else None,
+        }
+        print(json.dumps(fields))
         return
-    if receipt:
-        moved = f"moved {receipt.nbytes:,} bytes of KV cache over {receipt.backend} in {receipt.seconds * 1e3:.1f} ms"
+    if received:
+        moved = f"{received.nbytes:,} bytes of KV cache over {received.backend} in {received.seconds * 1e3:.1f} ms"
     else:
-        moved = f"moved 0 bytes: {'aggregated' if aggregated else 'the answer ended at its first token'}"
+        moved = "0 bytes: aggregated" if aggregated else "0 bytes: the answer ended at its first token"
     print(
-        f"\n\n[{result.prompt_tokens} prompt tokens; {moved}; "
+        f"\n\n[{result.num_prompt_tokens} prompt tokens; moved {moved}; "
         f"{len(result.token_ids)} tokens generated; {time.perf_counter() - began:.1f} s in all]"
     )

@@ -5,18 +5,18 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
-from kvferry.engines.transformers.engine import Engine, Offer, Receipt, Token
+from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
 from kvferry.engines.transformers.settings import Sampling, Settings
-from kvferry.engines.transformers.text import TextStream, Tokenizer
+from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.errors import UsageError
 
 
 @dataclass
 class Answer:
-    prompt_tokens: int
+    num_prompt_tokens: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    receipt: Receipt | None = None
+    received: CacheReceived | None = None
     """None if no cache moved: the run was aggregated, or it ended at its first token."""
 
 
@@ -30,44 +30,45 @@ def answer(question: str, settings: Settings, max_tokens: int, show: Callable[[s
     if not prompt:
         raise UsageError("the prompt is empty")
     settings = replace(settings, pool_tokens=len(prompt))
-    result, text = Answer(len(prompt)), TextStream(tokenizer, prompt)
+    sampling = Sampling(max_tokens)
+    detokenizer = Detokenizer(tokenizer, prompt)
+    result = Answer(len(prompt))
 
     async def run(engines: list[Engine]) -> None:
         await asyncio.gather(*[engine.start() for engine in engines])
-        sampling = Sampling(max_tokens)
-        engines[0].check(prompt, sampling, pooled=False)
-        events = (
-            _hand_off(*engines, prompt=prompt, sampling=sampling)
-            if settings.transfer
-            else engines[0].generate(prompt, sampling)
-        )
+        engines[0].check(prompt, sampling, uses_pool=False)
+        if settings.transfer:
+            events = _hand_off(engines[0], engines[1], prompt, sampling)
+        else:
+            events = engines[0].generate(prompt, sampling)
         async with aclosing(events):
             async for event in events:
-                if isinstance(event, Receipt):
-                    result.receipt = event
-                else:
-                    result.token_ids.append(event.id)
-                    result.text += (piece := text.push(event.id, event.finish_reason))
-                    show(piece)
+                if isinstance(event, CacheReceived):
+                    result.received = event
+                    continue
+                piece = detokenizer.push(event.id, event.finish_reason)
+                result.token_ids.append(event.id)
+                result.text += piece
+                show(piece)
         await asyncio.gather(*[engine.stop() for engine in engines])
 
     with ExitStack() as stack:
         engines = []
         for _ in range(2 if settings.transfer else 1):
-            engines.append(engine := Engine(settings))
-            stack.callback(engine.kill)
+            engines.append(Engine(settings))
+            stack.callback(engines[-1].kill)
         asyncio.run(run(engines))
     return result
 
 
 async def _hand_off(
-    first: Engine, second: Engine, *, prompt: list[int], sampling: Sampling
-) -> AsyncGenerator[Receipt | Token, None]:
-    async with aclosing(first.prefill(prompt, sampling)) as prefill:
-        async for event in prefill:
+    prefill: Engine, decode: Engine, prompt: list[int], sampling: Sampling
+) -> AsyncGenerator[CacheReceived | Token, None]:
+    async with aclosing(prefill.prefill(prompt, sampling)) as prefill_events:
+        async for event in prefill_events:
             if isinstance(event, Offer):
-                async with aclosing(second.decode(event, [], sampling)) as decode:
-                    async for decoded in decode:
+                async with aclosing(decode.decode(event, [], sampling)) as decode_events:
+                    async for decoded in decode_events:
                         yield decoded
-            elif event.finish_reason:
+            elif event.finish_reason:  # otherwise decode yields the first token
                 yield event

@@ -1,4 +1,4 @@
-"""A transformers `DynamicCache` taken apart into tensors with kvferry's standard roles and axes, and put together."""
+"""Converts between a transformers `DynamicCache` and tensors with kvferry's standard roles and axes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _LAYER_CLASSES = {
 
 
 @dataclass(frozen=True)
-class Part:
+class CacheTensor:
     """One role of one layer. `axes` starts with `token`, unless this is recurrent state."""
 
     layer: int
@@ -35,39 +35,46 @@ class Part:
     def paged(self) -> bool:
         return self.axes.startswith("token")
 
+    @property
+    def group_name(self) -> str:
+        if not self.paged:
+            return "state"
+        return f"window{self.window}" if self.window else "full"
 
-def not_understood(config: Any, what: str) -> UsageError:
+
+def unsupported_cache(config: Any, what: str) -> UsageError:
     return UsageError(
         f"the cache of {config.model_type} in transformers {transformers.__version__} is not understood: {what}. "
         "kvferry serve --engine vllm may run this model"
     )
 
 
-def take_apart(cache: Any, config: Any) -> Iterator[Part]:
+def split_cache(cache: Any, config: Any) -> Iterator[CacheTensor]:
+    """Every tensor of the cache. Raises UsageError for a class of cache or layer that is not known."""
     if type(cache) is not transformers.DynamicCache:
-        raise not_understood(config, f"it is a {type(cache).__name__}")
+        raise unsupported_cache(config, f"it is a {type(cache).__name__}")
     for number, layer in enumerate(cache.layers):
         if type(layer).__name__ not in _LAYER_CLASSES or getattr(layer, "compression_tails", None):
-            raise not_understood(config, f"layer {number} is a {type(layer).__name__}")
+            raise unsupported_cache(config, f"layer {number} is a {type(layer).__name__}")
         if getattr(layer, "number_of_states", 1) != 1:
-            raise not_understood(config, f"layer {number} has {layer.number_of_states} recurrent states")
+            raise unsupported_cache(config, f"layer {number} has {layer.number_of_states} recurrent states")
         window = layer.sliding_window - 1 if getattr(layer, "is_sliding", False) else None
-        for role, axes, data in _attention(layer, config):
-            yield Part(number, role, axes, data, window)
-        for role, axes, data in _state(layer, config):
-            yield Part(number, role, axes, data)
+        for role, axes, data in _attention_tensors(layer, config):
+            yield CacheTensor(number, role, axes, data, window)
+        for role, axes, data in _state_tensors(layer, config):
+            yield CacheTensor(number, role, axes, data)
 
 
-def put_together(layers: Mapping[int, Mapping[str, torch.Tensor]], tokens: int, config: Any) -> Any:
-    """The cache after `tokens` tokens. `layers` holds each role in the order in which `take_apart` gave it."""
+def build_cache(layers: Mapping[int, Mapping[str, torch.Tensor]], num_tokens: int, config: Any) -> Any:
+    """The cache after `num_tokens` tokens. `layers` holds each role in the order in which `split_cache` gave it."""
     cache = transformers.DynamicCache(config=config)
     for number, roles in layers.items():
-        _restore_attention(cache.layers[number], roles, tokens, config)
-        _restore_state(cache.layers[number], roles, tokens, config)
+        _restore_attention(cache.layers[number], roles, num_tokens, config)
+        _restore_state(cache.layers[number], roles, num_tokens, config)
     return cache
 
 
-def _attention(layer: Any, config: Any) -> Iterator[tuple[str, str, torch.Tensor]]:
+def _attention_tensors(layer: Any, config: Any) -> Iterator[tuple[str, str, torch.Tensor]]:
     if getattr(layer, "keys", None) is None:
         return
     keys, values = layer.keys[0].transpose(0, 1), layer.values[0].transpose(0, 1)
@@ -81,7 +88,7 @@ def _attention(layer: Any, config: Any) -> Iterator[tuple[str, str, torch.Tensor
         yield "indexer_k", "token dim", indexer[0]
 
 
-def _restore_attention(layer: Any, roles: Mapping[str, torch.Tensor], tokens: int, config: Any) -> None:
+def _restore_attention(layer: Any, roles: Mapping[str, torch.Tensor], num_tokens: int, config: Any) -> None:
     if "latent" in roles:
         keys, values = roles["latent"][:, None].tensor_split([config.kv_lora_rank], dim=2)
     elif "key" in roles:
@@ -90,7 +97,7 @@ def _restore_attention(layer: Any, roles: Mapping[str, torch.Tensor], tokens: in
         return
     layer.update(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
     if layer.is_sliding:
-        layer.cumulative_length = tokens
+        layer.cumulative_length = num_tokens
     if "indexer_k" in roles and hasattr(layer, "compressed_states"):
         layer.compressed_states["indexer"] = roles["indexer_k"][None]
     elif "indexer_k" in roles:
@@ -102,8 +109,9 @@ def _is_gated_delta(config: Any) -> bool:
     return hasattr(config, "linear_conv_kernel_dim")
 
 
-def _state(layer: Any, config: Any) -> Iterator[tuple[str, str, torch.Tensor]]:
-    conv, ssm = (getattr(layer, name, {}).get(0) for name in ("conv_states", "recurrent_states"))
+def _state_tensors(layer: Any, config: Any) -> Iterator[tuple[str, str, torch.Tensor]]:
+    conv = getattr(layer, "conv_states", {}).get(0)
+    ssm = getattr(layer, "recurrent_states", {}).get(0)
     if ssm is not None:
         ssm = ssm[0].mT if _is_gated_delta(config) else ssm[0]
         yield "ssm", "head dim state" if ssm.ndim == 3 else "dim state", ssm
@@ -111,18 +119,20 @@ def _state(layer: Any, config: Any) -> Iterator[tuple[str, str, torch.Tensor]]:
         conv = conv[0, :, 1:]  # the oldest input is never read again
         wide = len(conv) if ssm is None else ssm[..., 0].numel()
         narrow = (len(conv) - wide) // 2
-        sizes = (
-            {"q": narrow, "k": narrow, "v": wide} if _is_gated_delta(config) else {"x": wide, "b": narrow, "c": narrow}
-        )
+        if _is_gated_delta(config):
+            sizes = {"q": narrow, "k": narrow, "v": wide}
+        else:
+            sizes = {"x": wide, "b": narrow, "c": narrow}
         for name, section in zip(sizes, conv.split(list(sizes.values())), strict=True):
             if len(section):
                 yield f"conv.{name}", "channel tap", section
 
 
-def _restore_state(layer: Any, roles: Mapping[str, torch.Tensor], tokens: int, config: Any) -> None:
+def _restore_state(layer: Any, roles: Mapping[str, torch.Tensor], num_tokens: int, config: Any) -> None:
     if sections := [data for role, data in roles.items() if role.startswith("conv.")]:
         layer.update_conv_state(torch.nn.functional.pad(torch.cat(sections), (1, 0))[None])
         if hasattr(layer, "cumulative_length_linear"):
-            layer.cumulative_length_linear.fill_(tokens)
-    if (ssm := roles.get("ssm")) is not None:
-        layer.update_recurrent_state((ssm.mT if _is_gated_delta(config) else ssm)[None].contiguous())
+            layer.cumulative_length_linear.fill_(num_tokens)
+    if "ssm" in roles:
+        ssm = roles["ssm"].mT if _is_gated_delta(config) else roles["ssm"]
+        layer.update_recurrent_state(ssm[None].contiguous())

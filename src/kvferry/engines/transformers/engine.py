@@ -1,25 +1,27 @@
-"""One instance of a model, as three kinds of request: generate, prefill and decode.
+"""One instance of a model, which takes three kinds of request: generate, prefill and decode.
 
 Each is an async generator. Closing or cancelling it frees whatever the request holds. Requests take turns, one
 forward pass each; nothing is batched.
 """
 
 import asyncio
+import itertools
 import tempfile
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from kvferry.engines.transformers.pool import Place
-from kvferry.engines.transformers.process import RankProcess
-from kvferry.engines.transformers.rank import Card, Outcome
+from kvferry.engines.transformers.pool import Allocation
+from kvferry.engines.transformers.process import RunnerProcess
 from kvferry.engines.transformers.replica import Replica
+from kvferry.engines.transformers.runner import ModelInfo, TransferResult
 from kvferry.engines.transformers.settings import Sampling, Settings
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.transfer.metrics import Metric
 
-_ASK_INTERVAL_S = 0.002
+_POLL_INTERVAL_S = 0.002
+_MAX_SEQ_LEN = 1 << 20
 
 
 class HandoffError(KVFerryError):
@@ -38,39 +40,47 @@ class Offer:
 
     id: str
     source: str
-    tokens: int
+    num_tokens: int
     dp_rank: int | None
 
 
 @dataclass(frozen=True)
-class Receipt:
+class CacheReceived:
+    """A decode engine has the cache. The figures cover all its ranks."""
+
     nbytes: int
     backend: str
     seconds: float
 
 
 class Engine:
-    """Construct it before the event loop runs, which starts the ranks' processes; then `await start()`."""
+    """Construct it before the event loop runs, which starts the ranks' processes; then `await start()`.
+
+    The owner must call `kill`, whether or not `stop` has run.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.replicas: list[Replica] = []
-        self._folder = tempfile.TemporaryDirectory(prefix="kvferry-") if settings.shards > 1 else None
+        self._folder = tempfile.TemporaryDirectory(prefix="kvferry-") if settings.num_shards > 1 else None
         rendezvous = f"{self._folder.name}/rendezvous" if self._folder else ""
-        self.ranks = [RankProcess(settings, rank, rendezvous) for rank in range(settings.topology.tp)]
+        self.ranks = [RunnerProcess(settings, rank, rendezvous) for rank in range(settings.topology.tp)]
 
     async def start(self) -> None:
         """Wait until the model is loaded and the Transceivers listen."""
         settings = self.settings
         for rank in self.ranks:
             await rank.start()
-        self.card: Card = (await asyncio.gather(*[rank.call("card") for rank in self.ranks]))[0]
-        self.max_seq_len = min(filter(None, [settings.max_seq_len, self.card.max_positions, 1 << 20]))
+        infos = await asyncio.gather(*[rank.call("model_info") for rank in self.ranks])
+        self._model: ModelInfo = infos[0]
+        limits = [settings.max_seq_len, self._model.max_positions, _MAX_SEQ_LEN]
+        self.max_seq_len = min(limit for limit in limits if limit)
         if settings.transfer:
             self._address = await self.ranks[0].call("connect", None)
             await asyncio.gather(*[rank.call("connect", self._address) for rank in self.ranks[1:]])
-        for first in range(0, len(self.ranks), settings.shards):
-            self.replicas.append(Replica(self.ranks[first : first + settings.shards], settings, self.card.has_state))
+        for first in range(0, len(self.ranks), settings.num_shards):
+            ranks = self.ranks[first : first + settings.num_shards]
+            self.replicas.append(Replica(ranks, settings, self._model.has_state))
 
     async def stop(self) -> None:
         """Let the ranks tell their peers that they are leaving."""
@@ -87,127 +97,147 @@ class Engine:
     async def metrics(self) -> list[Metric]:
         """The engine's load, and every rank's transfers."""
         requests = Metric("kvferry_worker_requests", "gauge", "Requests on the worker now")
-        requests.add({}, sum(replica.requests for replica in self.replicas))
+        requests.add({}, sum(replica.num_requests for replica in self.replicas))
         blocks = Metric("kvferry_worker_blocks_held", "gauge", "Blocks of the transfer pool in use")
-        blocks.add({}, sum(replica.blocks_held for replica in self.replicas))
+        blocks.add({}, sum(replica.num_blocks_held for replica in self.replicas))
         metrics = [requests, blocks]
         if self.settings.transfer:
-            for of_rank in await asyncio.gather(*[rank.call("metrics") for rank in self.ranks]):
-                metrics += of_rank
+            for rank_metrics in await asyncio.gather(*[rank.call("metrics") for rank in self.ranks]):
+                metrics += rank_metrics
         return metrics
 
-    def check(self, prompt: Sequence[int], sampling: Sampling, pooled: bool) -> None:
-        """Refuse a request that could never run. `pooled`: its cache must pass through the pool."""
+    def check(self, prompt: Sequence[int], sampling: Sampling, uses_pool: bool) -> None:
+        """Raise UsageError for a request that could never run."""
         if not prompt:
             raise UsageError("the prompt is empty")
-        if not all(0 <= token < self.card.vocabulary for token in (*prompt, *sampling.logit_bias)):
-            raise UsageError(f"a token id is outside the model's vocabulary of {self.card.vocabulary}")
+        if not all(0 <= token < self._model.vocab_size for token in (*prompt, *sampling.logit_bias)):
+            raise UsageError(f"a token id is outside the model's vocabulary of {self._model.vocab_size}")
         if len(prompt) + sampling.max_tokens > self.max_seq_len:
             raise UsageError(
                 f"a prompt of {len(prompt)} tokens and {sampling.max_tokens} to generate exceed "
                 f"the maximum context length of {self.max_seq_len}"
             )
-        if pooled and len(prompt) > self.settings.pool_tokens:
+        if uses_pool and len(prompt) > self.settings.pool_tokens:
             raise UsageError(
                 f"the prompt has {len(prompt)} tokens, and the transfer pool holds {self.settings.pool_tokens}: "
                 "shorten it, or raise kv_cache_config.max_tokens"
             )
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Token, None]:
-        """Prefill and decode here."""
-        with self._request(id := uuid.uuid4().hex) as replica:
-            async with replica.seats:
-                first = await self._prefill(replica, id, prompt, sampling)
-                async for token in self._continue(replica, id, first, sampling):
+        """Prefill and decode here, with no transfer."""
+        id = uuid.uuid4().hex
+        with self._assign_replica(id) as replica:
+            async with replica.batch_slots:
+                first_token = await self._run_prefill(replica, id, prompt, sampling)
+                async for token in self._run_decode(replica, id, first_token, sampling):
                     yield token
 
     async def prefill(
-        self, prompt: list[int], sampling: Sampling, early: bool = False
+        self, prompt: list[int], sampling: Sampling, streaming: bool = False
     ) -> AsyncGenerator[Token | Offer, None]:
-        """Gives the first token and, unless that is also the last, an offer. Ends when the cache has been taken.
+        """Yield the first token and, unless that is also the last, an offer. Ends when the cache has been taken.
 
-        With `early` the offer comes first, the prefill waits for its receivers, and chunks leave as they are computed.
+        With `streaming` the offer comes first, prefill waits for its receivers, and each chunk leaves once computed.
         """
-        with self._request(id := uuid.uuid4().hex) as replica:
+        id = uuid.uuid4().hex
+        with self._assign_replica(id) as replica:
             dp_rank = self.replicas.index(replica) if self.settings.topology.attention_dp else None
             offer = Offer(id, self._address, len(prompt), dp_rank)
-            async with replica.seats, replica.place(id, len(prompt)) as place:
-                if early:
-                    await replica.call("offer", id, place)
+            async with replica.batch_slots, replica.allocate(id, len(prompt)) as allocation:
+                if streaming:
+                    await replica.call("start_streaming", id, allocation)
                     yield offer
-                    while any(await replica.call("unasked", id)):
-                        await asyncio.sleep(_ASK_INTERVAL_S)
-                async with replica.prefilling:
-                    first = await self._prefill(replica, id, prompt, sampling, place if early else None)
-                    yield (token := self._token(first, 1, sampling))
-                    if token.finish_reason:
+                    while any(await replica.call("needs_receivers", id)):
+                        await asyncio.sleep(_POLL_INTERVAL_S)
+                async with replica.prefill_lock:
+                    publish_to = allocation if streaming else None
+                    first_token = await self._run_prefill(replica, id, prompt, sampling, publish_to)
+                    finish_reason = self._finish_reason(first_token, 1, sampling)
+                    yield Token(first_token, finish_reason)
+                    if finish_reason:
                         return
-                    await replica.call("publish", id, place, first)
-                if not early:
+                    await replica.call("publish", id, allocation, first_token)
+                if not streaming:
                     yield offer
-                await self._outcomes(replica, id)
+                await _wait_for_transfer(replica, id)
 
     async def decode(
         self, offer: Offer, prompt: list[int], sampling: Sampling
-    ) -> AsyncGenerator[Receipt | Token, None]:
+    ) -> AsyncGenerator[CacheReceived | Token, None]:
         """Fetch a cache and generate from it. `prompt` is read only if the sender, like vLLM, gives no first token."""
-        with self._request(id := offer.id) as replica:
+        id = offer.id
+        with self._assign_replica(id) as replica:
             replica.post("hold", id, offer.source)
-            async with replica.seats:
-                async with replica.place(id, offer.tokens) as place:
-                    await replica.call("receive", id, offer.source, place, offer.dp_rank)
-                    outcomes = await self._outcomes(replica, id)
-                    first = outcomes[0].first_token
-                    known = offer.tokens if first is not None else min(offer.tokens, len(prompt) - 1)
-                    if known > 0:
-                        await replica.call("adopt", id, replace(place, tokens=known))
-                backends = "+".join(sorted({outcome.backend for outcome in outcomes}))
-                yield Receipt(sum(each.nbytes for each in outcomes), backends, max(each.seconds for each in outcomes))
-                if first is None:
-                    first = await self._prefill(replica, id, prompt[known:], sampling)
-                async for token in self._continue(replica, id, first, sampling):
+            async with replica.batch_slots:
+                async with replica.allocate(id, offer.num_tokens) as allocation:
+                    await replica.call("receive", id, offer.source, allocation, offer.dp_rank)
+                    results = await _wait_for_transfer(replica, id)
+                    first_token = results[0].first_token
+                    num_cached = offer.num_tokens
+                    if first_token is None:  # the last prompt token must be run again, to sample from it
+                        num_cached = min(num_cached, len(prompt) - 1)
+                    if num_cached > 0:
+                        await replica.call("load_cache", id, replace(allocation, num_tokens=num_cached))
+                yield CacheReceived(
+                    nbytes=sum(result.nbytes for result in results),
+                    backend="+".join(sorted({result.backend for result in results})),
+                    seconds=max(result.seconds for result in results),
+                )
+                if first_token is None:
+                    first_token = await self._run_prefill(replica, id, prompt[num_cached:], sampling)
+                async for token in self._run_decode(replica, id, first_token, sampling):
                     yield token
 
     def decline(self, offer: Offer) -> None:
-        with self._request(offer.id) as replica:
-            replica.post("hold", offer.id, offer.source)
+        """Give an offer up, so that its sender frees the blocks now."""
+        with self._assign_replica(offer.id) as replica:
+            replica.post("hold", offer.id, offer.source)  # dropping the request declines what it holds
 
     @contextmanager
-    def _request(self, id: str) -> Iterator[Replica]:
-        replica = min(self.replicas, key=lambda replica: replica.requests)
-        replica.requests += 1
+    def _assign_replica(self, id: str) -> Iterator[Replica]:
+        """The least busy replica. Leaving drops the request from its ranks."""
+        replica = min(self.replicas, key=lambda replica: replica.num_requests)
+        replica.num_requests += 1
         try:
             yield replica
         finally:
-            replica.requests -= 1
+            replica.num_requests -= 1
             replica.post("drop", id)
 
-    async def _prefill(
-        self, replica: Replica, id: str, prompt: list[int], sampling: Sampling, publish_to: Place | None = None
+    async def _run_prefill(
+        self, replica: Replica, id: str, prompt: list[int], sampling: Sampling, publish_to: Allocation | None = None
     ) -> int:
+        """Run the prompt in chunks, and return the first token. All but the last chunk go to `publish_to`."""
         size = self.settings.chunk_tokens or len(prompt)
-        *chunks, last = (prompt[start : start + size] for start in range(0, len(prompt), size))
-        for chunk in chunks:
+        chunks = [prompt[start : start + size] for start in range(0, len(prompt), size)]
+        for chunk in chunks[:-1]:
             await replica.call("prefill", id, chunk, None)
             if publish_to:
                 await replica.call("publish", id, publish_to, None)
-        return int((await replica.call("prefill", id, last, sampling))[0])
+        token_by_rank = await replica.call("prefill", id, chunks[-1], sampling)
+        return int(token_by_rank[0])
 
-    async def _continue(self, replica: Replica, id: str, first: int, sampling: Sampling) -> AsyncGenerator[Token, None]:
-        yield (token := self._token(first, count := 1, sampling))
-        while not token.finish_reason:
-            chosen = (await replica.call("step", id, token.id, sampling))[0]
-            yield (token := self._token(chosen, count := count + 1, sampling))
+    async def _run_decode(
+        self, replica: Replica, id: str, token: int, sampling: Sampling
+    ) -> AsyncGenerator[Token, None]:
+        """Yield `token`, which is the first, and all that follow it."""
+        for num_generated in itertools.count(1):
+            finish_reason = self._finish_reason(token, num_generated, sampling)
+            yield Token(token, finish_reason)
+            if finish_reason:
+                return
+            token_by_rank = await replica.call("step", id, token, sampling)
+            token = token_by_rank[0]
 
-    def _token(self, id: int, count: int, sampling: Sampling) -> Token:
-        if id in self.card.stop_tokens and not sampling.ignore_eos:
-            return Token(id, "stop")
-        return Token(id, "length" if count >= sampling.max_tokens else None)
+    def _finish_reason(self, token: int, num_generated: int, sampling: Sampling) -> str | None:
+        if token in self._model.stop_tokens and not sampling.ignore_eos:
+            return "stop"
+        return "length" if num_generated >= sampling.max_tokens else None
 
-    @staticmethod
-    async def _outcomes(replica: Replica, id: str) -> list[Outcome]:
-        outcomes: list[Outcome] = await replica.call("outcome", id)
-        for outcome in outcomes:
-            if outcome.error:
-                raise HandoffError(f"the KV transfer failed: {outcome.error}")
-        return outcomes
+
+async def _wait_for_transfer(replica: Replica, id: str) -> list[TransferResult]:
+    results: list[TransferResult] = await replica.call("transfer_result", id)
+    for result in results:
+        if result.error:
+            raise HandoffError(f"the KV transfer failed: {result.error}")
+    return results

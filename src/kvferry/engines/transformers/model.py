@@ -15,10 +15,12 @@ from kvferry.engines import require
 from kvferry.engines.transformers.settings import Settings, Source
 from kvferry.errors import KVFerryError, UsageError
 
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
 
 @contextmanager
 def loading(source: Source) -> Iterator[dict[str, Any]]:
-    """Gives the arguments for `from_pretrained`, and turns its failures into one line."""
+    """Yield the arguments for `from_pretrained`, and turn its failures into a UsageError of one line."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
@@ -36,27 +38,27 @@ class Model:
         self.config = module.config.get_text_config(decoder=True)
         self.device: torch.device = module.device
         accepted = inspect.signature(module.forward).parameters
-        self._cache_argument = next((n for n in ("cache", "past_key_values", "cache_params") if n in accepted), None)
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
 
     @classmethod
     def load(cls, settings: Settings, rank: int = 0, rendezvous: str = "") -> "Model":
-        """The ranks of one tensor-parallel model call this together, with the same path of a file not yet made."""
+        """Load a rank's share. Tensor-parallel ranks call it together, with one `rendezvous`: a new file's path."""
         device = _device(settings, rank)
         with loading(settings.source) as options:
-            options["config"] = config = transformers.AutoConfig.from_pretrained(settings.source.name, **options)
+            config = transformers.AutoConfig.from_pretrained(settings.source.name, **options)
             options["dtype"] = "float32" if (settings.dtype, device.type) == ("auto", "cpu") else settings.dtype
-            if settings.shards > 1:
+            if settings.num_shards > 1:
                 require("serve", "accelerate")
-                _check_divisible(config.get_text_config(decoder=True), settings.shards)
-                options["distributed_config"] = _join(device, rank, settings.shards, rendezvous)
-            module = transformers.AutoModelForCausalLM.from_pretrained(settings.source.name, **options)
-        return cls(module if settings.shards > 1 else module.to(device))
+                _check_divisible(config.get_text_config(decoder=True), settings.num_shards)
+                options["distributed_config"] = _init_process_group(device, rank, settings.num_shards, rendezvous)
+            module = transformers.AutoModelForCausalLM.from_pretrained(settings.source.name, config=config, **options)
+        return cls(module if settings.num_shards > 1 else module.to(device))
 
     @property
     def stop_tokens(self) -> frozenset[int]:
         eos = self.module.generation_config.eos_token_id
-        return frozenset([eos] if isinstance(eos, int) else eos or ())
+        return frozenset([eos]) if isinstance(eos, int) else frozenset(eos or ())
 
     def forward(self, tokens: Sequence[int], cache: Any = None) -> tuple[torch.Tensor, Any]:
         """The logits after `tokens`, and `cache` extended by them."""
@@ -71,35 +73,38 @@ class Model:
 def _device(settings: Settings, rank: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    first, count = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
-    if first + settings.shards > count:
-        raise UsageError(f"{settings.device} needs {first + settings.shards} GPU(s) here, and torch sees {count}")
-    device = torch.device("cuda", (first + rank) % count)
+    first = int(settings.device.partition(":")[2] or 0)
+    num_needed = first + settings.num_shards
+    num_gpus = torch.cuda.device_count()
+    if num_needed > num_gpus:
+        raise UsageError(f"{settings.device} needs {num_needed} GPU(s) here, and torch sees {num_gpus}")
+    device = torch.device("cuda", (first + rank) % num_gpus)
     torch.cuda.set_device(device)
     return device
 
 
-def _check_divisible(config: Any, shards: int) -> None:
+def _check_divisible(config: Any, num_shards: int) -> None:
     if not config.base_model_tp_plan:
         raise UsageError(
             f"transformers has no tensor parallelism for {config.model_type}: "
             "set tensor_parallel_size to 1 or enable_attention_dp to true, or use --engine vllm"
         )
     for name in ("num_key_value_heads", "num_attention_heads"):
-        if (heads := getattr(config, name, None)) and heads % shards:
+        num_heads = getattr(config, name, None)
+        if num_heads and num_heads % num_shards:
             raise UsageError(
-                f"tensor_parallel_size is {shards}, which does not divide the model's {name}, {heads}: "
+                f"tensor_parallel_size is {num_shards}, which does not divide the model's {name}, {num_heads}: "
                 "choose a size that does, or set enable_attention_dp to true"
             )
 
 
-def _join(device: torch.device, rank: int, shards: int, rendezvous: str) -> Any:
+def _init_process_group(device: torch.device, rank: int, num_shards: int, rendezvous: str) -> Any:
     chosen = torch.accelerator.current_accelerator() or torch.device("cpu")
     if chosen.type != device.type:
         raise UsageError(f"transformers puts tensor-parallel ranks on {chosen.type} with this build of torch")
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(shards), LOCAL_RANK=str(device.index or 0))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(num_shards), LOCAL_RANK=str(device.index or 0))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks share a host
         os.environ.setdefault(variable, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    torch.distributed.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=shards)
-    return transformers.distributed.DistributedConfig(tp_size=shards)
+    torch.distributed.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=num_shards)
+    return transformers.distributed.DistributedConfig(tp_size=num_shards)

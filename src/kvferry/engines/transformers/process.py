@@ -1,4 +1,4 @@
-"""A `Rank` in a child process, called from asyncio. Only the two ends of a private socket pair see its pickles."""
+"""A `ModelRunner` in a child process, called from asyncio. Calls are pickled over a private socket pair."""
 
 import asyncio
 import itertools
@@ -15,34 +15,35 @@ from typing import Any
 
 import torch
 
-from kvferry.engines.transformers.rank import Rank
+from kvferry.engines.transformers.runner import ModelRunner
 from kvferry.engines.transformers.settings import Settings
 from kvferry.errors import KVFerryError
 from kvferry.process import die_with
 
 log = logging.getLogger(__name__)
-_PULSE_S = 1.0
+_HEARTBEAT_S = 1.0
 
 
-class RankProcess:
+class RunnerProcess:
     """Construct it on the main thread, before any event loop runs. Calls run in the order in which they were made."""
 
     def __init__(self, settings: Settings, rank: int, rendezvous: str) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._socket, child_socket = socket.socketpair()
         # A fork saves importing torch again, but CUDA does not survive one.
         context: Any = multiprocessing.get_context("fork" if torch.version.cuda is None else "spawn")
-        arguments = (theirs, os.getpid(), logging.getLogger("kvferry").level, settings, rank, rendezvous)
+        log_level = logging.getLogger("kvferry").level
+        arguments = (child_socket, os.getpid(), log_level, settings, rank, rendezvous)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
-        theirs.close()
+        child_socket.close()
         self._rank = rank
-        self._numbers = itertools.count()
+        self._call_ids = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._heard_at = time.monotonic()
 
     @property
     def silent_s(self) -> float:
-        """A rank has a pulse even in the midst of a long call, provided that the call lets go of the GIL."""
+        """Seconds since the last message. Heartbeats go on during a long call, if that call releases the GIL."""
         return time.monotonic() - self._heard_at
 
     async def start(self) -> None:
@@ -50,17 +51,18 @@ class RankProcess:
         self.ended = asyncio.create_task(self._read(reader))
 
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
-        """The call is on its way when this returns, whether or not the result is awaited."""
+        """Call a method of the runner. It is on its way when this returns, whether or not the result is awaited."""
         future = asyncio.get_running_loop().create_future()
         if self.ended.done():
-            future.set_exception(self._death())
+            future.set_exception(self._exit_error())
         else:
-            self._calls[number := next(self._numbers)] = future
-            self._writer.write(pickle.dumps((number, method, arguments)))
+            call_id = next(self._call_ids)
+            self._calls[call_id] = future
+            self._writer.write(pickle.dumps((call_id, method, arguments)))
         return future
 
     def post(self, method: str, *arguments: Any) -> None:
-        """A call whose result nobody wants."""
+        """Call a method of the runner, and discard its result or error."""
         if not self.ended.done():
             self._writer.write(pickle.dumps((None, method, arguments)))
 
@@ -69,64 +71,72 @@ class RankProcess:
         self._process.join()
 
     async def _read(self, reader: asyncio.StreamReader) -> KVFerryError:
+        """Resolve calls until the process ends, and return the error that says so."""
         try:
             while True:
                 size = int.from_bytes(await reader.readexactly(4))
-                number, result = pickle.loads(await reader.readexactly(size))
+                call_id, result = pickle.loads(await reader.readexactly(size))
                 self._heard_at = time.monotonic()
-                if (future := self._calls.pop(number, None)) and not future.done():
-                    (future.set_exception if isinstance(result, KVFerryError) else future.set_result)(result)
+                future = self._calls.pop(call_id, None)
+                if future is None or future.done():  # a heartbeat, a posted call or a cancelled one
+                    continue
+                if isinstance(result, KVFerryError):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
         except (asyncio.IncompleteReadError, ConnectionError):
             self._process.join(1)
             for future in self._calls.values():
                 if not future.done():
-                    future.set_exception(self._death())
-            return self._death()
+                    future.set_exception(self._exit_error())
+            return self._exit_error()
         finally:
             self._writer.close()
 
-    def _death(self) -> KVFerryError:
+    def _exit_error(self) -> KVFerryError:
         return KVFerryError(f"the process of rank {self._rank} ended with status {self._process.exitcode}")
 
 
-def _serve(channel: socket.socket, parent: int, level: int, settings: Settings, number: int, rendezvous: str) -> None:
+def _serve(channel: socket.socket, parent: int, log_level: int, settings: Settings, rank: int, rendezvous: str) -> None:
+    """The child's main loop. The first call loads the model, so that a failure to load is that call's error."""
     die_with(parent, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("kvferry").setLevel(level)
-    lock = threading.Lock()
+    logging.getLogger("kvferry").setLevel(log_level)
+    send_lock = threading.Lock()
+    runner: ModelRunner | None = None
 
-    def reply(call: int | None, result: Any) -> None:
+    def reply(call_id: int | None, result: Any) -> None:
         if isinstance(result, Future):
-            result.add_done_callback(lambda future: reply(call, future.result()))
+            result.add_done_callback(lambda future: reply(call_id, future.result()))
             return
-        data = pickle.dumps((call, result))
-        with lock:
+        data = pickle.dumps((call_id, result))
+        with send_lock:
             channel.sendall(len(data).to_bytes(4) + data)
 
-    def pulse() -> None:
+    def heartbeat() -> None:
+        interval_s = min(_HEARTBEAT_S, settings.transfer.timeout_s / 4) if settings.transfer else _HEARTBEAT_S
         while True:
-            time.sleep(min(_PULSE_S, settings.transfer.timeout_s / 4) if settings.transfer else _PULSE_S)
+            time.sleep(interval_s)
             reply(None, None)
             try:
-                if rank:
-                    rank.renew()
+                if runner:
+                    runner.keep_alive()
             except Exception:
-                log.exception("rank %d could not renew its offers", number)
+                log.exception("rank %d could not renew its offers", rank)
 
-    rank: Rank | None = None
-    threading.Thread(target=pulse, name="kvferry-pulse", daemon=True).start()
+    threading.Thread(target=heartbeat, name="kvferry-heartbeat", daemon=True).start()
     calls = channel.makefile("rb")
     while calls.peek(1):
-        call, method, arguments = pickle.load(calls)
+        call_id, method, arguments = pickle.load(calls)
         try:
-            rank = rank or Rank(settings, number, rendezvous)
-            result = getattr(rank, method)(*arguments)
+            runner = runner or ModelRunner(settings, rank, rendezvous)
+            result = getattr(runner, method)(*arguments)
         except KVFerryError as error:
             result = error
         except Exception as error:
-            if settings.shards > 1:  # the other ranks may be waiting for this one in a collective
+            if settings.num_shards > 1:  # the other ranks may be waiting for this one in a collective
                 raise
             log.exception("%s failed", method)
             result = KVFerryError(f"{method} failed: {error!r}")
-        reply(call, result)
+        reply(call_id, result)

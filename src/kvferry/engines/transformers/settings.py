@@ -1,5 +1,6 @@
-"""What an engine, and each request to it, is told."""
+"""The settings of an engine, and of each request to it."""
 
+import math
 import re
 import secrets
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Settings:
+    """What an engine loads, where it runs, and its limits."""
+
     source: Source
     device: str = "auto"
     dtype: str = "auto"
@@ -41,9 +44,13 @@ class Settings:
         check_device(self.device)
 
     @property
-    def shards(self) -> int:
+    def num_shards(self) -> int:
         """How many ranks run one copy of the model."""
         return 1 if self.topology.attention_dp else self.topology.tp
+
+    @property
+    def num_pool_blocks(self) -> int:
+        return math.ceil(self.pool_tokens / self.tokens_per_block)
 
 
 @dataclass(frozen=True)

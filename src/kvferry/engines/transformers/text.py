@@ -1,4 +1,4 @@
-"""Between text and tokens."""
+"""Tokenizing, and detokenizing as tokens are generated."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ class Tokenizer:
         vocabulary = self._tokenizer.get_vocab()
         if len(vocabulary) <= len(self._tokenizer.all_special_ids):
             raise UsageError(f"the model {source.name!r} has no tokenizer files")
-        self.longest_token = max(map(len, vocabulary))
+        self.max_token_length = max(map(len, vocabulary))
         self.can_chat = bool(self._tokenizer.chat_template)
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
@@ -41,37 +41,48 @@ class Tokenizer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
-class TextStream:
+class Detokenizer:
     """Turns tokens into text as they come. It holds back half a character, and what may become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str] = ()) -> None:
         self._decode = tokenizer.decode
-        self._stop = stop
+        self._stop_strings = stop_strings
         self._context = self._tail(prompt)
-        self._tokens: list[int] = []
-        self._text = ""
+        self._held_tokens: list[int] = []
+        self._held_text = ""
         self.stopped = False
 
     def push(self, token: int, finish_reason: str | None) -> str:
         """The text that is now certain. A token that ends the answer with "stop" has no text."""
         if finish_reason != "stop":
-            self._tokens.append(token)
-        new = self._decode(self._context + self._tokens)[len(self._decode(self._context)) :]
-        if finish_reason or not new.endswith("\ufffd") or len(self._tokens) >= _MAX_HELD_TOKENS:
-            self._text += new
-            self._context, self._tokens = self._tail(self._context + self._tokens), []
+            self._held_tokens.append(token)
+        tokens = self._context + self._held_tokens
+        new_text = self._decode(tokens)[len(self._decode(self._context)) :]
+        if finish_reason or not new_text.endswith("\ufffd") or len(self._held_tokens) >= _MAX_HELD_TOKENS:
+            self._held_text += new_text
+            self._held_tokens = []
+            self._context = self._tail(tokens)
 
-        text = self._text
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
+        text = self._held_text
+        stop_positions = [text.index(stop) for stop in self._stop_strings if stop in text]
+        if stop_positions:
             self.stopped = True
-            return text[: min(found)]
-        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop))
-        certain = len(text) if finish_reason else next(doubtful, len(text))
-        self._text = text[certain:]
-        return text[:certain]
+            return text[: min(stop_positions)]
+        end = len(text) if finish_reason else self._partial_stop_position(text)
+        self._held_text = text[end:]
+        return text[:end]
+
+    def _partial_stop_position(self, text: str) -> int:
+        """Where the longest end of `text` begins that more text could turn into a stop string."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop_strings):
+                return start
+        return len(text)
 
     def _tail(self, tokens: Sequence[int]) -> list[int]:
-        """The last few, on which the next token's text can depend. Half a character would spoil the bytes after it."""
+        """The last few tokens, on which the next one's text can depend, starting at a whole character if they can."""
         last = list(tokens[-_CONTEXT_TOKENS:])
-        tails = (last[start:] for start in range(len(last)))
-        return next((tail for tail in tails if not self._decode(tail).startswith("\ufffd")), last)
+        for start in range(len(last)):
+            if not self._decode(last[start:]).startswith("\ufffd"):
+                return last[start:]
+        return last

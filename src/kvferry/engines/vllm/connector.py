@@ -1,4 +1,4 @@
-"""vLLM's V1 connector interface, mapped onto the scheduler's half and the workers'."""
+"""vLLM's V1 connector interface, which forwards to a ConnectorScheduler or a ConnectorWorker."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,29 +14,30 @@ from kvferry.config import resolve_key
 from kvferry.engines.ticket import TicketOffice
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.groups import read_groups
-from kvferry.engines.vllm.layout import Layout
-from kvferry.engines.vllm.metrics import PromMetrics, Stats
-from kvferry.engines.vllm.scheduler import BlockIds, Scheduler
-from kvferry.engines.vllm.worker import Orders, Worker, logger
+from kvferry.engines.vllm.layout import PageTableBuilder
+from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
+from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
+from kvferry.engines.vllm.worker import ConnectorWorker, StepCommands, logger
 
 
 @dataclass
-class Step(base.KVConnectorMetadata):  # type: ignore[misc]
-    orders: Orders
+class KVFerryMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
+    commands: StepCommands
 
 
 @dataclass
-class Address(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class KVFerryHandshakeMetadata(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     address: str
 
 
-class ShareableCache(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Gives vLLM's one `torch.zeros` of a CPU cache shareable memory, which a decode on this host reads in place."""
+class SharedMemoryAllocator(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Puts a CPU cache, which vLLM makes by one `torch.zeros`, in memory that a decode on this host can map."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.zeros and (kwargs or {}).get("dtype") is torch.int8 and isinstance(args[0], int):
+        kwargs = kwargs or {}
+        if func is torch.zeros and kwargs.get("dtype") is torch.int8 and isinstance(args[0], int):
             return torch.from_numpy(allocate(args[0])).view(torch.int8).zero_()  # takes the pages now, as vLLM does
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
 
 class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
@@ -51,14 +52,14 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._groups = read_groups(kv_cache_config)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
-            office = TicketOffice(resolve_key(self._config.key), self._config.timeout_s)
-            self._scheduler = Scheduler(vllm_config, self._groups, office)
+            tickets = TicketOffice(resolve_key(self._config.key), self._config.timeout_s)
+            self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
             if self._kv_transfer_config.kv_buffer_device == "cpu" and not self._on_cpu:
                 logger.warning("kv_buffer_device has no effect: kvferry stages through host memory where it must")
 
     # The scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Address]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], KVFerryHandshakeMetadata]) -> None:
         self._scheduler.address = metadata[0, 0].address
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
@@ -68,18 +69,19 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._scheduler.add(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._scheduler.external_tokens(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        num_tokens = self._scheduler.num_external_tokens(request, num_computed_tokens)
+        return num_tokens, bool(num_tokens)  # every load is asynchronous
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """None, so that vLLM still zeroes new blocks where it must. A load follows the zeroing, and may fill less."""
+        """No group, so that vLLM still zeroes new blocks. A load follows the zeroing, and may fill only a part."""
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks.get_block_ids() if num_external_tokens else (), num_external_tokens)
+        block_ids = blocks.get_block_ids() if num_external_tokens else ()
+        self._scheduler.allocated(request, block_ids, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return Step(self._scheduler.take_orders())
+    def build_connector_meta(self, scheduler_output: Any) -> KVFerryMetadata:
+        return KVFerryMetadata(self._scheduler.take_commands())
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.offers_ended(connector_output.finished_sending or ())
@@ -92,59 +94,69 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
 
     # A worker.
 
-    def get_mem_pool_context(self) -> ShareableCache | None:
+    def get_mem_pool_context(self) -> SharedMemoryAllocator | None:
         shared = self._on_cpu and self._kv_transfer_config.is_kv_producer and self._config.backend in ("auto", "shm")
-        return ShareableCache() if shared else None
+        return SharedMemoryAllocator() if shared else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-        config, tp, pp = self._vllm_config, get_tp_group(), get_pp_group()
-        modules, blocks = config.compilation_config.static_forward_context, self._kv_cache_config.num_blocks
-        dim_first = is_conv_state_dim_first()
-        layout = Layout(modules, config.model_config, blocks, tp.rank_in_group, tp.world_size, dim_first)
-        table = layout.page_table(self._groups, kv_caches)
-        stages = [pp.broadcast_object(layout.scales(self._groups), src=stage) for stage in range(pp.world_size)]
+        config = self._vllm_config
+        tp, pp = get_tp_group(), get_pp_group()
+        builder = PageTableBuilder(
+            modules=config.compilation_config.static_forward_context,
+            model_config=config.model_config,
+            num_blocks=self._kv_cache_config.num_blocks,
+            tp_rank=tp.rank_in_group,
+            tp_size=tp.world_size,
+            conv_dim_first=is_conv_state_dim_first(),
+        )
+        table = builder.build(self._groups, kv_caches)
+        stages = [pp.broadcast_object(builder.fp8_scales(self._groups), src=stage) for stage in range(pp.world_size)]
         scales = sorted(item for stage in stages for item in stage.items())
+        facts = {"fp8_scales": hashlib.sha256(repr(scales).encode()).hexdigest()} if scales else None
         rank = pp.rank_in_group * tp.world_size + tp.rank_in_group
 
-        def start(leader: str | None) -> Transceiver:
+        def start(leader_address: str | None) -> Transceiver:
             return Transceiver(
                 table,
                 model=settings.model_name(config.model_config),
                 topology=Topology(tp=tp.world_size, pp=pp.world_size),
                 rank=rank,
-                leader=leader,
+                leader=leader_address,
                 architecture=config.model_config.architecture,
-                facts={"fp8_scales": hashlib.sha256(repr(scales).encode()).hexdigest()} if scales else None,
+                facts=facts,
                 config=settings.transceiver_config(config, rank),
             )
 
-        first = None if rank else start(None)
-        leader = tp.broadcast_object(pp.broadcast_object(first.address if first else None))
-        self._worker = Worker(first or start(leader), table)
-        logger.info("kvferry rank %d is at %s", rank, self._worker.ferry.address)
+        # Rank 0 starts first. Its address goes down the pipeline, and then across each stage.
+        leader = start(None) if rank == 0 else None
+        leader_address = pp.broadcast_object(leader.address if leader else None)
+        leader_address = tp.broadcast_object(leader_address)
+        self._worker = ConnectorWorker(leader or start(leader_address), table)
+        logger.info("kvferry rank %d is at %s", rank, self._worker.transceiver.address)
 
-    def get_handshake_metadata(self) -> Address:
-        return Address(self._worker.ferry.address)
+    def get_handshake_metadata(self) -> KVFerryHandshakeMetadata:
+        return KVFerryHandshakeMetadata(self._worker.transceiver.address)
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""
         super().bind_connector_metadata(connector_metadata)
-        self._worker.run(connector_metadata.orders)
+        self._worker.run(connector_metadata.commands)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return base.KVConnectorTransferResults(*self._worker.poll())
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> KVFerryStats | None:
         if not hasattr(self, "_worker") or not self._worker.records:
             return None
-        records, self._worker.records = self._worker.records, []
-        return Stats({"records": records})
+        records = self._worker.records
+        self._worker.records = []
+        return KVFerryStats({"records": records})
 
     def shutdown(self) -> None:
         if hasattr(self, "_worker"):
-            self._worker.ferry.close()
+            self._worker.transceiver.close()
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         """Nothing happens layer by layer: a request runs after its whole load, and offers after its last step."""
@@ -154,9 +166,9 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
     # The API server.
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {"records": []})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KVFerryStats:
+        return KVFerryStats(data or {"records": []})
 
     @classmethod
-    def build_prom_metrics(cls, *args: Any) -> PromMetrics:
-        return PromMetrics(*args)
+    def build_prom_metrics(cls, *args: Any) -> KVFerryPromMetrics:
+        return KVFerryPromMetrics(*args)

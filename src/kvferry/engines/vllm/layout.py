@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry import Buffer, LayerGroup, PageTable
-from kvferry.engines.vllm.groups import Group
+from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.errors import UsageError
 
 # By class, since a backend with another layout may share a name: ROCm's AITER calls itself FLASH_ATTN.
@@ -21,11 +21,11 @@ _FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8
 _HEADLESS = "block token token dim"
 _INDEXER_DIM = 128  # bytes of an FP8 indexer key. A block holds all its keys, then a float32 scale for each.
 
-View = tuple[str, Any, str, dict[str, tuple[int, int]]]  # role, tensor, axes, shards
+_RoleView = tuple[str, Any, str, dict[str, tuple[int, int]]]  # role, tensor, axes, shards
 
 
 @dataclass(frozen=True)
-class Layout:
+class PageTableBuilder:
     """Describes one worker's cache. `modules` are the model's attention and state layers by name."""
 
     modules: Mapping[str, Any]
@@ -35,41 +35,47 @@ class Layout:
     tp_size: int = 1
     conv_dim_first: bool = False
 
-    def page_table(self, groups: list[Group], caches: Mapping[str, Any]) -> PageTable:
+    def build(self, groups: list[KVCacheGroup], caches: Mapping[str, Any]) -> PageTable:
+        """Raises UsageError, naming the layer, for a layout that is not known."""
         described = []
         for group in groups:
-            buffers = [b for name, spec in group.specs.items() for b in self._buffers(name, spec, caches[name])]
+            buffers: list[Buffer] = []
+            for name, spec in group.specs.items():
+                buffers += self._buffers(name, spec, caches[name])
             if buffers:
                 described.append(LayerGroup(group.name, buffers, window=group.window))
         return PageTable(described)
 
-    def scales(self, groups: list[Group]) -> dict[str, tuple[float, float]]:
+    def fp8_scales(self, groups: list[KVCacheGroup]) -> dict[str, tuple[float, float]]:
         """The key and value scales of this rank's FP8 layers, which give their bytes a meaning."""
-        return {
-            name: (float(module._k_scale_float), float(module._v_scale_float))
-            for group in groups
-            for name in group.specs
-            if getattr(module := self.modules[name], "kv_cache_dtype", None) in _FP8 and not self._number(name)[1]
-        }
+        scales = {}
+        for group in groups:
+            for name in group.specs:
+                module = self.modules[name]
+                _, is_draft = self._layer_number(name)
+                if getattr(module, "kv_cache_dtype", None) in _FP8 and not is_draft:
+                    scales[name] = (float(module._k_scale_float), float(module._v_scale_float))
+        return scales
 
     def _buffers(self, name: str, spec: Any, cache: Any) -> Iterator[Buffer]:
-        layer, is_draft = self._number(name)
+        layer, is_draft = self._layer_number(name)
         dtype = _FP8.get(getattr(self.modules[name], "kv_cache_dtype", ""))
-        views = self._state(name, spec, cache) if hasattr(spec, "mamba_type") else self._attention(name, spec, cache)
-        for role, data, axes, shards in views:
+        views_of = self._state_views if hasattr(spec, "mamba_type") else self._attention_views
+        for role, data, axes, shards in views_of(name, spec, cache):
             yield Buffer(data, axes, layer, role, shards=shards, dtype=dtype, optional=is_draft)
 
-    def _number(self, name: str) -> tuple[int, bool]:
+    def _layer_number(self, name: str) -> tuple[int, bool]:
         """The global layer number, and whether it is a draft layer. Those follow the model's own."""
         numbers = [int(part) for part in name.split(".") if part.isdigit()]
         if len(numbers) != 1:
             raise _unknown(name, "its name does not hold exactly one layer number")
-        layer, total = numbers[0], self.model_config.get_total_num_hidden_layers()
-        if layer < total and re.search(r"(^|\.)(draft_model|mtp)\.", name):
-            layer += total
-        return layer, layer >= total
+        layer = numbers[0]
+        num_layers = self.model_config.get_total_num_hidden_layers()
+        if layer < num_layers and re.search(r"(^|\.)(draft_model|mtp)\.", name):
+            layer += num_layers
+        return layer, layer >= num_layers
 
-    def _attention(self, name: str, spec: Any, cache: Any) -> list[View]:
+    def _attention_views(self, name: str, spec: Any, cache: Any) -> list[_RoleView]:
         module = self.modules[name]
         backend = module.get_attn_backend().__name__
         if spec.kv_quant_mode and getattr(module, "kv_cache_dtype", None) not in _FP8:
@@ -78,12 +84,12 @@ class Layout:
             raise _unknown(name, f"{backend} packs it as {tuple(cache.shape)}")
         # A block may be several of the kernel's blocks. They become an outer token axis.
         pages = cache.unflatten(0, (self.num_blocks, -1))
-        *_, heads, tokens, content = pages.shape
-        if _LATENT.fullmatch(backend) and heads == 1:
+        *_, num_heads, num_tokens, content = pages.shape
+        if _LATENT.fullmatch(backend) and num_heads == 1:
             return [("latent", pages[:, :, 0], _HEADLESS, {})]
-        if backend == "DeepseekV32IndexerBackend" and (heads, content) == (1, _INDEXER_DIM + 4):
-            page = pages[:, :, 0].view(self.num_blocks, -1, tokens * content)
-            keys, scales = (part.unflatten(-1, (tokens, -1)) for part in page.split(tokens * _INDEXER_DIM, -1))
+        if backend == "DeepseekV32IndexerBackend" and (num_heads, content) == (1, _INDEXER_DIM + 4):
+            page = pages[:, :, 0].view(self.num_blocks, -1, num_tokens * content)
+            keys, scales = (part.unflatten(-1, (num_tokens, -1)) for part in page.split(num_tokens * _INDEXER_DIM, -1))
             return [("indexer_k", keys, _HEADLESS, {}), ("indexer_k_scale", scales, _HEADLESS, {})]
         if content != spec.head_size + spec.head_size_v:
             raise _unknown(name, f"{backend} packs it as {tuple(cache.shape)}")
@@ -92,41 +98,45 @@ class Layout:
             key_axes = value_axes = "token dim"
         elif backend == "CPUAttentionBackend" and not spec.kv_quant_mode:
             # The shape is only a size: each head of a block holds all its keys, then all its values.
-            keys, values = pages.view(*pages.shape[:3], 2, tokens, spec.head_size).unbind(3)
+            keys, values = pages.view(*pages.shape[:3], 2, num_tokens, spec.head_size).unbind(3)
             outer, dim = pages.shape[:3], spec.head_size
             if module.isa in ("vec", "vec16"):
-                keys, key_axes, value_axes = keys.view(*outer, dim, tokens), "dim token", "token dim"
+                keys = keys.view(*outer, dim, num_tokens)
+                key_axes, value_axes = "dim token", "token dim"
             elif module.isa == "amx":
-                keys, key_axes = keys.view(*outer, tokens // 16, dim // 2, 16, 2), "token dim token dim"
-                values, value_axes = values.view(*outer, dim // 16, tokens // 2, 16, 2), "dim token dim token"
+                keys = keys.view(*outer, num_tokens // 16, dim // 2, 16, 2)
+                values = values.view(*outer, dim // 16, num_tokens // 2, 16, 2)
+                key_axes, value_axes = "token dim token dim", "dim token dim token"
             else:
                 raise _unknown(name, f"the CPU backend uses {module.isa} instructions")
         else:
             raise _unknown(name, f"its backend is {backend}, with {spec.dtype}")
-        shards = {"head": self._heads(name, heads)}
+        shards = {"head": self._head_shard(name, num_heads)}
         axes = "block token head "
         return [("key", keys, axes + key_axes, shards), ("value", values, axes + value_axes, shards)]
 
-    def _heads(self, name: str, local: int) -> tuple[int, int]:
+    def _head_shard(self, name: str, num_local: int) -> tuple[int, int]:
         """This rank's first KV head and the total. With fewer heads than ranks, neighbouring ranks repeat a head."""
-        if local > 1 or self.tp_size == 1:
-            return self._share(local)
-        layer, is_draft = self._number(name)
+        if num_local > 1 or self.tp_size == 1:
+            return self._even_shard(num_local)
+        layer, is_draft = self._layer_number(name)
         total = self.model_config.model_arch_config[0 if is_draft else layer].total_num_kv_heads
         if self.tp_size % total:
             raise _unknown(name, f"it has 1 KV head on each of {self.tp_size} ranks, but the model has {total}")
         return self.tp_rank * total // self.tp_size, total
 
-    def _share(self, local: int) -> tuple[int, int]:
-        return self.tp_rank * local, self.tp_size * local
+    def _even_shard(self, num_local: int) -> tuple[int, int]:
+        """This rank's offset and the total, along an axis of which every rank has `num_local`."""
+        return self.tp_rank * num_local, self.tp_size * num_local
 
-    def _state(self, name: str, spec: Any, cache: Any) -> list[View]:
+    def _state_views(self, name: str, spec: Any, cache: Any) -> list[_RoleView]:
         kind = spec.mamba_type.name
         # The CPU's gated-delta kernels read the state in an order that its shape does not give.
         known = ("MAMBA1", "MAMBA2") if cache.device.type == "cpu" else ("MAMBA1", "MAMBA2", "GDN_ATTN")
         if kind not in known or len(spec.shapes) != 2 or spec.tp_replicated:
             raise _unknown(name, f"its state is {kind} {spec.shapes} on {cache.device.type}")
-        states, page = [], cache[:, 0, 0]
+        states = []
+        page = cache[:, 0, 0]
         for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
             nbytes = math.prod(shape) * dtype.itemsize
             states.append(page[:, :nbytes].view(dtype).unflatten(1, shape))
@@ -142,12 +152,12 @@ class Layout:
             "GDN_ATTN": {"q": side, "k": side, "v": inner},
         }[kind]
         repeated = ("b", "c") if kind == "MAMBA2" and self.modules[name].norm.n_groups == 1 else ()
-        views: list[View] = [
-            (f"conv.{part}", data, "block channel tap", {} if part in repeated else {"channel": self._share(width)})
-            for (part, width), data in zip(sections.items(), conv.split(list(sections.values()), 1), strict=True)
-        ]
+        views: list[_RoleView] = []
+        for (part, width), data in zip(sections.items(), conv.split(list(sections.values()), 1), strict=True):
+            shards = {} if part in repeated else {"channel": self._even_shard(width)}
+            views.append((f"conv.{part}", data, "block channel tap", shards))
         split, rest = ("channel", "state") if kind == "MAMBA1" else ("head", "dim state")
-        return [*views, ("ssm", ssm, f"block {split} {rest}", {split: self._share(ssm.shape[1])})]
+        return [*views, ("ssm", ssm, f"block {split} {rest}", {split: self._even_shard(ssm.shape[1])})]
 
 
 def _unknown(name: str, why: str) -> UsageError:

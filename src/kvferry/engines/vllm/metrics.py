@@ -1,4 +1,4 @@
-"""The workers' records of ended transfers, on their way to vLLM's log and to its /metrics."""
+"""The workers' records of ended transfers, as vLLM's log and its /metrics take them."""
 
 from collections import Counter
 from typing import Any
@@ -8,21 +8,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 _BUCKETS_S = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 60)
 
 
-class Stats(KVConnectorStats):  # type: ignore[misc]
+class KVFerryStats(KVConnectorStats):  # type: ignore[misc]
     def reset(self) -> None:
         self.data["records"] = []
 
     def is_empty(self) -> bool:
         return not self.data["records"]
 
-    def aggregate(self, other: "Stats") -> "Stats":
-        return Stats({"records": self.data["records"] + other.data["records"]})
+    def aggregate(self, other: "KVFerryStats") -> "KVFerryStats":
+        return KVFerryStats({"records": self.data["records"] + other.data["records"]})
 
     def reduce(self) -> dict[str, int]:
         return Counter(f"{record['kind']} {record['outcome']}" for record in self.data["records"])
 
 
-class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
+class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         labels, counter, histogram = self._labelnames, self._counter_cls, self._histogram_cls
@@ -35,5 +35,5 @@ class PromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         for record in transfer_stats_data["records"]:
             self._ended.labels(*engine, record["kind"], record["outcome"]).inc()
             if (record["kind"], record["outcome"]) == ("receive", "done"):
-                self._bytes.labels(*engine, record["via"]).inc(record["nbytes"])
-                self._seconds.labels(*engine).observe(record["s"])
+                self._bytes.labels(*engine, record["transport"]).inc(record["nbytes"])
+                self._seconds.labels(*engine).observe(record["seconds"])

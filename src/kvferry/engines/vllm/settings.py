@@ -18,8 +18,8 @@ def transceiver_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
     if not config.port:
         return config
     parallel = vllm_config.parallel_config
-    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-    return dataclasses.replace(config, port=config.port + parallel.data_parallel_index * ranks + rank)
+    num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    return dataclasses.replace(config, port=config.port + parallel.data_parallel_index * num_ranks + rank)
 
 
 def model_name(model_config: Any) -> str:
@@ -31,6 +31,7 @@ def model_name(model_config: Any) -> str:
 
 
 def check_supported(vllm_config: Any) -> None:
+    """Raise UsageError for a mode of vLLM that the connector cannot work in."""
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise UsageError("KVFerryConnector does not support vLLM's context parallelism")

@@ -1,9 +1,9 @@
-"""A worker's half: runs each step's orders on one Transceiver, and reports each transfer's end once."""
+"""The connector's half in each vLLM worker: runs a step's commands on one Transceiver, and reports each end once."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvferry import PageTable, Status, Transceiver, Transfer
 from kvferry.engines.ticket import Ticket
@@ -13,71 +13,95 @@ logger = logging.getLogger("vllm.kvferry")
 
 
 @dataclass
-class Orders:
+class StepCommands:
     """What the scheduler asks of every worker in one step, by vLLM's request id."""
 
     transfers: list[tuple[str, str, dict[str, Any]]] = field(default_factory=list)
-    """The request, `send` or `receive`, and that call's arguments."""
+    """The request's id, `send` or `receive`, and that call's arguments."""
     refusals: dict[str, str] = field(default_factory=dict)
-    """Loads to report as failed without trying: the only way to reach vLLM's failure policy."""
+    """Loads to report as failed without trying, and why. This is the only way to reach vLLM's failure policy."""
     cancels: list[str] = field(default_factory=list)
     holds: list[Ticket] = field(default_factory=list)
     declines: list[Ticket] = field(default_factory=list)
 
 
-class Worker:
-    def __init__(self, ferry: Transceiver, table: PageTable) -> None:
-        self.ferry = ferry
+class EndedRequests(NamedTuple):
+    """Request ids, in the order that vLLM's KVConnectorTransferResults takes them. A failed load is in two sets."""
+
+    sends: set[str]
+    loads: set[str]
+    failed_loads: set[str]
+
+
+class ConnectorWorker:
+    def __init__(self, transceiver: Transceiver, table: PageTable) -> None:
+        self.transceiver = transceiver
         self.records: list[dict[str, Any]] = []
-        self._groups = [group.name for group in table.groups]
-        self._requests: dict[Transfer, str] = {}
-        self._ended: dict[str, set[str]] = {"send": set(), "receive": set(), "failed": set()}
+        """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
+        self._group_names = [group.name for group in table.groups]
+        self._request_ids: dict[Transfer, str] = {}
+        self._ended = EndedRequests(set(), set(), set())
 
-    def run(self, orders: Orders) -> None:
-        """A failure costs its own request and never the engine."""
-        for request, kind, arguments in orders.transfers:
-            blocks = {name: arguments["blocks"][name] for name in self._groups}  # a pipeline stage may lack a group
-            try:
-                self._requests[getattr(self.ferry, kind)(**arguments | {"blocks": blocks})] = request
-            except KVFerryError as error:
-                self._end(request, kind, "failed", error)
-                if kind == "receive":  # or an offer that it holds would stay alive for ever
-                    self._tell(self.ferry.decline, arguments["id"], arguments["source"])
-        for request, reason in orders.refusals.items():
-            self._end(request, "receive", "refused", reason)
-        for transfer in [transfer for transfer, request in self._requests.items() if request in orders.cancels]:
-            transfer.cancel()
-        for tell, tickets in ((self.ferry.hold, orders.holds), (self.ferry.decline, orders.declines)):
-            for ticket in tickets:
-                self._tell(tell, ticket.id, ticket.source)
+    def run(self, commands: StepCommands) -> None:
+        """Carry out one step's commands. An error fails its own request, and is not raised."""
+        for request_id, kind, arguments in commands.transfers:
+            self._start(request_id, kind, arguments)
+        for request_id, reason in commands.refusals.items():
+            self._end(request_id, "receive", "refused", reason)
+        for transfer, request_id in self._request_ids.items():
+            if request_id in commands.cancels:
+                transfer.cancel()
+        for ticket in commands.holds:
+            _call_or_warn(self.transceiver.hold, ticket.id, ticket.source)
+        for ticket in commands.declines:
+            _call_or_warn(self.transceiver.decline, ticket.id, ticket.source)
 
-    def poll(self) -> list[set[str]]:
-        """The requests whose sends have ended, those whose loads have, and those of the latter that failed."""
-        for transfer in self.ferry.poll():
-            request, stats = self._requests.pop(transfer), transfer.stats
+    def poll(self) -> EndedRequests:
+        """The requests whose transfers have ended since the last call."""
+        for transfer in self.transceiver.poll():
+            request_id = self._request_ids.pop(transfer)
             if transfer.skipped and transfer.kind == "receive":
-                logger.warning("Prefill has no draft layers, so request %s will accept fewer drafts", request)
+                logger.warning("Prefill has no draft layers, so request %s will accept fewer drafts", request_id)
             if transfer.status is Status.DONE:
-                self._end(request, transfer.kind, "done", via=stats.transport, nbytes=stats.nbytes, s=stats.total_s)
+                stats = transfer.stats
+                figures = {"transport": stats.transport, "nbytes": stats.nbytes, "seconds": stats.total_s}
+                self._end(request_id, transfer.kind, "done", **figures)
             elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
-                self._end(request, "send", "declined")
+                self._end(request_id, "send", "declined")
             elif transfer.status is Status.CANCELLED:
-                self._end(request, transfer.kind, "cancelled")
+                self._end(request_id, transfer.kind, "cancelled")
             else:
-                self._end(request, transfer.kind, "failed", transfer.error)
-        ended, self._ended = self._ended, {name: set() for name in self._ended}
-        return list(ended.values())
+                self._end(request_id, transfer.kind, "failed", transfer.error)
+        ended = self._ended
+        self._ended = EndedRequests(set(), set(), set())
+        return ended
 
-    def _tell(self, tell: Callable[[str, str], None], id: str, source: str) -> None:
+    def _start(self, request_id: str, kind: str, arguments: dict[str, Any]) -> None:
+        blocks = {name: arguments["blocks"][name] for name in self._group_names}  # a pipeline stage may lack a group
+        start: Callable[..., Transfer] = self.transceiver.send if kind == "send" else self.transceiver.receive
         try:
-            tell(id, source)
+            transfer = start(**arguments | {"blocks": blocks})
         except KVFerryError as error:
-            logger.warning("Could not %s offer %s: %s", tell.__name__, id, error)
+            self._end(request_id, kind, "failed", error)
+            if kind == "receive":  # or an offer that it holds would stay alive for ever
+                _call_or_warn(self.transceiver.decline, arguments["id"], arguments["source"])
+        else:
+            self._request_ids[transfer] = request_id
 
-    def _end(self, request: str, kind: str, outcome: str, error: object = None, **stats: object) -> None:
+    def _end(self, request_id: str, kind: str, outcome: str, error: object = None, **figures: object) -> None:
         if error:
-            logger.warning("KV %s of request %s %s: %s", kind, request, outcome, error)
-        self.records.append({"kind": kind, "outcome": outcome, **stats})
-        self._ended[kind].add(request)
-        if kind == "receive" and outcome != "done":
-            self._ended["failed"].add(request)
+            logger.warning("KV %s of request %s %s: %s", kind, request_id, outcome, error)
+        self.records.append({"kind": kind, "outcome": outcome, **figures})
+        if kind == "send":
+            self._ended.sends.add(request_id)
+        else:
+            self._ended.loads.add(request_id)
+            if outcome != "done":
+                self._ended.failed_loads.add(request_id)
+
+
+def _call_or_warn(method: Callable[[str, str], None], id: str, source: str) -> None:
+    try:
+        method(id, source)
+    except KVFerryError as error:
+        logger.warning("Could not %s offer %s: %s", method.__name__, id, error)

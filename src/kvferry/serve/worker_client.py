@@ -1,0 +1,166 @@
+"""The front end's HTTP client for one worker, with that worker's health and load."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from kvferry.serve.http import ApiError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+PROBE_INTERVAL_S = 0.5
+PROBE_TIMEOUT_S = 10.0
+_KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5
+
+
+class WorkerError(ApiError):
+    """A worker died or failed, so another may succeed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message, "worker_failed")
+
+
+class Choice(msgspec.Struct):
+    token_ids: list[int] = []
+    finish_reason: str | None = None
+
+
+class WorkerEvent(msgspec.Struct):
+    """One event of a worker's stream, or its whole answer if that is not streamed."""
+
+    choices: list[Choice] = []
+    kv_transfer_params: dict[str, Any] | None = None
+    received: tuple[str, int] | None = None
+    """From a transformers worker that has its cache: the backend, and the bytes moved."""
+    error: dict[str, Any] | None = None
+
+
+class ModelCard(msgspec.Struct):
+    id: str
+    owned_by: str
+    max_model_len: int
+
+
+class _ModelList(msgspec.Struct):
+    data: list[ModelCard]
+
+
+_decode_event = msgspec.json.Decoder(WorkerEvent).decode
+
+
+class WorkerClient:
+    """Construct it in the event loop and run `watch`, which keeps `healthy` current and closes it when cancelled."""
+
+    model: ModelCard
+    """Known once the worker has been healthy."""
+
+    def __init__(self, role: str, address: str, api_key: str | None) -> None:
+        self.role = role
+        self.address = address
+        self.healthy = False
+        self._problem = ""
+        self.num_requests = 0
+        self.num_tokens = 0
+        self.pid: int | None = None
+        self._waits: set[asyncio.Timeout] = set()
+        headers = {"Content-Type": "application/json"}
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        self._session = aiohttp.ClientSession(
+            f"http://{address}",
+            headers=headers,
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.role} worker {self.address}"
+
+    @property
+    def runs_transformers(self) -> bool:
+        return self.model.owned_by == "kvferry"
+
+    async def watch(self) -> None:
+        try:
+            while True:
+                await self._probe()
+                await asyncio.sleep(PROBE_INTERVAL_S if self.healthy else PROBE_INTERVAL_S / 5)
+        finally:
+            await self._session.close()
+
+    async def _probe(self) -> None:
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S):
+                await self._get("/health")
+                if not self.healthy:
+                    models = await self._get("/v1/models")
+                    self.model = msgspec.json.decode(models, type=_ModelList).data[0]
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError, IndexError) as error:
+            self._mark_unhealthy(error)
+        else:
+            self.healthy = True
+            self._problem = ""
+
+    def _mark_unhealthy(self, error: Exception) -> None:
+        problem = str(error) or f"no answer in {PROBE_TIMEOUT_S:.0f} s"
+        is_news = problem != self._problem and not isinstance(error, OSError)  # one that is starting refuses to connect
+        if self.healthy or is_news:
+            log.warning("%s is out of the rotation: %s", self, problem)
+        self.healthy = False
+        self._problem = problem
+        while self._waits:
+            self._waits.pop().reschedule(0)
+
+    async def complete(self, body: dict[str, Any]) -> AsyncGenerator[WorkerEvent, None]:
+        """Post a completion request, and yield its events. Closing the generator ends the request on the worker.
+
+        Raises a 400 if the worker refuses the request, and WorkerError for any other failure.
+        """
+        data = msgspec.json.encode(body | {"model": self.model.id, "return_token_ids": True})
+        try:
+            response = await self._unless_unhealthy(self._session.post("/v1/completions", data=data))
+            async with response:
+                if response.content_type != "text/event-stream":
+                    whole = await self._unless_unhealthy(response.read())
+                    yield self._parse_event(whole, response.status)
+                    return
+                partial_line = b""
+                while received := await self._unless_unhealthy(response.content.readany()):
+                    *lines, partial_line = (partial_line + received).split(b"\n")
+                    for line in lines:
+                        if line.startswith(b"data: {"):
+                            yield self._parse_event(line.removeprefix(b"data: "), 200)
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            if self.healthy:
+                await self._probe()
+            raise WorkerError(f"the {self} failed: {self._problem or error}") from error
+
+    def _parse_event(self, data: bytes, status: int) -> WorkerEvent:
+        event = _decode_event(data)
+        if event.error is None and status == 200:
+            return event
+        error = event.error or {}
+        message = str(error.get("message", f"status {status}"))
+        if status == 400 or error.get("code") == 400:
+            raise ApiError(400, message)
+        raise WorkerError(f"the {self} failed: {message}")
+
+    async def _get(self, path: str) -> bytes:
+        async with self._session.get(path) as response:
+            if not response.ok:
+                body = await response.text(errors="replace")
+                raise aiohttp.ClientError(f"{path} answers {response.status}: {body:.200}")
+            return await response.read()
+
+    async def _unless_unhealthy(self, answer: Awaitable[T]) -> T:
+        """Await `answer`, but raise TimeoutError if a probe fails meanwhile: a frozen worker would never answer."""
+        async with asyncio.timeout(None) as wait:
+            self._waits.add(wait)
+            try:
+                return await answer
+            finally:
+                self._waits.discard(wait)
