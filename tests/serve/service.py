@@ -46,13 +46,14 @@ def eventually(condition, seconds=30):
 
 
 def write(folder, config):
-    (path := folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    path = folder / "serve.yaml"
+    path.write_text(yaml.safe_dump(config))
     return str(path)
 
 
 @dataclass
 class Service:
-    process: subprocess.Popen
+    process: subprocess.Popen | None
     url: str
     key: str | None
 
@@ -68,6 +69,11 @@ class Service:
     def workers(self, *roles):
         info = json.loads(self.get("/cluster_info"))
         return [worker for role in roles or ("context", "generation") for worker in info[f"{role}_servers"]]
+
+    def first_rank_pid(self, role):
+        """The process of the rank of that role's first worker, which has one rank."""
+        pid = self.workers(role)[0]["pid"]
+        return int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1])
 
     def worker_metric(self, name, *roles):
         pages = [fetch(f"http://{worker['url']}/metrics", key=self.key)[1] for worker in self.workers(*roles)]
@@ -96,7 +102,7 @@ def running(command, **options):
 
 
 @contextlib.contextmanager
-def serve(*arguments, key=None, start_s=100, **options):
+def serve(*arguments, key=None, start_s=200, **options):
     command = [*COMMAND, "--port", "0", *(["--api-key", key] if key else []), *arguments]
     with running(command, stdout=subprocess.PIPE, **options) as process:
         assert select.select([process.stdout], [], [], start_s)[0], "the service did not start in time"

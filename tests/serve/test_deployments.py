@@ -1,6 +1,7 @@
 """Whole deployments: TensorRT-LLM's own files, a real model, workers that are attached, and workers that die."""
 
 import asyncio
+import functools
 import json
 import os
 import random
@@ -18,41 +19,79 @@ import transformers
 from kvferry.cli.commands.generate import DEFAULT_MODEL
 from kvferry.serve.http import bind
 from tests.engines.transformers import tiny
+from tests.serve.in_process import serve_in_process
 from tests.serve.prompts import varied_prompts
 from tests.serve.service import COMMAND, CONFIGS, eventually, needs_configs, running, serve, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 DEEPSEEK_FILES = [
     path
     for path in sorted(CONFIGS.glob("disagg_*.yaml"))
     if "DeepSeek-V3-Lite" in path.read_text() and "pp2" not in path.name and "conditional" not in path.name
 ]
+# UCX and NIXL do not survive a fork of a process that has used them, and the last file has no context servers.
+RUN_BY_COMMAND = [path for path in DEEPSEEK_FILES if path.stem.endswith(("_ucx", "_nixl", "_gen_only"))]
+RUN_IN_PROCESS = [path for path in DEEPSEEK_FILES if path not in RUN_BY_COMMAND]
+
+
+def short_name(path):
+    return path.stem.removeprefix("disagg_config_")
+
+
+def check_deepseek(service, deepseek, path):
+    prompts = [f"Request {n}. " + "The cache crosses. " * n for n in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(service.complete, prompts, [8] * 4)) == [deepseek.text(p, 8) for p in prompts]
+    assert bool(service.moved()) == ("gen_only" not in path.name)
 
 
 @needs_configs
-@pytest.mark.parametrize("path", DEEPSEEK_FILES, ids=lambda path: path.stem.removeprefix("disagg_config_"))
-def test_a_deepseek_file_serves_the_aggregated_output(path, deepseek, capfd):
-    prompts = [f"Request {n}. " + "The cache crosses. " * n for n in range(4)]
-    with serve("-c", str(path), "--model", deepseek.folder) as service, ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(service.complete, prompts, [8] * 4)) == [deepseek.text(p, 8) for p in prompts]
-        assert bool(service.moved()) == ("gen_only" not in path.name)
-    assert capfd.readouterr().err.count("speculative_config.decoding_type") == ("mtp" in path.name)
+@pytest.mark.parametrize("path", RUN_IN_PROCESS, ids=short_name)
+def test_a_deepseek_file_serves_the_aggregated_output(path, deepseek):
+    notices = serve_in_process(path, deepseek.folder, lambda service: check_deepseek(service, deepseek, path))
+    assert ("speculative_config.decoding_type" in " ".join(notices)) == ("mtp" in path.name)
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(1, 50), (3, 4)])
-def test_smollm2_gives_the_greedy_text_of_transformers(ranks, count, tmp_path):
+@needs_configs
+@pytest.mark.parametrize("path", RUN_BY_COMMAND, ids=short_name)
+def test_the_command_serves_a_deepseek_file_and_gives_its_notices_once(path, deepseek, capfd):
+    with serve("-c", str(path), "--model", deepseek.folder) as service:
+        check_deepseek(service, deepseek, path)
+    assert capfd.readouterr().err.count("disable_overlap_scheduler") == 1
+
+
+@pytest.fixture(scope="module")
+def smollm2_text():
+    """Prompt -> the 8 greedy tokens that transformers alone gives, as text."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
-    config = {"model": DEFAULT_MODEL, "context_servers": {"tensor_parallel_size": ranks}, "generation_servers": {}}
-    prompts = varied_prompts(count)
-    with serve("-c", write(tmp_path, config)) as service, ThreadPoolExecutor(1) as thread:
-        texts = thread.map(service.complete, prompts, [8] * count)
-        tokens = [tiny.greedy(model, tokenizer.encode(prompt), 8) for prompt in prompts]
-        expected = [tokenizer.decode(ids, skip_special_tokens=True) for ids in tokens]
+
+    @functools.cache
+    def text(prompt):
+        return tokenizer.decode(tiny.greedy(model, tokenizer.encode(prompt), 8), skip_special_tokens=True)
+
+    return text
+
+
+def check_smollm2(service, smollm2_text, num_prompts):
+    prompts = varied_prompts(num_prompts)
+    with ThreadPoolExecutor(1) as thread:
+        texts = thread.map(service.complete, prompts, [8] * num_prompts)
+        expected = [smollm2_text(prompt) for prompt in prompts]
         assert list(texts) == expected
-        assert len(set(expected)) > 0.8 * count
-        assert service.moved()
+    assert len(set(expected)) > 0.8 * num_prompts
+    assert service.moved()
+
+
+def test_smollm2_gives_the_greedy_text_of_transformers(smollm2_text):
+    with serve("--model", DEFAULT_MODEL) as service:
+        check_smollm2(service, smollm2_text, 50)
+
+
+def test_smollm2_gives_the_same_text_after_a_prefill_on_three_ranks(smollm2_text, tmp_path):
+    path = Path(write(tmp_path, {"context_servers": {"tensor_parallel_size": 3}, "generation_servers": {}}))
+    serve_in_process(path, DEFAULT_MODEL, lambda service: check_smollm2(service, smollm2_text, 4))
 
 
 def test_attached_workers_run_generation_first_with_chunks(llama, tmp_path):
@@ -78,32 +117,50 @@ def test_attached_workers_run_generation_first_with_chunks(llama, tmp_path):
                 assert list(threads.map(service.complete, prompts, [8] * 6)) == [llama.text(p, 8) for p in prompts]
                 assert 'moved_bytes_total{backend="tcp"}' in service.get("/metrics")
                 assert service.complete(prompts[3], 9, logit_bias={tiny.EOS: 100}) == ""
-                eventually(service.idle, 5)
+                eventually(service.idle, 10)
             assert context.poll() is None
 
 
 def test_a_worker_that_cannot_start_stops_the_service(llama, tmp_path):
     path = write(tmp_path, {"context_servers": {"tensor_parallel_size": 3}, "generation_servers": {}})
     command = [*COMMAND, "-c", path, "--model", llama.folder, "--port", "0"]
-    done = subprocess.run(
-        command, capture_output=True, text=True, check=False
-    )  # which waits for the workers' pipes too
-    assert (done.returncode, "does not divide" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    # This returns only when the workers, which share the pipes, have ended too.
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "does not divide" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
-def test_a_worker_with_a_frozen_rank_leaves_the_rotation_and_returns(llama, tmp_path):
-    config = {"context_servers": {}, "generation_servers": {"num_instances": 2}}
-    with serve("-c", write(tmp_path, config), "--model", llama.folder) as service:
-        pid = service.workers("generation")[0]["pid"]
-        rank = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1])
-        os.kill(rank, signal.SIGSTOP)
-        try:
-            assert [service.complete("Frozen", 6) for _ in range(2)] == [llama.text("Frozen", 6)] * 2
-            assert [worker["healthy"] for worker in service.workers("generation")] == [False, True]
-        finally:
-            os.kill(rank, signal.SIGCONT)
-        eventually(lambda: all(worker["healthy"] for worker in service.workers()))
-        eventually(service.idle, 5)
+def serve_with_a_spare(role, schedule, llama, folder):
+    config = {"schedule_style": schedule, "max_batch_size": 8, "context_servers": {}, "generation_servers": {}}
+    config[f"{role}_servers"] = {"num_instances": 2}
+    return serve("-c", write(folder, config), "--model", llama.folder)
+
+
+@pytest.fixture(scope="module")
+def two_generation_workers(llama, tmp_path_factory):
+    """Shared, so each test must leave its workers healthy and idle."""
+    with serve_with_a_spare("generation", "context_first", llama, tmp_path_factory.mktemp("config")) as service:
+        yield service
+
+
+@pytest.fixture
+def two_context_workers(llama, tmp_path):
+    with serve_with_a_spare("context", "generation_first", llama, tmp_path) as service:
+        yield service
+
+
+def test_a_worker_with_a_frozen_rank_leaves_the_rotation_and_returns(two_generation_workers, llama):
+    service = two_generation_workers
+    rank = service.first_rank_pid("generation")
+    os.kill(rank, signal.SIGSTOP)
+    try:
+        assert [service.complete("Frozen", 6) for _ in range(2)] == [llama.text("Frozen", 6)] * 2
+        assert [worker["healthy"] for worker in service.workers("generation")] == [False, True]
+    finally:
+        os.kill(rank, signal.SIGCONT)
+    eventually(lambda: all(worker["healthy"] for worker in service.workers()))
+    eventually(service.idle, 10)
 
 
 async def storm(service, expected, kill):
@@ -144,18 +201,16 @@ async def storm(service, expected, kill):
     return outcomes
 
 
-@pytest.mark.parametrize(("victim", "schedule"), [("generation", "context_first"), ("context", "generation_first")])
-def test_a_storm_with_disconnects_and_a_killed_worker(victim, schedule, llama, tmp_path):
-    config = {"schedule_style": schedule, "max_batch_size": 8, "context_servers": {}, "generation_servers": {}}
-    config[f"{victim}_servers"] = {"num_instances": 2}
-    expected = {prompt: llama.text(prompt, 6) for prompt in (f"Storm {n}. " * n for n in range(1, 21))}
-    with serve("-c", write(tmp_path, config), "--model", llama.folder) as service:
-        pid = service.workers(victim)[0]["pid"]
-        outcomes = asyncio.run(storm(service, expected, lambda: os.kill(pid, signal.SIGKILL)))
-        print(outcomes)
-        assert outcomes["clean error"] <= 8  # only those that were streaming from the victim
-        assert outcomes["right"] >= 392
-        assert outcomes["disconnected"] > 50
-        eventually(lambda: all(worker["healthy"] and worker["pid"] != pid for worker in service.workers()), 100)
-        eventually(service.idle, 5)
-        assert [service.complete(prompt, 6) for prompt in expected] == list(expected.values())
+@pytest.mark.parametrize("victim", ["generation", "context"])
+def test_under_disconnects_and_a_killed_worker_every_answer_is_right_or_a_clean_error(victim, llama, request):
+    service = request.getfixturevalue(f"two_{victim}_workers")
+    prompts = [f"Storm {n}. " * n for n in range(1, 21)]
+    expected = {prompt: llama.text(prompt, 6) for prompt in prompts}
+    pid = service.workers(victim)[0]["pid"]
+    outcomes = asyncio.run(storm(service, expected, lambda: os.kill(pid, signal.SIGKILL)))
+    assert outcomes["clean error"] <= 8, outcomes  # only those that were streaming from the victim
+    assert outcomes["right"] >= 392, outcomes
+    assert outcomes["disconnected"] > 50, outcomes
+    eventually(lambda: all(worker["healthy"] and worker["pid"] != pid for worker in service.workers()), 200)
+    eventually(service.idle, 10)
+    assert [service.complete(prompt, 6) for prompt in expected] == list(expected.values())

@@ -5,12 +5,16 @@ import os
 import signal
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engines.transformers import tiny
 from tests.serve.service import eventually, fetch, metric, serve, write
 
 openai = pytest.importorskip("openai")
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:deprecated"),  # what the client says of /v1/completions
+    pytest.mark.timeout(300),  # the first test starts the service
+]
 
 KEY = "a test key"
 PROMPT = "The ferry leaves at noon, and takes the cache with it."
@@ -39,7 +43,34 @@ def test_a_completion_is_the_aggregated_one_and_its_cache_moved(service, client,
     assert service.moved() - before >= len(PROMPT) * 4 * 2 * 2 * 16 * 4
 
 
-def test_chat_streamed_and_not(client, llama):
+def test_the_metrics_pages_give_each_metric_once_with_its_type(service):
+    def types(url):
+        families = list(text_string_to_metric_families(fetch(f"{url}/metrics", key=KEY)[1]))
+        assert len({family.name for family in families}) == len(families)
+        return {family.name: family.type for family in families if not family.name.endswith("_created")}
+
+    service.complete(PROMPT, 2)
+    assert types(service.url) == {
+        "kvferry_serve_requests": "counter",
+        "kvferry_serve_retries": "counter",
+        "kvferry_serve_tokens": "counter",
+        "kvferry_serve_moved_bytes": "counter",
+        "kvferry_serve_first_token_seconds": "histogram",
+        "kvferry_serve_worker_healthy": "gauge",
+        "kvferry_serve_worker_requests": "gauge",
+    }
+    assert types(f"http://{service.workers()[0]['url']}") == {
+        "kvferry_worker_requests": "gauge",
+        "kvferry_worker_blocks_held": "gauge",
+        "kvferry_in_flight": "gauge",
+        "kvferry_transfers": "counter",
+        "kvferry_bytes": "counter",
+        "kvferry_fragments": "counter",
+        "kvferry_transfer_seconds": "histogram",
+    }
+
+
+def test_a_chat_gives_the_same_answer_streamed_and_not(client, llama):
     messages = [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
@@ -82,7 +113,7 @@ def test_a_request_that_ends_at_its_first_token_never_reaches_decode(service, ll
 def test_clients_that_disconnect_free_both_sides(service, client, llama):
     request = {"model": llama.folder, "prompt": PROMPT, "max_tokens": 900, "extra_body": {"ignore_eos": True}}
     answered = metric(service.get("/metrics"), 'kvferry_serve_requests_total{outcome="answered"}')
-    rank = int(open(f"/proc/{(pid := service.workers('generation')[0]['pid'])}/task/{pid}/children").read().split()[-1])  # noqa: SIM115
+    rank = service.first_rank_pid("generation")
     with client.completions.create(**request, stream=True) as decoding:
         next(decoding)
         os.kill(rank, signal.SIGSTOP)  # so that the first request keeps the only seat, and the second waits for it
@@ -145,7 +176,8 @@ def test_a_worker_refuses_a_ticket_that_prefill_did_not_sign(service):
         "kv_transfer_params": {"do_remote_prefill": True, "kvferry_ticket": "v1.a.b"},
     }
     status, text = fetch(f"http://{service.workers('generation')[0]['url']}/v1/completions", body, KEY)
-    assert (status, "signature is wrong" in text) == (503, True)
+    assert status == 503
+    assert "signature is wrong" in text
 
 
 def test_stopping_the_service_stops_its_workers(service):
