@@ -1,7 +1,5 @@
-import pytest
-
+from kvferry.cli.commands.doctor import command
 from kvferry.tools import doctor
-from tests.cli import kvferry
 
 
 def test_rdma_ports_are_listed_with_their_state(tmp_path, monkeypatch):
@@ -15,15 +13,23 @@ def test_rdma_ports_are_listed_with_their_state(tmp_path, monkeypatch):
 def test_an_absent_backend_comes_with_its_fix_and_is_no_failure(monkeypatch):
     monkeypatch.setattr(doctor, "names", lambda: ["nixl", "ucx"])
     monkeypatch.setattr(doctor, "find_spec", lambda _: None)
-    assert [(trial.status, trial.detail) for trial in doctor.trials(0)] == [
+    monkeypatch.setattr(doctor, "num_gpus", lambda: 0)
+    assert [(check.status, check.detail) for check in doctor.check_backends()] == [
         ("absent", "pip install 'kvferry[nixl]'"),
         ("absent", "pip install 'kvferry[ucx]'"),
         ("absent", "there is no GPU"),
     ]
 
 
-@pytest.mark.slow
-def test_the_report_for_people():
-    ended = kvferry("doctor")
-    assert ended.returncode == 0, ended.stderr
-    assert "shm         host ok: 16 MiB verified, by shared memory" in ended.stdout
+def test_a_gpu_without_the_cuda_bindings_is_told_what_to_install(monkeypatch):
+    monkeypatch.setattr(doctor, "names", lambda: ["cuda_ipc"])
+    monkeypatch.setattr(doctor, "num_gpus", lambda: 1)
+    monkeypatch.setattr(doctor, "libraries", dict)
+    (check,) = doctor.check_backends()
+    assert (check.status, check.detail) == ("absent", "pip install 'kvferry[cuda]'")
+
+
+def test_the_text_report_says_what_was_verified_and_by_which_transport(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "names", lambda: ["shm"])
+    command()
+    assert "shm         host ok: 16 MiB verified, by shared memory" in capsys.readouterr().out

@@ -5,7 +5,8 @@ import platform
 import resource
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,47 +17,43 @@ from kvferry.backends.registry import names
 from kvferry.backends.ucx.environment import rdma_devices
 from kvferry.config import TransceiverConfig
 from kvferry.errors import BackendError, KVFerryError
-from kvferry.tools.bench.cases import LLAMA
+from kvferry.native.gpus import num_gpus
+from kvferry.tools.bench.cases import SAME
+from kvferry.tools.bench.pair import MIB, ProcessPair, Settings
 from kvferry.tools.synthetic.memory import free_host_bytes
-from kvferry.tools.synthetic.pool import Request
-from kvferry.tools.synthetic.rank_host import Instance, RankHost, require_done
-from kvferry.tools.synthetic.sharding import ShardingSpec
-from kvferry.tools.synthetic.worker import Worker
 
 FORMAT = 1
 _LIBRARIES = "kvferry numpy torch cuda-bindings nixl-cu12 nixl-cu13 ucxx-cu12 ucxx-cu13 ucxx libucx-cu12 libucx-cu13"
-_NEEDS = {"nixl": PACKAGES, "ucx": ("ucxx",)}
-_REQUEST = Request(128)  # 16 MiB
-_TIMEOUT_S, _PATIENCE_S = 20.0, 60.0
+_MODULES = {"nixl": PACKAGES, "ucx": ("ucxx",)}
+_TRANSFER_TIMEOUT_S = 20.0
+_PROCESS_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
-class Trial:
+class BackendCheck:
     backend: str
     memory: Literal["host", "gpu"]
     status: Literal["ok", "absent", "failed"]
     detail: str
-    """The transport, or the reason."""
+    """The transport if the status is `ok`, and otherwise the reason."""
     bytes_verified: int = 0
 
 
 def libraries() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in _LIBRARIES.split():
-        try:
+        with suppress(PackageNotFoundError):
             found[name] = version(name)
-        except PackageNotFoundError:
-            continue
     return found
 
 
 def gpus() -> dict[str, str]:
-    """`cuda:N` for each, or else `none` with the reason."""
+    """The driver's version and an entry `cuda:N` for each GPU, or one entry `none` with the reason."""
     try:
         from kvferry.native.cuda.driver import call, cu
 
         call(cu.cuInit, 0)
-        devices = [call(cu.cuDeviceGet, ordinal) for ordinal in range(call(cu.cuDeviceGetCount))]
+        devices = [call(cu.cuDeviceGet, ordinal) for ordinal in range(num_gpus())]
     except BackendError as error:
         return {"none": str(error)}
     except RuntimeError:
@@ -67,13 +64,13 @@ def gpus() -> dict[str, str]:
         name = call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
         peers = [n for n, other in enumerate(devices) if n != ordinal and call(cu.cuDeviceCanAccessPeer, device, other)]
         access = ", ".join(f"cuda:{n}" for n in peers) or "no other GPU"
-        found[f"cuda:{ordinal}"] = f"{name}, {_size(call(cu.cuDeviceTotalMem, device))}, peer access to {access}"
+        found[f"cuda:{ordinal}"] = f"{name}, {_format_size(call(cu.cuDeviceTotalMem, device))}, peer access to {access}"
     return found
 
 
 def rdma() -> dict[str, str]:
     ports = {
-        f"{device.name}:{port.name}": ", ".join(_text(port / name) for name in ("link_layer", "state", "rate"))
+        f"{device.name}:{port.name}": ", ".join(_read_value(port / name) for name in ("link_layer", "state", "rate"))
         for device in rdma_devices()
         for port in sorted(device.glob("ports/*"))
     }
@@ -82,67 +79,63 @@ def rdma() -> dict[str, str]:
 
 def limits() -> dict[str, str]:
     locked, files = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE))
-    shared = _size(shutil.disk_usage("/dev/shm").free) if os.path.isdir("/dev/shm") else "absent"
+    shared = _format_size(shutil.disk_usage("/dev/shm").free) if os.path.isdir("/dev/shm") else "absent"
     return {
-        "free memory": f"{_size(free_host_bytes())} (bounds kvferry.allocate and the rings)",
+        "free memory": f"{_format_size(free_host_bytes())} (bounds kvferry.allocate and the rings)",
         "/dev/shm": f"{shared} (only UCX uses it)",
-        "locked memory": f"{'unlimited' if locked < 0 else _size(locked)} (RDMA locks the rings; ulimit -l)",
+        "locked memory": f"{'unlimited' if locked < 0 else _format_size(locked)} (RDMA locks the rings; ulimit -l)",
         "open files": f"{files} (ulimit -n)",
-        "ptrace scope": f"{_text(Path('/proc/sys/kernel/yama/ptrace_scope'))} (above 1, UCX cannot use cma)",
+        "ptrace scope": f"{_read_value(Path('/proc/sys/kernel/yama/ptrace_scope'))} (above 1, UCX cannot use cma)",
     }
 
 
-def trials(gpu_count: int) -> Iterator[Trial]:
-    """Each between two new processes. GPU trials go from the first GPU to the last."""
-    on_host = [Trial(name, "host", "absent", "") for name in names() if name != "cuda_ipc"]
-    on_gpu = [Trial(name, "gpu", "absent", "") for name in (names() if gpu_count else ["cuda_ipc"])]
-    for trial in on_host + on_gpu:
-        if reason := _absence(trial, gpu_count):
-            yield replace(trial, detail=reason)
-            continue
-        devices = ("cpu", "cpu") if trial.memory == "host" else ("cuda:0", f"cuda:{gpu_count - 1}")
-        try:
-            with Worker("sender", timeout_s=_PATIENCE_S) as one, Worker("receiver", timeout_s=_PATIENCE_S) as other:
-                trial = _move(trial, devices, one, other)
-            if codes := [
-                worker.process.returncode for worker in (one, other) if worker.process and worker.process.returncode
-            ]:
-                raise KVFerryError(f"the bytes arrived, but a process exited with status {codes[0]}")
-        except KVFerryError as error:
-            trial = replace(trial, status="failed", detail=str(error))
-        yield trial
+def check_backends() -> Iterator[BackendCheck]:
+    """Moves a request between two new processes by each backend: in host memory, and from the first GPU to the last."""
+    for backend in names():
+        if backend != "cuda_ipc":
+            yield _check(backend, "host", "cpu", "cpu")
+    if num_gpus() == 0:
+        yield BackendCheck("cuda_ipc", "gpu", "absent", "there is no GPU")
+        return
+    for backend in names():
+        yield _check(backend, "gpu", "cuda:0", f"cuda:{num_gpus() - 1}")
 
 
-def _absence(trial: Trial, gpu_count: int) -> str | None:
-    if trial.memory == "gpu" and not gpu_count:
-        return "there is no GPU"
-    if trial.backend in _NEEDS and not any(map(find_spec, _NEEDS[trial.backend])):
-        return f"pip install 'kvferry[{trial.backend}]'"
-    return "the trial needs torch: pip install torch" if trial.memory == "gpu" and not find_spec("torch") else None
+def _check(backend: str, memory: Literal["host", "gpu"], sender_device: str, receiver_device: str) -> BackendCheck:
+    if advice := _what_to_install(backend, on_gpu=memory == "gpu"):
+        return BackendCheck(backend, memory, "absent", advice)
+    config = TransceiverConfig(backend=backend, timeout_s=_TRANSFER_TIMEOUT_S)
+    pair = ProcessPair(Settings(sender_device, config), _PROCESS_TIMEOUT_S)
+    processes = [worker.process for worker in pair.workers]
+    try:
+        with closing(pair):
+            pair.open(SAME, SAME.request(16 * MIB), receiver_device)
+            pair.transfer()
+            pair.verify()
+        for process in processes:
+            if process and process.returncode:
+                raise KVFerryError(f"the bytes arrived, but a process exited with status {process.returncode}")
+    except KVFerryError as error:
+        return BackendCheck(backend, memory, "failed", str(error))
+    return BackendCheck(backend, memory, "ok", pair.outcome.transport or "", pair.outcome.nbytes)
 
 
-def _move(trial: Trial, devices: tuple[str, str], sender: Worker, receiver: Worker) -> Trial:
-    config = TransceiverConfig(backend=trial.backend, timeout_s=_TIMEOUT_S)
-    sending = Instance(LLAMA, ShardingSpec(), _REQUEST.tokens, devices[0], config)
-    opened = receiver.start(RankHost.open, replace(sending, device=devices[1], salt=1), [0])
-    source = sender.call(RankHost.open, sending, [0])
-    opened()
-    sender.call(RankHost.fill, _REQUEST)
-    sender.call(RankHost.send, "doctor", _REQUEST)
-    _, (outcome,) = receiver.call(RankHost.timed_receive, "doctor", source, _REQUEST)
-    require_done([outcome])
-    require_done(sender.call(RankHost.finish, "doctor")[1])
-    if faults := receiver.call(RankHost.faults, _REQUEST):
-        raise KVFerryError(f"wrong bytes arrived: {faults[0]}")
-    return replace(trial, status="ok", detail=outcome.transport or "", bytes_verified=outcome.nbytes)
+def _what_to_install(backend: str, on_gpu: bool) -> str | None:
+    if backend in _MODULES and not any(map(find_spec, _MODULES[backend])):
+        return f"pip install 'kvferry[{backend}]'"
+    if on_gpu and "cuda-bindings" not in libraries():
+        return "pip install 'kvferry[cuda]'"
+    if on_gpu and not find_spec("torch"):
+        return "this check needs torch: pip install torch"
+    return None
 
 
-def _text(path: Path) -> str:
+def _read_value(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
         return "not set"
 
 
-def _size(nbytes: int) -> str:
+def _format_size(nbytes: int) -> str:
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

@@ -1,6 +1,5 @@
-"""That bench measures, verifies and survives. Whether it meets a target is not a test."""
+"""That bench measures, verifies and survives. How fast anything is, is not tested."""
 
-import json
 import os
 import subprocess
 from dataclasses import replace
@@ -8,21 +7,37 @@ from dataclasses import replace
 import pytest
 
 from kvferry.tools.bench import suite
-from kvferry.tools.bench.cases import CASES
+from kvferry.tools.bench.cases import CASES, SAME
 from kvferry.tools.bench.figure import Figure
-from kvferry.tools.bench.rig import Settings
+from kvferry.tools.bench.pair import Settings
 from kvferry.tools.synthetic.rank_host import RankHost
 from tests.backends.support import needs_nixl
 from tests.cli import KVFERRY, kvferry
 from tests.release import ROOT, SITE
+from tests.tools.bench.support import bench, check_table
 
-QUICK = ("--size-mb", 4, "--repeats", 2, "--json")
+QUICK = ("--size-mb", 4, "--repeats", 2)
 
 
 def measured(*flags):
-    result = kvferry("bench", *flags)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)["results"]
+    """The results of a run. Its table must show them all, within 100 columns."""
+    report, table = bench(*flags)
+    check_table(table, report["results"])
+    return report["results"]
+
+
+def test_the_table_goes_to_stdout_without_json():
+    ended = kvferry("bench", "--row", "bandwidth", "--case", "mla", "--backend", "shm", *QUICK)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert ended.stdout.splitlines()[-1].split()[1:3] == ["GB/s", "mla"]
+
+
+def test_json_has_its_released_keys_and_bounds():
+    report, _ = bench("--row", "planning", "--repeats", 1)
+    assert report.keys() >= {"format", "ok", "errors", "machine", "seconds", "results"}
+    first = report["results"][0]
+    assert first.keys() == {"row", "backend", "name", "value", "unit", "at_least", "at_most", "met", "detail"}
+    assert first["met"] is (first["value"] <= first["at_most"])
 
 
 def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
@@ -33,7 +48,7 @@ def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
         detail = result["detail"]
         assert result["value"] == pytest.approx(100 * detail["gb_s"] / detail["ceiling_gb_s"])
         assert detail["ceiling"].startswith({"shm": "memcpy", "tcp": "socket"}[result["backend"]])
-        assert result["met"] is None, "no target was set for this size"
+        assert result["met"] is None, "no bound was set for this size"
 
 
 def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
@@ -45,15 +60,15 @@ def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
     assert [r["name"] for r in results] == [f"16 MiB, {n}" for n in latencies] + [f"inside {n}" for n in calls]
 
 
-def test_busy_gives_a_ratio_and_a_verdict_for_each_hold():
+def test_busy_gives_a_ratio_and_a_share_for_each_hold():
     loops, *holds = measured("--row", "busy", "--backend", "shm", *QUICK)
     assert loops["value"] == pytest.approx(loops["detail"]["busy_ms"] / loops["detail"]["idle_ms"])
-    assert loops["met"] is None, "no target was set for this size"
+    assert loops["met"] is None, "no bound was set for this size"
     assert [hold["name"] for hold in holds] == [f"ended while the {s} held the GIL" for s in ("receiver", "sender")]
     assert all(hold["met"] is (hold["value"] == 100) for hold in holds)
 
 
-def test_busy_sees_that_a_python_backend_stands_still_without_the_gil(monkeypatch):
+def test_busy_shows_that_a_python_backend_cannot_move_without_the_gil(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{SITE}", prepend=os.pathsep)
     _, receiver_holds, _ = measured("--row", "busy", "--backend", "procmem", *QUICK)
     assert (receiver_holds["value"], receiver_holds["met"]) == (0, False)
@@ -61,46 +76,49 @@ def test_busy_sees_that_a_python_backend_stands_still_without_the_gil(monkeypatc
 
 @pytest.mark.slow
 def test_every_row_that_a_host_can_run_gives_figures():
-    results = measured("--backend", "tcp", "--case", "same", *QUICK)
+    results = measured("--backend", "tcp", "--case", "same", "--size-mb", 4, "--repeats", 1)
     assert {result["row"] for result in results} == set(suite.ROWS) - {"matmul", "compare"}
 
 
 @pytest.mark.slow
 @needs_nixl
 def test_direct_reads_the_pools_over_nixl():
-    result = kvferry("bench", "--direct", "--row", "bandwidth", "--case", "same", *QUICK)
-    report = json.loads(result.stdout)
-    assert report["ok"] and report["direct"] and report["results"][0]["backend"] == "nixl"
+    report, _ = bench("--direct", "--row", "bandwidth", "--case", "same", *QUICK)
+    (result,) = report["results"]
+    assert report["direct"]
+    assert result["backend"] == "nixl"
+    assert "direct" in result["detail"]["via"]
 
 
 @pytest.mark.gpu
 def test_the_gpu_rows_give_figures():
     rows = ["--row", "bandwidth", "--row", "matmul", "--case", "tp8-tp1-nhd"]
-    results = measured("--device", "cuda", *rows, "--size-mb", 256, "--repeats", 2, "--json")
+    results = measured("--device", "cuda", *rows, "--size-mb", 256, "--repeats", 2)
     assert [result["row"] for result in results] == ["bandwidth"] * 2 + ["matmul"] * 4
 
 
 def test_wrong_bytes_or_a_dead_process_fail_one_row_and_the_next_still_runs(monkeypatch):
-    def stale(rig):
-        request = CASES["same"].request(1)
-        rig.open(CASES["same"], request)
-        rig.sender.call(RankHost.fill, replace(request, seed=1))
-        rig.transfer(request)
-        rig.verify(request)
+    def stale(pair):
+        pair.open(SAME, SAME.request(1))
+        pair.sender.call(RankHost.fill, replace(pair.request, seed=1))
+        pair.transfer()
+        pair.verify()
         yield Figure("never", 0, "")
 
-    def dying(rig):
+    def dying(pair):
         yield Figure("kept", 1, "")
-        rig.sender.process.kill()
-        rig.sender.call(RankHost.close)
+        pair.sender.process.kill()
+        pair.sender.call(RankHost.close)
 
     for row in stale, dying:
         monkeypatch.setitem(suite.ROWS, row.__name__, suite.Row(row))
     settings = Settings(cases=("mla",), size_mb=1, repeats=1)
     report = suite.run(settings, ["shm"], ["stale", "dying", "bandwidth"], print)
-    assert not report["ok"] and [result["row"] for result in report["results"]] == ["dying", "bandwidth"]
+    assert not report["ok"]
+    assert [result["row"] for result in report["results"]] == ["dying", "bandwidth"]
     wrong, dead = (error["error"] for error in report["errors"])
-    assert "wrong bytes" in wrong and "sender process ended" in dead
+    assert "wrong bytes" in wrong
+    assert "sender process ended" in dead
 
 
 def test_listen_serves_only_a_caller_with_the_key():
@@ -108,7 +126,8 @@ def test_listen_serves_only_a_caller_with_the_key():
         try:
             address = server.stdout.readline().split()[2].rstrip(";")
             refused = kvferry("bench", "--connect", address, KVFERRY_KEY="another")
-            assert refused.returncode == 1 and "another key" in refused.stderr
+            assert refused.returncode == 1
+            assert "another key" in refused.stderr
             (result,) = measured("--connect", address, "--row", "bandwidth", "--case", "tp2-tp1-hnd", *QUICK)
             assert (result["backend"], result["detail"]["ceiling"]) == ("tcp", "socket")
         finally:
@@ -130,4 +149,5 @@ def test_listen_serves_only_a_caller_with_the_key():
 )
 def test_a_mistake_is_refused_before_anything_runs(flags, words):
     result = kvferry("bench", *flags)
-    assert (result.returncode, result.stdout) == (2, "") and words in result.stderr
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr

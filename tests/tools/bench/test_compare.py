@@ -1,4 +1,3 @@
-import json
 import os
 from importlib.util import find_spec
 
@@ -6,68 +5,69 @@ import numpy as np
 import pytest
 
 from kvferry import KVFerryError
-from kvferry.tools.bench.cases import CASES
-from kvferry.tools.bench.compare.course import Course, race
+from kvferry.tools.bench.cases import CASES, SAME
+from kvferry.tools.bench.compare.fragments import median_seconds, plan_fragments
 from kvferry.tools.bench.compare.namespace import isolate
-from kvferry.tools.bench.rig import Rig, Settings
+from kvferry.tools.bench.pair import ProcessPair, Settings
 from kvferry.tools.synthetic.rank_host import Instance
 from tests.backends.support import needs_nixl
-from tests.cli import kvferry
+from tests.tools.bench.support import bench, check_table
 
 
 @pytest.fixture
-def rig():
-    rig = Rig(Settings(repeats=1))
-    yield rig
-    rig.kill()
+def pair():
+    pair = ProcessPair(Settings(repeats=1))
+    yield pair
+    pair.kill()
 
 
-def test_the_peers_fragments_move_exactly_the_request():
+def test_the_fragments_given_to_other_libraries_move_exactly_the_request():
     case = CASES["tp2-tp1-hnd"]
     request = case.request(8 << 20)
     senders = [Instance(case.geometry, case.sender, request.tokens).pool(rank) for rank in case.sender.ranks]
     receiver = Instance(case.geometry, case.receiver, request.tokens, salt=1).pool(0)
     for sender in senders:
         sender.fill(request)
-    fragments = Course(case, request, "cpu").fragments()
+    fragments = plan_fragments(case, request)
     for rank, source, target, size in fragments:
         receiver.storage[target : target + size] = senders[rank].storage[source : source + size]
     assert (receiver.verify(request), receiver.strays(request)) == (None, None)
     assert np.unique(fragments[:, -1]).tolist() == [16 << 10]
 
 
-def test_a_contender_that_moves_nothing_is_caught(rig):
-    course = Course(CASES["same"], CASES["same"].request(1), "cpu")
-    rig.open(course.case, course.request)
-    rig.transfer(course.request)
+def test_a_library_that_moves_nothing_is_caught(pair):
+    pair.open(SAME, SAME.request(1))
+    pair.transfer()
     with pytest.raises(KVFerryError, match="wrong bytes"):
-        race(rig, course, lambda: 1.0)
+        median_seconds(pair, lambda: 1.0)
 
 
 @pytest.mark.slow
-def test_isolated_processes_reach_each_other_and_nothing_else(rig):
+def test_isolated_processes_reach_each_other_and_nothing_else(pair):
     try:
-        isolate(rig)
+        isolate(pair)
     except KVFerryError as error:
         pytest.skip(str(error))
-    request = CASES["same"].request(1)
-    rig.open(CASES["same"], request, backend="tcp")
-    rig.transfer(request)
-    rig.verify(request)
+    pair.open(SAME, SAME.request(1), backend="tcp")
+    pair.transfer()
+    pair.verify()
     ours, sender, receiver = (
-        os.readlink(f"/proc/{pid}/ns/net") for pid in ("self", rig.sender.process.pid, rig.receiver.process.pid)
+        os.readlink(f"/proc/{pid}/ns/net") for pid in ("self", pair.sender.process.pid, pair.receiver.process.pid)
     )
-    assert ours != sender == receiver
+    assert sender == receiver
+    assert sender != ours
 
 
 @pytest.mark.slow
 @needs_nixl
-def test_every_contender_runs_and_a_small_size_has_no_targets():
-    ended = kvferry("bench", "--compare", "--case", "same", "--size-mb", 8, "--repeats", 1, "--json")
-    assert ended.returncode == 0, ended.stderr
-    results = {result["name"].removeprefix("same, "): result for result in json.loads(ended.stdout)["results"]}
+def test_every_library_runs_and_a_small_size_has_no_bounds():
+    report, table = bench("--compare", "--case", "same", "--size-mb", 4, "--repeats", 1)
+    check_table(table, report["results"])
+    results = {result["name"].removeprefix("same, "): result for result in report["results"]}
     expected = {"shm / NIXL direct", "nixl / NIXL direct", "nixl with direct / nixl", "tcp / NIXL over TCP"}
     expected |= {"nixl / gather + NIXL + scatter"} if find_spec("torch") else set()
-    expected |= set() if "Mooncake is left out" in ended.stderr else {"tcp / Mooncake"}
+    expected |= set() if "Mooncake is left out" in table else {"tcp / Mooncake"}
     assert results.keys() == expected
-    assert all(result["value"] > 0 and result["met"] is None for result in results.values())
+    for result in results.values():
+        assert result["value"] == pytest.approx(result["detail"]["gb_s"] / result["detail"]["peer_gb_s"])
+        assert result["met"] is None

@@ -36,15 +36,15 @@ def command(
     max_sms: Annotated[int | None, typer.Option(help="The cap on SMs for GPU copies; 0 for none.")] = None,
     chunk_mb: Annotated[int | None, typer.Option(help="MiB a staged chunk.")] = None,
     direct: Annotated[bool, typer.Option("--direct", help="Let nixl read the pools, without staging.")] = False,
-    compare: Annotated[bool, typer.Option("--compare", help="Race NIXL and Mooncake on the same pools.")] = False,
+    compare: Annotated[bool, typer.Option("--compare", help="Compare with NIXL and Mooncake.")] = False,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Be the sender for another machine.")] = None,
     connect: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Receive from a listening machine.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and the progress on stderr.")] = False,
 ) -> None:
     """Measure transfers between two processes, against what the machine can do."""
     from kvferry.config import TransceiverConfig
-    from kvferry.tools.bench import hosts, suite
-    from kvferry.tools.bench.rig import Settings
+    from kvferry.tools.bench import listener, suite
+    from kvferry.tools.bench.pair import Settings
     from kvferry.tools.synthetic.memory import check_device
     from kvferry.tools.synthetic.rank_host import check_backend
 
@@ -54,17 +54,19 @@ def command(
     if listen:
         if settings != Settings() or rows or backends or compare or as_json:
             raise UsageError("--listen takes no other option: the machine that connects chooses what to measure")
-        hosts.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
-    chosen = suite.choose_rows(settings, [row.lower() for row in rows or ()] + ["compare"] * compare)
-    if (backends or direct) and not any(suite.ROWS[row].by_backend for row in chosen):
+        listener.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
+    named = [row.lower() for row in rows or ()]
+    chosen = suite.choose_rows(settings, [*named, "compare"] if compare else named)
+    if (backends or direct) and not any(suite.ROWS[row].per_backend for row in chosen):
         raise UsageError(f"{'--backend' if backends else '--direct'} has no effect on {' or '.join(chosen)}")
     if direct and "compare" in chosen:
         raise UsageError("--compare chooses its own settings: leave --direct out")
     if cases and not {"bandwidth", "compare"} & set(chosen):
         raise UsageError("--case has an effect only on --row bandwidth and --compare")
-    usual = ["nixl"] if direct else ["tcp"] if connect else ["cuda_ipc"] if settings.on_gpu else ["shm", "tcp"]
-    report = suite.run(settings, [check_backend(name) for name in backends or usual], chosen, say)
+    backends = [check_backend(name) for name in backends or settings.default_backends]
+    report = suite.run(settings, backends, chosen, say)
     if as_json:
         print(json.dumps(report, indent=2))
     if not report["ok"]:
-        raise KVFerryError(f"these rows failed: {', '.join(dict.fromkeys(e['row'] for e in report['errors']))}")
+        failed = dict.fromkeys(error["row"] for error in report["errors"])
+        raise KVFerryError(f"these rows failed: {', '.join(failed)}")

@@ -18,15 +18,15 @@ def command(as_json: Annotated[bool, typer.Option("--json", help="Print the resu
         for section, lines in facts.items():
             print(section, *(f"  {name:<16} {text}" for name, text in lines.items()), sep="\n")
         print("backends", flush=True)
-    trials = []
-    for trial in doctor.trials(sum(name.startswith("cuda:") for name in facts["gpus"])):
-        trials.append(trial)
+    checks = []
+    for check in doctor.check_backends():
+        checks.append(check)
         if not as_json:
-            moved = f"{trial.bytes_verified >> 20} MiB verified, by " if trial.status == "ok" else ""
-            print(f"  {trial.backend:<11} {trial.memory:<4} {trial.status}: {moved}{trial.detail}", flush=True)
-    failed = [f"{trial.backend} on {trial.memory} memory" for trial in trials if trial.status == "failed"]
+            moved = f"{check.bytes_verified >> 20} MiB verified, by " if check.status == "ok" else ""
+            print(f"  {check.backend:<11} {check.memory:<4} {check.status}: {moved}{check.detail}", flush=True)
+    failed = [f"{check.backend} on {check.memory} memory" for check in checks if check.status == "failed"]
     if as_json:
-        report = {"format": doctor.FORMAT, "ok": not failed, **facts, "backends": list(map(asdict, trials))}
+        report = {"format": doctor.FORMAT, "ok": not failed, **facts, "backends": list(map(asdict, checks))}
         print(json.dumps(report, indent=2))
     if failed:
         raise KVFerryError(f"these backends are installed but do not work: {', '.join(failed)}")

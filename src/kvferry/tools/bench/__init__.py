@@ -1,1 +1,1 @@
-"""`kvferry bench`. Each row is a function from a Rig to Figures; `suite` lists them."""
+"""`kvferry bench`. Each row is a function from a ProcessPair to Figures; `suite` lists them and `table` prints them."""

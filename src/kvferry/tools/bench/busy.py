@@ -6,121 +6,78 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from kvferry import Status, Transfer
-from kvferry.tools.bench.cases import CASES
+from kvferry import Status
+from kvferry.tools.bench.cases import SAME
 from kvferry.tools.bench.figure import Figure
-from kvferry.tools.bench.rig import MIB, Rig
-from kvferry.tools.synthetic.pool import Request
-from kvferry.tools.synthetic.rank_host import RankHost, outcome_of, require_done, spin
+from kvferry.tools.bench.pair import MIB, ProcessPair, finish, post, prepare_post
+from kvferry.tools.synthetic.rank_host import RankHost, spin
 from kvferry.tools.synthetic.remote import remote
 
 _SIZE_MB = 256
-_FEW_CORES = 4
 _HEAD_START_S = 0.002  # for the sender to get into its loop
-_BETWEEN_LOOKS_S = 0.00001
-_HOLDS, _HOLD_OVER_IDLE, _MIN_HOLD_S = 3, 5, 0.25
+_STATUS_INTERVAL_S = 0.00001
 
 
-def busy(rig: Rig) -> Iterator[Figure]:
-    case, size_mb, repeats = CASES["same"], rig.settings.size_mb or _SIZE_MB, rig.settings.repeats or 9
-    request = case.request(size_mb * MIB)
-    rig.open(case, request)
-    rig.warm_up(request)
-    idles, loops = [], []
-    for _ in range(repeats):
-        idles.append(_timed(rig, request, looping=False))
-        loops.append(_timed(rig, request, looping=True))
-    rig.verify(request)
-    idle, looping = median(idles), median(loops)
-    target = 1.25 if size_mb >= _SIZE_MB and len(os.sched_getaffinity(0)) > _FEW_CORES else None
-    detail: dict[str, float | str] = {"busy_ms": looping * 1e3, "idle_ms": idle * 1e3, "mib": size_mb}
-    yield Figure("Python loops, over idle", looping / idle, "x", at_most=target, detail=detail)
+def busy(pair: ProcessPair) -> Iterator[Figure]:
+    size_mb, repeats = pair.settings.size_mb or _SIZE_MB, pair.settings.repeats or 9
+    pair.open(SAME, SAME.request(size_mb * MIB))
+    pair.warm_up()
+    rounds = [(_time_transfer(pair, spinning=False), _time_transfer(pair, spinning=True)) for _ in range(repeats)]
+    pair.verify()
+    idle_s, busy_s = map(median, zip(*rounds, strict=True))
+    has_spare_cores = len(os.sched_getaffinity(0)) > 4
+    limit = 1.25 if size_mb >= _SIZE_MB and has_spare_cores else None
+    detail = {"busy_ms": busy_s * 1e3, "idle_ms": idle_s * 1e3, "mib": size_mb}
+    yield Figure("Python loops, over idle", busy_s / idle_s, "x", at_most=limit, detail=detail)
 
-    hold_s = max(_MIN_HOLD_S, _HOLD_OVER_IDLE * idle)
-    for side, hold in (("receiver", _receiver_holds), ("sender", _sender_holds)):
-        rig.receiver.call(RankHost.clear)
-        ended = [hold(rig, request, hold_s) for _ in range(min(repeats, _HOLDS))]
-        rig.verify(request)
-        share = 100 * sum(ended) / len(ended)
+    hold_s = max(0.25, 5 * idle_s)
+    for holder in (pair.receiver, pair.sender):
+        pair.receiver.call(RankHost.clear)
+        holds = [pair.call_during(next(pair.ids), holder, _post_and_hold, hold_s) for _ in range(min(repeats, 3))]
+        pair.verify()
+        ended = [done < held_until for held_until, done in holds]
+        share = 100 * ended.count(True) / len(ended)
         detail = {"hold_ms": hold_s * 1e3, "samples": len(ended)}
-        yield Figure(f"ended while the {side} held the GIL", share, "%", at_least=100, detail=detail)
+        yield Figure(f"ended while the {holder.name} held the GIL", share, "%", at_least=100, detail=detail)
 
 
-def _timed(rig: Rig, request: Request, looping: bool) -> float:
-    """The two kinds of round differ only in how the main threads wait, since a pause before the call has a cost."""
-    id = rig.new_id()
-    rig.sender.call(RankHost.send, id, request)
-    sent = rig.sender.start(_until_sent, id, looping)
-    seconds = rig.receiver.call(_until_received, id, request, rig.source, looping)
+def _time_transfer(pair: ProcessPair, spinning: bool) -> float:
+    """Both kinds of round take this path, so that they differ only in how the main threads wait."""
+    id = pair.post_send()
+    sent = pair.sender.start(_wait, id, spinning)
+    seconds = pair.receiver.call(_time_receive, id, spinning)
     sent()
     return seconds
 
 
-def _receiver_holds(rig: Rig, request: Request, hold_s: float) -> bool:
-    """Whether the sender saw DONE during the hold. The side that holds the GIL cannot look."""
-    id = rig.new_id()
-    rig.sender.call(RankHost.send, id, request)
-    sent = rig.sender.start(RankHost.finish, id)
-    held_until = rig.receiver.call(_post_and_hold, id, request, rig.source, hold_s)
-    ended, outcomes = sent()
-    require_done(outcomes)
-    return ended < held_until
-
-
-def _sender_holds(rig: Rig, request: Request, hold_s: float) -> bool:
-    """Whether the receiver saw DONE during the hold."""
-    id = rig.new_id()
-    rig.receiver.call(RankHost.receive, id, rig.source, request)
-    received = rig.receiver.start(RankHost.finish, id)
-    held_until = rig.sender.call(_post_and_hold, id, request, None, hold_s)
-    ended, outcomes = received()
-    require_done(outcomes)
-    return ended < held_until
+@remote
+def _wait(host: RankHost, id: str, spinning: bool) -> float:
+    transfer = host.transfers[id][0]
+    if not spinning:
+        transfer.wait()
+    while transfer.status is Status.PENDING:
+        spin(_STATUS_INTERVAL_S)
+    ended = time.perf_counter()
+    finish(host, [id])
+    return ended
 
 
 @remote
-def _until_sent(station: RankHost, id: str, looping: bool) -> None:
-    transfer = station.transfers.pop(id)[0]
-    _wait(transfer, looping)
-    _collect(station, transfer)
-
-
-@remote
-def _until_received(station: RankHost, id: str, request: Request, source: str, looping: bool) -> float:
-    ferry, blocks = station.only.ferry, station.only.pool.blocks(request)
+def _time_receive(host: RankHost, id: str, spinning: bool) -> float:
+    receive = prepare_post(host)
     spin(_HEAD_START_S)
     began = time.perf_counter()
-    transfer = ferry.receive(id, source=source, blocks=blocks, tokens=request.tokens)
-    _wait(transfer, looping)
-    seconds = time.perf_counter() - began
-    _collect(station, transfer)
-    return seconds
+    host.transfers[id] = {0: receive(id)}
+    return _wait(host, id, spinning) - began
 
 
 @remote
-def _post_and_hold(station: RankHost, id: str, request: Request, source: str | None, hold_s: float) -> float:
-    """Gives a moment, by `time.monotonic`, until which no other thread of this process ran Python."""
-    ferry, blocks = station.only.ferry, station.only.pool.blocks(request)
+def _post_and_hold(host: RankHost, id: str, hold_s: float) -> float:
+    """Returns a moment, by `time.monotonic`, until which no other thread of this process ran Python."""
     sleep_with_gil = ctypes.PyDLL(None).usleep
-    if source is None:
-        transfer = ferry.send(id, blocks=blocks, tokens=request.tokens)
-    else:
-        transfer = ferry.receive(id, source=source, blocks=blocks, tokens=request.tokens)
+    post(host, id)
     began = time.monotonic()
     if sleep_with_gil(round(hold_s * 1e6)):
         raise InterruptedError("a signal cut the hold of the GIL short")
-    transfer.wait()
-    _collect(station, transfer)
+    finish(host, [id])
     return began + hold_s  # a clock read after the hold would come after the threads that were waiting for the GIL
-
-
-def _wait(transfer: Transfer, looping: bool) -> None:
-    if not looping:
-        transfer.wait()
-    while transfer.status is Status.PENDING:
-        spin(_BETWEEN_LOOKS_S)
-
-
-def _collect(station: RankHost, transfer: Transfer) -> None:
-    station.only.ferry.poll()
-    require_done([outcome_of(0, transfer)])

@@ -1,25 +1,22 @@
 """Which rows run, in what order, and what is reported."""
 
-import importlib
 import logging
 import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from kvferry.errors import KVFerryError, UsageError
-from kvferry.tools.bench import busy, faults, idle, load, matmul, planning, speed, streaming
+from kvferry.tools.bench import busy, faults, idle, matmul, planning, rate, speed, streaming
 from kvferry.tools.bench.cases import CASES
+from kvferry.tools.bench.compare.run import compare
 from kvferry.tools.bench.figure import Figure
-from kvferry.tools.bench.rig import Rig, Settings
-from kvferry.tools.synthetic.memory import memory_on
-from kvferry.tools.synthetic.rank_host import RankHost
-from kvferry.tools.synthetic.remote import remote
+from kvferry.tools.bench.pair import ProcessPair, Settings, device_name
+from kvferry.tools.bench.table import Table
 
 log = logging.getLogger("kvferry")
 FORMAT = 1
@@ -27,94 +24,89 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Row:
+    """`run` takes the ProcessPair and, if `per_case`, the name of a case."""
+
     run: Callable[..., Iterator[Figure]]
-    by_case: bool = False
-    by_backend: bool = True
+    per_case: bool = False
+    per_backend: bool = True
     needs_gpu: bool = False
     needs_one_host: bool = False
 
-    def obstacle(self, settings: Settings) -> str | None:
+    def unmet_need(self, settings: Settings) -> str | None:
         if self.needs_gpu and not settings.on_gpu:
-            return "needs --device cuda"
-        return "needs both processes on one machine" if self.needs_one_host and settings.connect else None
-
-
-def _compare(rig: Rig) -> Iterator[Figure]:
-    yield from importlib.import_module("kvferry.tools.bench.compare").compare(rig)
+            return "--device cuda"
+        if self.needs_one_host and settings.connect:
+            return "both processes on one machine"
+        return None
 
 
 # `idle` needs fresh processes and `faults` ends them, so in this order one pair serves a backend's rows.
 ROWS = {
-    "planning": Row(planning.planning, by_backend=False),
+    "planning": Row(planning.planning, per_backend=False),
     "idle": Row(idle.idle),
-    "bandwidth": Row(speed.bandwidth, by_case=True),
+    "bandwidth": Row(speed.bandwidth, per_case=True),
     "latency": Row(speed.latency),
     "calls": Row(speed.calls),
     "busy": Row(busy.busy, needs_one_host=True),
     "matmul": Row(matmul.matmul, needs_gpu=True),
-    "rate": Row(load.rate),
+    "rate": Row(rate.rate),
     "streaming": Row(streaming.streaming, needs_one_host=True),
     "faults": Row(faults.faults, needs_one_host=True),
-    "compare": Row(_compare, by_backend=False, needs_one_host=True),
+    "compare": Row(compare, per_backend=False, needs_one_host=True),
 }
 
 
 def choose_rows(settings: Settings, names: Sequence[str]) -> list[str]:
-    """The named rows, or all that can run, except the comparison."""
+    """The named rows in running order. Without names, all that can run, except `compare`."""
     for kind, given, known in (("row", names, ROWS), ("case", settings.cases, CASES)):
-        if unknown := [name for name in given if name not in known]:
-            raise UsageError(f"there is no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
+        for name in given:
+            if name not in known:
+                raise UsageError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
+    if not names:
+        return [name for name, row in ROWS.items() if name != "compare" and not row.unmet_need(settings)]
     for name in names:
-        if obstacle := ROWS[name].obstacle(settings):
-            raise UsageError(f"the row {name} {obstacle}")
-    usual = [name for name, row in ROWS.items() if name != "compare" and not row.obstacle(settings)]
-    return [name for name in ROWS if name in (names or usual)]
+        if need := ROWS[name].unmet_need(settings):
+            raise UsageError(f"the row {name} needs {need}")
+    return [name for name in ROWS if name in names]
 
 
 def run(settings: Settings, backends: Sequence[str], rows: Sequence[str], say: Callable[[str], None]) -> dict[str, Any]:
-    """Says each line as soon as it is measured. A row that fails is recorded, and the rest run in new processes."""
+    """Runs the rows, gives the table's lines to `say`, and returns the report that `--json` prints."""
     configs = {backend: replace(settings.config, backend=backend) for backend in backends}
+    steps: list[tuple[str, str | None]] = [(row, None) for row in rows if not ROWS[row].per_backend]
+    steps += [(row, backend) for backend in configs for row in rows if ROWS[row].per_backend]
     report: dict[str, Any] = {"format": FORMAT, "machine": _machine(), "results": [], "errors": []}
-    report["direct"] = settings.config.direct
-    rig, began = Rig(settings), time.monotonic()
-    steps = [(backend, row) for backend in (None, *configs) for row in rows if ROWS[row].by_backend == bool(backend)]
+    pair, table = ProcessPair(settings), Table(say)
+    began = time.monotonic()
     try:
         if settings.on_gpu or settings.connect:
-            for answer in [worker.start(_device_name, settings.device) for worker in (rig.sender, rig.receiver)]:
-                report["machine"]["device"] = answer()
-        say(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
-        for backend, row in steps:
-            rig.settings = replace(settings, config=configs[backend]) if backend else settings
-            say(f"{row} ({backend})" if backend else row)
-            for part in _parts(ROWS[row], rig):
-                _measure(part, rig, {"row": row, "backend": backend}, report, say)
-        rig.close()
+            _, report["machine"]["device"] = pair.call_both(device_name, settings.device)
+        table.write(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
+        for row, backend in steps:
+            pair.settings = replace(settings, config=configs[backend]) if backend else settings
+            _run_row(row, backend, pair, table, report)
+        pair.close()
     finally:
-        rig.kill()
-    return report | {"ok": not report["errors"], "seconds": time.monotonic() - began}
+        pair.kill()
+    return report | {"direct": settings.config.direct, "ok": not report["errors"], "seconds": time.monotonic() - began}
 
 
-def _parts(row: Row, rig: Rig) -> list[Callable[[], Iterator[Figure]]]:
-    return [partial(row.run, rig, case) for case in rig.settings.cases] if row.by_case else [partial(row.run, rig)]
-
-
-def _measure(
-    part: Callable[[], Iterator[Figure]],
-    rig: Rig,
-    labels: dict[str, str | None],
-    report: dict[str, Any],
-    say: Callable[[str], None],
-) -> None:
-    try:
-        for figure in part():
-            report["results"].append(labels | asdict(figure) | {"met": figure.met})
-            say(f"  {figure}")
-    except Exception as error:
-        if not isinstance(error, KVFerryError):
-            log.exception("the row %s failed", labels["row"])
-        report["errors"].append(labels | {"error": str(error)})
-        say(f"  FAILED: {error}")
-        rig.kill()
+def _run_row(row: str, backend: str | None, pair: ProcessPair, table: Table, report: dict[str, Any]) -> None:
+    """A failure is recorded and ends both processes. The next case or row starts new ones."""
+    labels = {"row": row, "backend": backend}
+    table.begin_row(row, backend)
+    runs = [[pair, case] for case in pair.settings.cases] if ROWS[row].per_case else [[pair]]
+    for arguments in runs:
+        try:
+            for figure in ROWS[row].run(*arguments):
+                report["results"].append(labels | asdict(figure) | {"met": figure.met})
+                table.add(figure)
+        except Exception as error:
+            if not isinstance(error, KVFerryError):
+                log.exception("the row %s failed", row)
+            report["errors"].append(labels | {"error": str(error)})
+            table.write(f"  FAILED: {error}")
+            pair.kill()
 
 
 def _machine() -> dict[str, object]:
@@ -125,8 +117,3 @@ def _machine() -> dict[str, object]:
         "cpu": next(names, platform.machine()).split(":")[-1].strip(),
         "cores": len(os.sched_getaffinity(0)),
     }
-
-
-@remote
-def _device_name(station: RankHost, device: str) -> str:
-    return memory_on(device).name

@@ -1,36 +1,39 @@
 """Mooncake's TCP engine. It listens on every interface, so it runs only in a namespace that has just loopback."""
 
 import importlib
+import itertools
 import os
 import time
-from functools import partial
 
 from kvferry.errors import BackendError
-from kvferry.tools.bench.compare.course import SAMPLE, Course, Result, pools, race
-from kvferry.tools.bench.rig import Rig
+from kvferry.tools.bench.compare.fragments import TUNING_FRAGMENTS, Ranges, Result, addresses, median_seconds, pools_of
+from kvferry.tools.bench.pair import ProcessPair
 from kvferry.tools.synthetic.rank_host import RankHost
 from kvferry.tools.synthetic.remote import remote
 
 _BATCHES = (256, 1024)  # fragments a call; its queue refuses many more
 
 
-def mooncake(rig: Rig, course: Course) -> Result:
-    """Tries reads and writes with each batch size."""
-    bases = [address for address, _ in rig.sender.call(pools)], rig.receiver.call(pools)[0][0]
-    sender, receiver = rig.sender.call(_start), rig.receiver.call(_start)
+def mooncake(pair: ProcessPair) -> Result:
+    """The best of reads and writes with each batch size. Call `import_mooncake` in both processes first."""
+    pools = pair.call_both(pools_of)
+    sender, receiver = (worker.call(_start) for worker in pair.workers)
 
-    def run(operation: str, batch: int, count: int | None) -> float:
-        active, peer = (rig.receiver, sender) if operation == "read" else (rig.sender, receiver)
-        return active.call(_move, peer, course, *bases, operation, batch, count)
+    def run(operation: str, batch: int, count: int | None = None) -> float:
+        active, peer = (pair.receiver, sender) if operation == "read" else (pair.sender, receiver)
+        return active.call(_move, peer, pools, operation, batch, count)
 
-    settings = [(operation, batch) for operation in ("read", "write") for batch in _BATCHES]
-    operation, batch = min(settings, key=lambda setting: min(run(setting[0], setting[1], SAMPLE) for _ in range(2)))
-    seconds = race(rig, course, partial(run, operation, batch, None))
+    tried = []
+    for operation, batch in itertools.product(("read", "write"), _BATCHES):
+        tried += [(run(operation, batch, TUNING_FRAGMENTS), operation, batch) for _ in range(2)]
+    _, operation, batch = min(tried)
+    seconds = median_seconds(pair, lambda: run(operation, batch))
     return Result("Mooncake", seconds, f"{operation},batch={batch},connection-pool")
 
 
 @remote
-def obstacle(station: RankHost) -> str | None:
+def import_mooncake(host: RankHost) -> str | None:
+    """Returns why it cannot be imported, or None."""
     os.environ.update(MC_FORCE_TCP="1", MC_TCP_ENABLE_CONNECTION_POOL="1", MC_LOG_LEVEL="ERROR", GLOG_minloglevel="2")
     try:
         importlib.import_module("mooncake.engine")
@@ -40,31 +43,23 @@ def obstacle(station: RankHost) -> str | None:
 
 
 @remote
-def _start(station: RankHost) -> str:
-    engine = station.scratch["mooncake"] = importlib.import_module("mooncake.engine").TransferEngine()
-    if engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") or any(
-        engine.register_memory(*pool) for pool in pools(station)
-    ):
+def _start(host: RankHost) -> str:
+    engine = host.scratch["mooncake"] = importlib.import_module("mooncake.engine").TransferEngine()
+    if engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""):
         raise BackendError("Mooncake cannot start")
+    for address, nbytes in pools_of(host):
+        if engine.register_memory(address, nbytes):
+            raise BackendError("Mooncake cannot register a pool")
     return f"127.0.0.1:{engine.get_rpc_port()}"
 
 
 @remote
-def _move(
-    station: RankHost,
-    peer: str,
-    course: Course,
-    sources: list[int],
-    destination: int,
-    operation: str,
-    batch: int,
-    count: int | None,
-) -> float:
-    source, target, size = course.addresses(sources, destination)[:count].T.tolist()
-    local, their = (target, source) if operation == "read" else (source, target)
-    move = getattr(station.scratch["mooncake"], f"batch_transfer_sync_{operation}")
+def _move(host: RankHost, peer: str, pools: list[Ranges], operation: str, batch: int, count: int | None) -> float:
+    ours, theirs, sizes = (column.tolist() for column in addresses(host, pools, count))
+    move = getattr(host.scratch["mooncake"], f"batch_transfer_sync_{operation}")
     began = time.perf_counter()
-    for at in range(0, len(size), batch):
-        if move(peer, local[at : at + batch], their[at : at + batch], size[at : at + batch]):
+    for first in range(0, len(sizes), batch):
+        part = slice(first, first + batch)
+        if move(peer, ours[part], theirs[part], sizes[part]):
             raise BackendError("a Mooncake transfer failed")
     return time.perf_counter() - began

@@ -1,6 +1,7 @@
 """A torch gather, one NIXL write and a torch scatter for each chunk: what staging in SGLang does.
 
-It gets a ring as deep as kvferry's window, so the two processes overlap, and indexes that are already on the device.
+Its ring has a slot for each chunk that a kvferry link may have under way, so the two processes overlap. Its indexes
+are on the device before the timing begins.
 """
 
 import time
@@ -9,105 +10,105 @@ from typing import Any
 import numpy as np
 
 from kvferry.backends.ring import WINDOW
-from kvferry.tools.bench.compare.course import Course, Result, address_of, race, storages
-from kvferry.tools.bench.compare.stock_nixl import Ranges, agent_of, connected
-from kvferry.tools.bench.rig import MIB, Rig
+from kvferry.tools.bench.compare.fragments import Ranges, Result, address_of, median_seconds
+from kvferry.tools.bench.compare.stock_nixl import agent_of, connected, free
+from kvferry.tools.bench.pair import MIB, ProcessPair, is_sender
+from kvferry.tools.synthetic.memory import memory_on
 from kvferry.tools.synthetic.rank_host import RankHost
 from kvferry.tools.synthetic.remote import remote
 
 
-class _Side:
-    """Pools and ring as rows of one size, the largest that divides every fragment and offset."""
+class _Staging:
+    """One process's ring, and the pool, the row indexes and the slot of each chunk.
 
-    def __init__(self, station: RankHost, course: Course, chunk_bytes: int, sending: bool) -> None:
+    Pools and slots are viewed as rows of one size, the largest that divides every fragment and offset.
+    """
+
+    def __init__(self, host: RankHost, device: str, chunk_bytes: int) -> None:
         import torch
 
-        rank, source, target, size = course.fragments().T
-        row = int(np.gcd.reduce(np.concatenate([source, target, size, [chunk_bytes]])))
-        counts, self._torch, self._device = size // row, torch, course.device
-        rows = np.repeat((source if sending else target) // row - np.cumsum(counts) + counts, counts)
-        rows += np.arange(len(rows))
+        ranks, sources, destinations, sizes = host.scratch["fragments"].T
+        row_bytes = int(np.gcd.reduce(np.concatenate([sources, destinations, sizes, [chunk_bytes]])))
+        first_rows = (sources if is_sender(host) else destinations) // row_bytes
+        row_counts = sizes // row_bytes
+        rows_before = np.cumsum(row_counts) - row_counts
+        rows = np.repeat(first_rows - rows_before, row_counts) + np.arange(row_counts.sum())
 
         def as_rows(storage: Any) -> Any:
-            widest = torch.complex128 if row % 16 == 0 else torch.uint8
-            return torch.as_tensor(storage)[: len(storage) // row * row].view(-1, row).view(widest)
+            widest = torch.complex128 if row_bytes % 16 == 0 else torch.uint8
+            whole_rows = torch.as_tensor(storage)[: len(storage) // row_bytes * row_bytes]
+            return whole_rows.view(-1, row_bytes).view(widest)
 
-        self.ring = torch.zeros(WINDOW, chunk_bytes, dtype=torch.uint8, device=course.device)
-        slots, pools = [as_rows(slot) for slot in self.ring], [as_rows(pool) for pool in storages(station)]
+        self.ring = torch.zeros(WINDOW, chunk_bytes, dtype=torch.uint8, device=device)
         self.chunks: list[tuple[Any, Any, Any]] = []
-        for number in np.unique(rank):
-            for index in torch.tensor(rows[np.repeat(rank, counts) == number]).split(chunk_bytes // row):
-                slot = slots[len(self.chunks) % WINDOW][: len(index)]
-                self.chunks.append((pools[number if sending else 0], index.to(course.device), slot))
+        for rank in np.unique(ranks).tolist():
+            pool = as_rows(host.ranks[rank if is_sender(host) else 0].pool.storage)
+            rows_of_rank = torch.tensor(rows[np.repeat(ranks, row_counts) == rank])
+            for index in rows_of_rank.split(chunk_bytes // row_bytes):
+                slot = as_rows(self.ring[len(self.chunks) % WINDOW])[: len(index)]
+                self.chunks.append((pool, index.to(device), slot))
+        self.synchronize = memory_on(device).synchronize
         self.synchronize()
 
-    def synchronize(self) -> None:
-        if self._device != "cpu":
-            self._torch.cuda.synchronize(self._device)
 
-
-def nixl_gather(rig: Rig, course: Course, chunk_bytes: int) -> Result:
-    sending, receiving = (w.call(_stage, course, chunk_bytes, w is rig.sender) for w in (rig.sender, rig.receiver))
+def nixl_gather(pair: ProcessPair, chunk_bytes: int) -> Result:
+    rings = pair.call_both(_create_staging, pair.settings.device, chunk_bytes)
+    ((receiver_ring, _),) = rings[1]
 
     def run() -> float:
-        scattered = rig.receiver.start(_scatter)
-        seconds = rig.sender.call(_gather)
+        scattered = pair.receiver.start(_scatter)
+        seconds = pair.sender.call(_gather)
         scattered()
         return seconds
 
-    with connected(rig, sending, receiving):
-        rig.sender.call(_prepare, receiving[0][0])
+    with connected(pair, rings):
+        pair.sender.call(_prepare, receiver_ring)
         run()
-        seconds = race(rig, course, run)
-    for worker in (rig.sender, rig.receiver):
-        worker.call(_unstage)
+        seconds = median_seconds(pair, run)
+    pair.call_both(free, "staging")
     return Result("gather + NIXL + scatter", seconds, f"WRITE,chunk={chunk_bytes / MIB:g}MiB,slots={WINDOW}")
 
 
 @remote
-def _stage(station: RankHost, course: Course, chunk_bytes: int, sending: bool) -> Ranges:
-    side = station.scratch["gather"] = _Side(station, course, chunk_bytes, sending)
-    return [(address_of(side.ring), side.ring.numel())]
+def _create_staging(host: RankHost, device: str, chunk_bytes: int) -> Ranges:
+    staging = host.scratch["staging"] = _Staging(host, device, chunk_bytes)
+    return [(address_of(staging.ring), staging.ring.numel())]
 
 
 @remote
-def _unstage(station: RankHost) -> None:
-    del station.scratch["gather"]
+def _prepare(host: RankHost, their_ring: int) -> None:
+    staging = host.scratch["staging"]
+    ours, sizes = np.array([(address_of(slot), slot.nbytes) for _, _, slot in staging.chunks]).T
+    agent_of(host).prepare(ours, ours - address_of(staging.ring) + their_ring, sizes)
 
 
 @remote
-def _prepare(station: RankHost, their_ring: int) -> None:
-    agent, side = agent_of(station), station.scratch["gather"]
-    mine, sizes = np.array([(address_of(slot), slot.nbytes) for _, _, slot in side.chunks]).T
-    theirs = mine - address_of(side.ring) + their_ring
-    station.scratch["nixl"]["lists"] = agent.prepare(mine, sizes, False), agent.prepare(theirs, sizes, True)
-
-
-@remote
-def _gather(station: RankHost) -> float:
-    """The seconds until the receiver has confirmed its last scatter."""
+def _gather(host: RankHost) -> float:
+    """The seconds until the receiver has confirmed its last scatter. It confirms with one byte for each chunk."""
     import torch
 
-    agent, side, (mine, theirs) = agent_of(station), station.scratch["gather"], station.scratch["nixl"]["lists"]
-    began, confirmed = time.perf_counter(), 0
-    for number, (pool, index, slot) in enumerate(side.chunks):
+    agent, staging = agent_of(host), host.scratch["staging"]
+    num_confirmed = 0
+    began = time.perf_counter()
+    for number, (pool, index, slot) in enumerate(staging.chunks):
         torch.index_select(pool, 0, index, out=slot)
-        while number - confirmed >= WINDOW:
-            confirmed += sum(map(len, agent.notes()))
-        side.synchronize()
-        agent.move("WRITE", mine, theirs, np.array([number]), b".")
-    while confirmed < len(side.chunks):
-        confirmed += sum(map(len, agent.notes()))
+        while number - num_confirmed >= WINDOW:
+            num_confirmed += sum(map(len, agent.await_notifications()))
+        staging.synchronize()
+        agent.move("WRITE", number, number + 1, b".")
+    while num_confirmed < len(staging.chunks):
+        num_confirmed += sum(map(len, agent.await_notifications()))
     return time.perf_counter() - began
 
 
 @remote
-def _scatter(station: RankHost) -> None:
-    agent, side, done = agent_of(station), station.scratch["gather"], 0
-    while done < len(side.chunks):
-        arrived = len(agent.notes())
-        for pool, index, slot in side.chunks[done : done + arrived]:
+def _scatter(host: RankHost) -> None:
+    agent, staging = agent_of(host), host.scratch["staging"]
+    num_done = 0
+    while num_done < len(staging.chunks):
+        num_arrived = len(agent.await_notifications())
+        for pool, index, slot in staging.chunks[num_done : num_done + num_arrived]:
             pool.index_copy_(0, index, slot)
-        side.synchronize()
-        agent.nixl.send_notif(agent.peer, b"." * arrived)
-        done += arrived
+        staging.synchronize()
+        agent.nixl.send_notif(agent.peer, b"." * num_arrived)
+        num_done += num_arrived

@@ -1,4 +1,4 @@
-"""`--listen` and `--connect`: the sending process runs on another machine, which first checks the key."""
+"""`--listen` and `--connect`: the sending process runs on another machine. Both ends first prove the key."""
 
 import hashlib
 import logging
@@ -19,11 +19,15 @@ _HANDSHAKE_S = 10
 _REFUSALS = (AuthenticationError, AssertionError, EOFError, OSError, ValueError)  # as multiprocessing raises them
 
 
+def create_server(host: str, port: int) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
 def listen(address: str, ready: Callable[[int], None]) -> None:
-    """Gives each caller that knows the key a fresh process, until interrupted. `ready` is told the port."""
-    (host, port), key = split_host_port(address), _key()
+    """Starts a sending process for each caller that proves the key, until interrupted. `ready` is given the port."""
+    key = _key()
     try:
-        server = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        server = create_server(*split_host_port(address))
     except OSError as error:
         raise UsageError(f"cannot listen on {address}: {error.strerror}") from None
     children: list[subprocess.Popen[bytes]] = []
