@@ -40,10 +40,26 @@ def write_config(folder, backends=("TCP",), lengths=(16, 64), sets=None, **secti
     return path
 
 
-def watched(folder, fault="", **more):
-    """An environment set whose ranks leave a trace in `folder`, and suffer `fault`."""
+def write_quick_starter(folder):
+    """The config of `--init`, with one timed request a cell."""
+    assert kvferry(folder, "sweep", "--init").returncode == 0
+    path = folder / "sweep.yaml"
+    document = yaml.safe_load(path.read_text())
+    document["test_matrix"] |= {"num_requests_per_length": 1, "warmup_requests": 0}
+    path.write_text(yaml.safe_dump(document, sort_keys=False))
+
+
+def watched(folder, fault=None, **more):
+    """An environment set whose ranks leave a trace in `folder`, and suffer `fault` or else the inherited FAULT."""
     (folder / "witness").mkdir(exist_ok=True)
-    return {"PYTHONPATH": FAULTS, "WITNESS": str(folder / "witness"), "FAULT": fault, **more}
+    env = {"PYTHONPATH": FAULTS, "WITNESS": str(folder / "witness"), **more}
+    return env | {"FAULT": fault} if fault else env
+
+
+def assert_resumes_at_64_tokens(done):
+    assert done.returncode == 0, done.stdout
+    assert "16 tokens: PASS" not in done.stdout
+    assert "64 tokens: PASS" in done.stdout
 
 
 def witnesses(folder):

@@ -4,11 +4,12 @@ import subprocess
 import pytest
 
 from kvferry.errors import UsageError
-from kvferry.tools.sweep import starter, submit
-from kvferry.tools.sweep.config import load_sweep
-from kvferry.tools.sweep.slurm import batch_script
+from kvferry.tools.sweep.config import starter
+from kvferry.tools.sweep.config.load import load_sweep
+from kvferry.tools.sweep.launch import submit
+from kvferry.tools.sweep.launch.slurm import batch_script
+from kvferry.tools.sweep.run import dry_run
 from kvferry.tools.sweep.store import Store
-from kvferry.tools.sweep.sweep import dry_run
 from tests.tools.sweep.support import AWKWARD, SHARED, kvferry, write_config
 
 
@@ -18,7 +19,7 @@ def problems(path, local=False):
     return dict(line.strip().split(": ", 1) for line in str(raised.value).splitlines()[1:])
 
 
-def test_tensorrt_llms_own_config(tmp_path):
+def test_tensorrt_llms_own_config_needs_only_its_placeholders_filled(tmp_path):
     path = SHARED / "data/trtllm-configs/harness_config.yaml"
     if not path.exists():
         pytest.skip("TensorRT-LLM's config is not beside this checkout")
@@ -27,7 +28,9 @@ def test_tensorrt_llms_own_config(tmp_path):
         f"environment.{k}" for k in ("container_image", "container_mount", "work_dir")
     }
     loaded = load_sweep(path, local=True, work_dir=tmp_path)
-    assert (loaded.plan.backends, loaded.plan.lengths, len(loaded.plan.sets)) == (("ucx", "nixl"), (100, 1000, 8000), 4)
+    assert loaded.plan.backends == ("ucx", "nixl")
+    assert loaded.plan.lengths == (100, 1000, 8000)
+    assert len(loaded.plan.sets) == 4
     assert loaded.plan.workload.geometry.nbytes(1) == 32 * 2 * 8 * 128 * 2
     told = "\n".join(loaded.notices)
     for word in (
@@ -41,7 +44,7 @@ def test_tensorrt_llms_own_config(tmp_path):
         assert told.count(word) == 1
 
 
-def test_every_problem_at_once_and_no_traceback(tmp_path):
+def test_every_problem_is_listed_at_once(tmp_path):
     write_config(
         tmp_path,
         backends=["MPI"],
@@ -68,7 +71,7 @@ def test_every_problem_at_once_and_no_traceback(tmp_path):
 
 @pytest.mark.parametrize("section", ["slurm", "environment", "test_matrix", "kv_cache", "parallel", "ucx_env_sweep"])
 @pytest.mark.parametrize(("value", "said"), [(None, "is missing"), ("text", "must be a")])
-def test_a_missing_or_misshapen_section(tmp_path, section, value, said):
+def test_a_missing_or_misshapen_section_gives_one_error(tmp_path, section, value, said):
     ((key, text),) = problems(write_config(tmp_path, **{section: value})).items()
     assert key == section
     assert text.startswith(said)
@@ -90,7 +93,7 @@ def test_a_missing_or_misshapen_section(tmp_path, section, value, said):
         ({"environment": {"work_dir": "<dir>"}}, "environment.work_dir", "--work-dir"),
     ],
 )
-def test_local_problems(tmp_path, changes, key, said):
+def test_a_bad_value_is_named_by_its_key(tmp_path, changes, key, said):
     assert said in problems(write_config(tmp_path, **changes), local=True)[key]
 
 
@@ -104,14 +107,14 @@ def test_local_problems(tmp_path, changes, key, said):
         ({"container_image": "i", "container_mount": "/a:,/b"}, "container_mount"),
     ],
 )
-def test_environment_problems(tmp_path, environment, key):
+def test_a_bad_environment_gives_one_error(tmp_path, environment, key):
     assert list(problems(write_config(tmp_path, environment=environment))) == [f"environment.{key}"]
 
 
 @pytest.mark.parametrize(
     ("text", "seconds"), [("2", 120), ("2:03", 123), ("1:02:03", 3723), ("1-2", 93600), ("1-0:1", 86460)]
 )
-def test_slurm_times(tmp_path, text, seconds):
+def test_every_form_of_slurm_time_is_understood(tmp_path, text, seconds):
     path = write_config(tmp_path, slurm={"job_time": text}, run={"max_sweep_s": 10**6})
     assert problems(path)["slurm.job_time"].startswith(f"is {seconds} s,")
 
@@ -145,13 +148,14 @@ def test_the_script_keeps_values_as_text(tmp_path):
         },
         environment={"python": str(python), "work_dir": str(root), "container_image": AWKWARD},
     )
-    lines = "\n".join(dry_run(load_sweep(path, local=False))).splitlines()
+    loaded = load_sweep(path, local=False)
+    lines = "\n".join(dry_run(loaded.plan, loaded.root)).splitlines()
     for directive in ("--nodes=2", "--mem 4G", "--exclusive -q high", '"--comment=two words"', '-C "a&b"'):
         assert f"#SBATCH {directive}" in lines
     subprocess.run(["sh", "-c", "\n".join(lines)], cwd=tmp_path, check=True)
     assert (tmp_path / "arguments").read_text().splitlines()[-1] == str(root)
     assert not (tmp_path / "PWNED").exists()
-    assert not (root).exists()
+    assert not root.exists()
     context, generation, *_ = (shlex.split(line[1:]) for line in lines if "--label" in line)
     assert {"--nodelist=CONTEXT_NODE", f"--container-image={AWKWARD}", f"ODD={AWKWARD}", "UCX_TLS"} <= {*context}
     assert {"--nodelist=GENERATION_NODE", "generation"} <= {*generation}
@@ -168,11 +172,12 @@ def test_init_is_valid_here_and_for_slurm(tmp_path, monkeypatch, has_nixl):
         starter.write_starter(path)
 
 
-def test_one_sweep_at_a_time(tmp_path):
+def test_a_second_sweep_in_one_directory_is_refused(tmp_path):
     loaded = load_sweep(write_config(tmp_path), local=True)
     with Store(loaded.root).claim(loaded.plan):
         done = kvferry(tmp_path, "sweep", "--local")
-    assert (done.returncode, "another sweep is running" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "another sweep is running" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -187,12 +192,13 @@ def test_one_sweep_at_a_time(tmp_path):
     ],
 )
 def test_gpus_are_asked_for_where_slurm_hands_them_out(tmp_path, monkeypatch, slurm, memory, asks):
-    monkeypatch.setattr(
-        submit, "slurm", lambda *argv: "big gpu:8\n" + "cpu* (null)\n" * ("--partition=big" not in argv)
-    )
+    def sinfo(*argv):
+        return "gpu:8\n" if "--partition=big" in argv else "big gpu:8\ncpu* (null)\ngpus (null)\n"
+
+    monkeypatch.setattr(submit, "slurm", sinfo)
     loaded = load_sweep(write_config(tmp_path, slurm=slurm, hardware={"memory": memory}, parallel={"gen_tp": 2}), False)
     plan = loaded.plan
-    script = batch_script(plan, plan.cluster, loaded.root, submit.asks_for_gpus(plan, plan.cluster))
+    script = batch_script(plan, plan.cluster, loaded.root, submit.needs_gpus(plan, plan.cluster))
     assert ("#SBATCH --gpus-per-node=2" in script) == asks
 
 

@@ -10,6 +10,7 @@ from tests.tools.sweep.support import (
     AWKWARD,
     KVFERRY,
     LOOPBACK,
+    assert_resumes_at_64_tokens,
     kvferry,
     needs_nixl,
     rows,
@@ -19,6 +20,7 @@ from tests.tools.sweep.support import (
     watched,
     witnesses,
     write_config,
+    write_quick_starter,
 )
 
 
@@ -26,7 +28,7 @@ def sweep(folder, **env):
     return kvferry(folder, "sweep", "--local", **env)
 
 
-def test_unlike_sides_and_a_rerun(tmp_path):
+def test_unlike_sides_pass_and_a_rerun_keeps_their_results(tmp_path):
     shape = {"parallel": {"ctx_pp": 2, "gen_tp": 2}, "kv_cache": {"gen_tokens_per_block": 12, "gen_layout": "NHD"}}
     write_config(tmp_path, ["SHM"], [1, 50], **shape)
     done = sweep(tmp_path)
@@ -38,11 +40,13 @@ def test_unlike_sides_and_a_rerun(tmp_path):
         50 * 2 * 2 * 16 * 2
     }
     again = sweep(tmp_path)
-    assert (again.returncode, "Starting" in again.stdout) == (0, False)
+    assert again.returncode == 0
+    assert "Starting" not in again.stdout
     journal = (tmp_path / "out/cells.jsonl").read_bytes()
     write_config(tmp_path, ["SHM"], [1, 50])
     other = sweep(tmp_path)
-    assert (other.returncode, "context differs" in other.stderr) == (2, True)
+    assert other.returncode == 2
+    assert "context differs" in other.stderr
     assert (tmp_path / "out/cells.jsonl").read_bytes() == journal
 
 
@@ -71,13 +75,16 @@ def test_a_fault_at_the_shortest_length_fails_the_sweep_and_spares_the_next_cell
     )
     assert sweep(tmp_path).returncode == 1
     row = rows(tmp_path / "out")["TCP", "a"]
-    assert (row["status"], statuses(row)) == (status, [status, "PASS"])
+    assert row["status"] == status
+    assert statuses(row) == [status, "PASS"]
     assert said in row["error_detail"]
-    assert (len(witnesses(tmp_path)), survivors(tmp_path)) == (4, [])
+    assert len(witnesses(tmp_path)) == 4
+    assert survivors(tmp_path) == []
     assert json.loads((tmp_path / "out/results.best.json").read_text())["best_per_combination"] == []
     if status == "MISMATCH":
         again = sweep(tmp_path)
-        assert (again.returncode, "Starting" in again.stdout) == (1, False)
+        assert again.returncode == 1
+        assert "Starting" not in again.stdout
 
 
 def test_the_worst_rank_counts(tmp_path):
@@ -91,12 +98,13 @@ def test_the_worst_rank_counts(tmp_path):
 def test_a_backend_that_cannot_start_fails_every_length_in_one_launch(tmp_path):
     write_config(tmp_path, ["CUDA_IPC"], hardware={"memory": "auto"})
     done = sweep(tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert (done.returncode, done.stdout.count("Starting")) == (1, 1)
+    assert done.returncode == 1
+    assert done.stdout.count("Starting") == 1
     assert statuses(rows(tmp_path / "out")["CUDA_IPC", "plain"]) == ["TRANSFER_ERROR"] * 2
 
 
 @pytest.mark.slow
-def test_the_cap_ends_a_set(tmp_path):
+def test_max_sweep_s_ends_a_set(tmp_path):
     sets = {"a": watched(tmp_path, "freeze context 0 16")}
     write_config(tmp_path, sets=sets, run={"timeout_per_cell_s": 1.95, "max_sweep_s": 2})
     assert sweep(tmp_path).returncode == 1
@@ -108,7 +116,7 @@ def test_the_cap_ends_a_set(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_an_ended_sweep_leaves_no_process_and_resumes(tmp_path, number):
-    write_config(tmp_path, sets={"a": {k: v for k, v in watched(tmp_path).items() if k != "FAULT"}})
+    write_config(tmp_path, sets={"a": watched(tmp_path)})
     argv = ["env", "FAULT=freeze context 0 64", *KVFERRY, "sweep", "--local"]
     with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -120,16 +128,18 @@ def test_an_ended_sweep_leaves_no_process_and_resumes(tmp_path, number):
     if number == signal.SIGKILL:
         wait_until(lambda: not survivors(tmp_path), 10)
         return
-    assert (process.returncode, survivors(tmp_path)) == (130, [])
+    assert process.returncode == 130
+    assert survivors(tmp_path) == []
     assert statuses(rows(tmp_path / "out")["TCP", "a"]) == ["PASS", "NO_DATA"]
     done = sweep(tmp_path)
-    assert (done.returncode, "16 tokens: PASS" in done.stdout, "64 tokens: PASS" in done.stdout) == (0, False, True)
+    assert_resumes_at_64_tokens(done)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @needs_nixl
 def test_the_starter_config_tells_real_transports_apart(tmp_path):
-    assert kvferry(tmp_path, "sweep", "--init").returncode == 0
+    write_quick_starter(tmp_path)
     done = sweep(tmp_path, CUDA_VISIBLE_DEVICES="", **LOOPBACK)
     assert done.returncode == 0, done.stdout
     results = rows(tmp_path / "sweep-results")
@@ -140,7 +150,7 @@ def test_the_starter_config_tells_real_transports_apart(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("ucxx"), reason="needs UCXX")
-def test_ucxx_transports(tmp_path):
+def test_ucxx_reports_each_sets_transport(tmp_path):
     write_config(tmp_path, ["UCX"], [1024], {"all": {"UCX_TLS": "all"}, "tcp": {"UCX_TLS": "tcp"}})
     done = sweep(tmp_path, **LOOPBACK)
     assert done.returncode == 0, done.stdout
@@ -148,7 +158,7 @@ def test_ucxx_transports(tmp_path):
 
 
 @pytest.mark.gpu
-def test_gpu_memory(tmp_path):
+def test_pools_in_gpu_memory_move_over_cuda_ipc(tmp_path):
     write_config(
         tmp_path, ["CUDA_IPC"], hardware={"memory": "gpu"}, parallel={"gen_tp": 2}, kv_cache={"gen_layout": "NHD"}
     )
@@ -158,6 +168,7 @@ def test_gpu_memory(tmp_path):
     assert (row["memory"], row["selected_transport"], row["num_samples"]) == ("cuda", "cuda_ipc", 6)
 
 
+@pytest.mark.slow
 def test_a_rerun_may_correct_or_drop_what_never_ran(tmp_path):
     broken = {"PYTHONHOME": str(tmp_path / "nowhere")}
     write_config(tmp_path, lengths=[16], sets={"typo": broken}, kv_cache={"num_layers": 3})
@@ -166,7 +177,8 @@ def test_a_rerun_may_correct_or_drop_what_never_ran(tmp_path):
     assert kvferry(tmp_path, "sweep", "--local").returncode == 1
     write_config(tmp_path, lengths=[16], sets={"good": {}, "typo": {}})
     done = kvferry(tmp_path, "sweep", "--local")
-    assert (done.returncode, "has 1 of 2 cells" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert "has 1 of 2 cells" in done.stdout
     assert {name: row["env"] for (_, name), row in rows(tmp_path / "out").items()} == {"good": {}, "typo": {}}
     write_config(tmp_path, lengths=[16], sets={"good": {}})
     assert "set 'typo' is changed or gone" in kvferry(tmp_path, "sweep", "--local").stderr

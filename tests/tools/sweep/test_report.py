@@ -8,11 +8,11 @@ import pytest
 
 from kvferry.errors import UsageError
 from kvferry.tools.sweep.cell import Cell, Sample, worst
-from kvferry.tools.sweep.config import load_sweep
-from kvferry.tools.sweep.report import report
+from kvferry.tools.sweep.config.load import load_sweep
+from kvferry.tools.sweep.report.write import report
 from kvferry.tools.sweep.store import Store
 from tests.tools.sweep.support import AWKWARD, kvferry, rows, statuses, write_config
-from tests.tools.sweep.test_protocols import HOST_READ, table
+from tests.tools.sweep.test_transport import HOST_READ, table
 
 SETS = {"fast": {"UCX_TLS": "all", "ODD": AWKWARD}, "slow": {"UCX_TLS": "tcp", "UCX_RNDV_SCHEME": "get_zcopy"}}
 ROWS = {"fast": "0..inf | zero-copy | rc_mlx5/mlx5_0:1", "slow": "0..inf | software emulation | tcp/eth0"}
@@ -24,12 +24,12 @@ def record(folder, rates=RATES, failures=None, sets=SETS):
     loaded = load_sweep(write_config(folder, ["NIXL"], sets=sets), local=True)
     store = Store(loaded.root)
     with store.claim(loaded.plan):
-        for (chosen, backend, length), kind in zip(loaded.plan.cells(), ["fast", "fast", "slow", "slow"], strict=True):
+        for (env_set, backend, length), kind in zip(loaded.plan.cells(), ["fast", "fast", "slow", "slow"], strict=True):
             (store.logs / f"{kind}.log").write_text(table(HOST_READ, ROWS[kind]))
             samples = [Sample(n, rank, 10**9, 1 / r / (rank + 1)) for n, r in enumerate(rates[kind]) for rank in (0, 1)]
             status, reason = (failures or {}).get((kind, length), ("PASS", ""))
             store.append(
-                Cell(chosen, backend, length, status, reason, tuple(samples), "nixl", "host", (f"{kind}.log",))
+                Cell(env_set, backend, length, status, reason, tuple(samples), "nixl", "host", (f"{kind}.log",))
             )
     return loaded.root
 
@@ -49,7 +49,7 @@ def test_a_setting_that_ucx_left_out_is_flagged(tmp_path, capsys):
     assert warnings[0] in capsys.readouterr().out
 
 
-def test_figures_and_fields(tmp_path, capsys):
+def test_the_files_and_the_terminal_give_the_samples_figures(tmp_path, capsys):
     root = record(tmp_path)
     assert report(root)
     fast, slow = rows(root).values()
@@ -91,13 +91,14 @@ def test_figures_and_fields(tmp_path, capsys):
         ([12, 12.1, 11.9], [10, 10.1, 9.9], False),
     ],
 )
-def test_a_lead_within_the_noise(tmp_path, capsys, fast, slow, tied):
-    report(root := record(tmp_path, {"fast": fast, "slow": slow}))
-    assert best(root)[0]["within_noise_of"] == ["slow"] * tied
+def test_a_lead_within_the_noise_is_a_tie(tmp_path, capsys, fast, slow, tied):
+    root = record(tmp_path, {"fast": fast, "slow": slow})
+    report(root)
+    assert best(root)[0]["within_noise_of"] == (["slow"] if tied else [])
     assert ("Its lead over slow is within the noise" in capsys.readouterr().out) == tied
 
 
-def test_the_order_of_statuses():
+def test_statuses_are_ordered_from_pass_to_mismatch():
     order = ["PASS", "NO_DATA", "TRANSFER_ERROR", "TIMEOUT", "MISMATCH"]
     assert [worst(reversed(order[:count])) for count in range(6)] == ["NO_DATA", *order]
 
@@ -112,21 +113,24 @@ def test_a_short_lengths_failure_disqualifies_the_fastest_set(tmp_path):
 
 
 def test_best_env_can_be_sourced(tmp_path):
-    report(root := record(tmp_path))
+    root = record(tmp_path)
+    report(root)
     script = 'UCX_RNDV_SCHEME=stale; . ./best.env; printenv UCX_TLS ODD; echo "${UCX_RNDV_SCHEME-unset}"'
     assert subprocess.check_output(["sh", "-c", script], cwd=root, text=True) == f"all\n{AWKWARD}\nunset\n"
     assert not (root / "PWNED").exists()
 
 
-def test_no_winner(tmp_path):
-    assert not report(root := record(tmp_path, failures=dict.fromkeys([("fast", 64), ("slow", 16)], ("TIMEOUT", "x"))))
+def test_no_set_wins_if_each_has_a_failure(tmp_path):
+    root = record(tmp_path, failures=dict.fromkeys([("fast", 64), ("slow", 16)], ("TIMEOUT", "x")))
+    assert not report(root)
     assert best(root) == []
     assert "export" not in (root / "best.env").read_text()
 
 
 def test_the_page_stands_alone_and_names_stay_text(tmp_path, capsys):
     name = "[red]<script>alert(1)</script> $x"
-    report(root := record(tmp_path, sets={name: {}, "b": {}}, failures={("fast", 16): ("TIMEOUT", name)}))
+    root = record(tmp_path, sets={name: {}, "b": {}}, failures={("fast", 16): ("TIMEOUT", name)})
+    report(root)
     page = (root / "report.html").read_text()
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
     assert "&lt;script&gt;alert(1)" in page
@@ -158,13 +162,15 @@ def test_the_journal_goes_on_after_a_torn_line(tmp_path):
 @pytest.mark.parametrize("content", [None, b'{"format_version": 1, "data": 3}', b"\xff\x00["])
 def test_either_file_is_enough_for_a_report(tmp_path, capsys, name, content):
     root = record(tmp_path)
-    (root / name).write_bytes(content) if content else (root / name).unlink()
+    (root / name).unlink()
+    if content:
+        (root / name).write_bytes(content)
     assert not report(root)
     assert f"warning: {name}" in capsys.readouterr().out
     assert {row["status"] for row in rows(root).values()} == {"PASS" if name == "sweep.json" else "NO_DATA"}
 
 
-def test_refusals(tmp_path):
+def test_an_empty_directory_or_a_later_format_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"holds no sweep: sweep\.json is missing"):
         report(tmp_path / "nothing")
     (tmp_path / "sweep.json").write_text('{"format_version": 2}')
@@ -186,4 +192,17 @@ def test_results_of_format_1_still_report_and_resume(tmp_path):
     root = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "out")
     assert report(root)
     assert rows(root)["TCP", "plain"]["num_samples"] == 3
-    assert load_sweep(write_config(tmp_path), local=True).plan.conflicts(Store(root).plan()) == []
+    assert load_sweep(write_config(tmp_path), local=True).plan.differences(Store(root).plan()) == []
+
+
+def test_a_sweep_of_a_model_resumes_from_a_plan_that_has_only_the_keys_of_format_1(tmp_path):
+    cache = dict.fromkeys(("num_layers", "num_kv_heads", "head_dim")) | {"model": "tinyllama"}
+    plan, root, _ = load_sweep(write_config(tmp_path, kv_cache=cache), local=True)
+    store = Store(root)
+    with store.claim(plan):
+        stored = json.loads(store.plan_path.read_text())
+    workload = stored["data"]["workload"]
+    keys = ("name", "layers", "groups", "architecture", "stand_in")
+    workload["geometry"] = {key: workload["geometry"][key] for key in keys}
+    store.plan_path.write_text(json.dumps(stored))
+    assert plan.differences(store.plan()) == []

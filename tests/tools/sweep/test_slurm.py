@@ -15,6 +15,7 @@ from tests.tools.sweep.support import (
     KVFERRY,
     LOOPBACK,
     SHARED,
+    assert_resumes_at_64_tokens,
     kvferry,
     needs_nixl,
     rows,
@@ -24,10 +25,12 @@ from tests.tools.sweep.support import (
     watched,
     witnesses,
     write_config,
+    write_quick_starter,
 )
 
-pytestmark = pytest.mark.slow
-OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}  # pip reads the 0 as "no isolation".
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+# pip reads PIP_NO_BUILD_ISOLATION=0 as "no isolation".
+OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_COMPILE": "0"}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,7 @@ def last_job(cluster, field):
     return subprocess.check_output(argv, text=True).splitlines()[-1]
 
 
-def test_two_nodes_and_awkward_text(tmp_path, cluster):
+def test_each_role_runs_on_its_own_node_and_awkward_text_stays_text(tmp_path, cluster):
     root = tmp_path / AWKWARD.replace("\\", "")
     write_config(
         tmp_path,
@@ -73,12 +76,14 @@ def test_faults_fail_the_job_and_leave_nothing_running(tmp_path, cluster):
     fault = "flip generation 0 8,freeze context 0 16,crash generation 0 24"
     write_config(tmp_path, lengths=[8, 16, 24, 32], sets={"a": watched(tmp_path, fault)}, run={"timeout_per_cell_s": 5})
     done = kvferry(tmp_path, "sweep", before=cluster)
-    assert (done.returncode, last_job(cluster, "%T"), survivors(tmp_path)) == (1, "FAILED", [])
+    assert done.returncode == 1
+    assert last_job(cluster, "%T") == "FAILED"
+    assert survivors(tmp_path) == []
     assert statuses(rows(tmp_path / "out")["TCP", "a"]) == ["MISMATCH", "TIMEOUT", "TRANSFER_ERROR", "PASS"]
 
 
 def test_ctrl_c_cancels_the_job_and_a_rerun_resumes(tmp_path, cluster):
-    write_config(tmp_path, sets={"a": {k: v for k, v in watched(tmp_path).items() if k != "FAULT"}})
+    write_config(tmp_path, sets={"a": watched(tmp_path)})
     argv = [*cluster, "FAULT=freeze generation 0 64", *KVFERRY, "sweep"]
     with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE) as process:
         try:
@@ -86,16 +91,19 @@ def test_ctrl_c_cancels_the_job_and_a_rerun_resumes(tmp_path, cluster):
         finally:
             process.send_signal(signal.SIGINT)
         process.communicate()
-    assert (process.returncode, last_job(cluster, "%T"), survivors(tmp_path)) == (130, "CANCELLED", [])
+    assert process.returncode == 130
+    assert last_job(cluster, "%T") == "CANCELLED"
+    assert survivors(tmp_path) == []
     assert statuses(rows(tmp_path / "out")["TCP", "a"]) == ["PASS", "NO_DATA"]
     done = kvferry(tmp_path, "sweep", before=cluster)
-    assert (done.returncode, "16 tokens: PASS" in done.stdout, "64 tokens: PASS" in done.stdout) == (0, False, True)
+    assert_resumes_at_64_tokens(done)
 
 
-def test_a_refused_job(tmp_path, cluster):
+def test_a_refused_job_shows_slurms_reason(tmp_path, cluster):
     write_config(tmp_path, slurm={"partition": "nowhere"})
     done = kvferry(tmp_path, "sweep", before=cluster)
-    assert (done.returncode, "invalid partition" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert "invalid partition" in done.stderr
 
 
 def checkout_with_a_built_core(repo):
@@ -108,7 +116,6 @@ def checkout_with_a_built_core(repo):
     return repo
 
 
-@pytest.mark.timeout(600)
 def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_path, cluster):
     repo = checkout_with_a_built_core(tmp_path / "repo")
     write_config(tmp_path, lengths=[8], sets={"a": watched(tmp_path)}, environment={"kvferry_repo": str(repo)})
@@ -118,7 +125,7 @@ def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_
     for env in witnesses(tmp_path).values():
         first = Path(env["PYTHONPATH"].split(":")[0])
         assert first == wheel.with_name(env["ROLE"])
-        assert (first / "kvferry/tools/sweep/rank.py").exists()
+        assert (first / "kvferry/tools/sweep/launch/rank.py").exists()
 
     # No container runtime here: a stand-in for srun notes pyxis's options and enters the node's own environment.
     image, tools = tmp_path / "image", tmp_path / "tools"
@@ -145,14 +152,14 @@ PATH={image}/$node/bin:$PATH exec {shutil.which("srun")} "$@"
     assert f"kvferry is in {packages}/kvferry" in next((tmp_path / "boxed/logs").glob("job-*.log")).read_text()
     calls = (tmp_path / "calls").read_text().splitlines()
     assert len(calls) == 6
-    assert all(
-        "--container-image=my.sqsh" in call and f"--container-mounts=/a:/b,{wheel}:{wheel}" in call for call in calls
-    )
+    for call in calls:
+        assert "--container-image=my.sqsh" in call
+        assert f"--container-mounts=/a:/b,{wheel}:{wheel}" in call
 
 
 @needs_nixl
-def test_the_starter_config(tmp_path, cluster):
-    assert kvferry(tmp_path, "sweep", "--init").returncode == 0
+def test_the_starter_config_runs_as_a_job(tmp_path, cluster):
+    write_quick_starter(tmp_path)
     done = kvferry(tmp_path, "sweep", before=cluster, CUDA_VISIBLE_DEVICES="", **LOOPBACK)
     assert done.returncode == 0, done.stdout
     results = rows(tmp_path / "sweep-results")

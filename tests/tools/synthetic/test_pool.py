@@ -54,8 +54,10 @@ def test_every_byte_that_is_written_is_counted_and_checked(side):
     for rank in side.ranks:
         pool = filled(side, rank)
         written = np.flatnonzero(pool.storage)
-        assert len(written) == pool.nbytes(REQUEST) and len(pool.storage) == pool_bytes(MIXED, side, rank, 100)
-        assert pool.verify(REQUEST) is None and pool.strays(REQUEST) is None
+        assert len(written) == pool.nbytes(REQUEST)
+        assert len(pool.storage) == pool_bytes(MIXED, side, rank, 100)
+        assert pool.verify(REQUEST) is None
+        assert pool.strays(REQUEST) is None
         assert pool.verify(replace(REQUEST, seed=4))
         for position in rng.choice(written, 8):
             pool.storage[position] ^= 1
@@ -88,7 +90,8 @@ def test_a_gpu_pool_holds_the_same_bytes_and_finds_a_wrong_one():
     side = ShardingSpec(tp=2, layout="NHD")
     host, gpu = filled(side, 1), filled(side, 1, device="cuda")
     assert np.array_equal(gpu.storage.cpu().numpy(), host.storage)
-    assert gpu.verify(REQUEST) is None and gpu.strays(REQUEST) is None
+    assert gpu.verify(REQUEST) is None
+    assert gpu.strays(REQUEST) is None
     assert gpu.strays(replace(REQUEST, start=5))
     gpu.storage[int(np.flatnonzero(host.storage)[-1])] ^= 1
     assert "layer 2 ssm" in gpu.verify(REQUEST)

@@ -1,17 +1,17 @@
 """Asks a loaded copy of UCX which transport carries an endpoint's reads. Neither NIXL nor UCXX passes that on."""
 
 import ctypes
+import math
 import re
 import threading
 from collections.abc import Callable
 from ctypes import c_char_p, c_size_t, c_void_p
 from pathlib import Path
 
+from kvferry.backends.ucx.tables import read_tables
+
 _LIBC = ctypes.CDLL(None)
 _LIBC.open_memstream.restype = c_void_p
-_CONFIG = re.compile(r"cfg#\d+\b")
-_LARGE = re.compile(r"\.\.inf *\|([^|]*)\|([^|]*)\|")
-_LANE = re.compile(r"(?<![\w/:.-])[a-z]\w*/[\w:.-]+")
 
 _log_level = threading.Lock()
 
@@ -84,13 +84,15 @@ class UcxLibrary:
 
 def read_transport(about_endpoint: str, about_worker: str, operation: str, on_gpu: bool) -> str:
     """From the worker's table for large reads on this endpoint; where it shows none, from the endpoint's lanes."""
-    if config := _CONFIG.search(about_endpoint):
-        for table in re.split(r"(?=cfg#)", about_worker):
-            title = " ".join(line for line in table.splitlines() if not re.search(r"\| *\d", line))
-            ours = re.match(rf"{config[0]}\b", table) and operation in title
-            if ours and bool(re.search(r"into +cuda", title)) == on_gpu and (row := _LARGE.search(table)):
-                lanes = ", ".join(dict.fromkeys(_LANE.findall(row[2])))
-                return f"{lanes} (software emulation)" if "emulation" in row[1] else lanes
+    config = re.search(r"cfg#(\d+)", about_endpoint)
+    for table in read_tables(about_worker):
+        if not config or table.config != int(config[1]) or operation not in table.operation:
+            continue
+        into_gpu = re.search(r"into +cuda", table.operation) is not None
+        protocol = table.protocol_for(math.inf)
+        if protocol and into_gpu == on_gpu:
+            lanes = ", ".join(protocol.lanes)
+            return f"{lanes} (software emulation)" if protocol.emulated else lanes
     found = re.findall(r"lane\[\d+\]: *\d+:(\S+)\.\d+ (.*)", about_endpoint)
     usable = [(name, roles) for name, roles in found if not name.startswith("cma" if on_gpu else "cuda")]
     bulk = [name for name, roles in usable if "rma_bw" in roles] or [name for name, _ in usable]

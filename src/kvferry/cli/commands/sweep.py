@@ -18,26 +18,26 @@ def command(
     init: Annotated[bool, typer.Option("--init", help="Write a commented config to start from.")] = False,
 ) -> None:
     """Find the backend and UCX environment that move KV fastest, with every byte verified."""
-    from kvferry.tools.sweep import sweep
-    from kvferry.tools.sweep.config import load_sweep
-    from kvferry.tools.sweep.starter import write_starter
+    from kvferry.tools.sweep import run
+    from kvferry.tools.sweep.config.load import load_sweep
+    from kvferry.tools.sweep.config.starter import write_starter
 
     if init:
         if local or dry_run or work_dir:
             raise UsageError("--init only writes a config; --local, --dry-run and --work-dir belong to running it")
-        _tell(write_starter(config))
+        _print_notices(write_starter(config))
         print(f"Wrote {config}. Try it with: kvferry sweep -c {shlex.quote(str(config))} --local")
         return
     if not config.exists():
         raise UsageError(f"there is no {config}; name a config with -c, or write one with --init")
-    loaded = load_sweep(config, local, work_dir)
-    _tell(list(loaded.notices))
+    plan, root, notices = load_sweep(config, local, work_dir)
+    _print_notices(notices)
     if dry_run:
-        print("\n".join(sweep.dry_run(loaded)))
+        print("\n".join(run.dry_run(plan, root)))
     else:
-        raise typer.Exit(sweep.run_sweep(loaded))
+        raise typer.Exit(run.run_sweep(plan, root))
 
 
-def _tell(notices: list[str]) -> None:
+def _print_notices(notices: list[str]) -> None:
     for notice in notices:
         print(f"note: {notice}", file=sys.stderr)

@@ -71,7 +71,7 @@ class Cell(Struct, frozen=True):
         return list(grouped.values())
 
     def latencies_ms(self) -> list[float]:
-        """A request has arrived once its slowest rank has."""
+        """Each request's time on its slowest rank."""
         return [1000 * max(sample.seconds for sample in request) for request in self.requests()]
 
 
@@ -80,5 +80,5 @@ def median(values: Sequence[float]) -> float | None:
 
 
 def p90(values: Sequence[float]) -> float | None:
-    """By nearest rank."""
+    """The 90th percentile, by nearest rank."""
     return sorted(values)[math.ceil(len(values) * 9 / 10) - 1] if values else None

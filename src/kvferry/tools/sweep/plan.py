@@ -1,8 +1,12 @@
-"""A checked config: all that a sweep needs in order to run, and all that its report needs to know of it."""
+"""A checked config: what a sweep needs in order to run. The field names are the keys of the stored sweep.json."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import product
+from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from kvferry.models.geometry import Geometry
 from kvferry.tools.synthetic.sharding import ShardingSpec
@@ -30,9 +34,10 @@ class Workload(Struct, frozen=True):
         return [(role, rank) for role in ROLES for rank in self.side(role).ranks]
 
 
-class EnvironmentSet(Struct, frozen=True):
+@dataclass(frozen=True)
+class EnvironmentSet:
     name: str
-    env: dict[str, str]
+    env: dict[str, str] = field(default_factory=dict)
 
 
 class Cluster(Struct, frozen=True):
@@ -55,32 +60,28 @@ class Plan(Struct, frozen=True):
     sets: tuple[EnvironmentSet, ...]
     cell_s: float
     sweep_s: float
+    """The time limit for all cells of one set."""
     proto_info: str | None
+    """The value for UCX_PROTO_INFO."""
     cluster: Cluster | None
 
-    def cells(self) -> Iterator[tuple[EnvironmentSet, str, int]]:
-        return ((chosen, backend, n) for chosen in self.sets for backend in self.backends for n in self.lengths)
+    def cells(self) -> list[tuple[EnvironmentSet, str, int]]:
+        return list(product(self.sets, self.backends, self.lengths))
 
-    def unset(self, chosen: EnvironmentSet) -> list[str]:
-        """The variables that must not reach `chosen`'s processes from outside."""
-        return sorted(swept_variables(self.sets) - chosen.env.keys())
-
-    def conflicts(self, earlier: "Plan") -> list[str]:
-        """Why the results of `earlier` cannot be carried on. A plan may add backends, lengths and sets."""
-        found = [
-            f"{name} differs"
-            for name in Workload.__struct_fields__
-            if getattr(self.workload, name) != getattr(earlier.workload, name)
-        ]
-        if (self.cluster is None) != (earlier.cluster is None):
+    def differences(self, other: "Plan") -> list[str]:
+        """Why the two plans' results are not comparable. A geometry's notes on where it came from do not count."""
+        ours, theirs = (asdict(plan.workload) for plan in (self, other))
+        for fields in (ours, theirs):
+            fields["geometry"] = attrgetter("name", "layers", "groups")(fields["geometry"])
+        found = [f"{name} differs" for name in ours if ours[name] != theirs[name]]
+        if (self.cluster is None) != (other.cluster is None):
             found.append("only one of them is --local")
-        found += [f"set {old.name!r} is changed or gone" for old in earlier.sets if old not in self.sets]
-        found += [f"backend {old} is gone" for old in earlier.backends if old not in self.backends]
-        return found + [f"length {old} is gone" for old in earlier.lengths if old not in self.lengths]
+        return found
 
 
 def swept_variables(sets: Iterable[EnvironmentSet]) -> set[str]:
-    return {"UCX_TLS"}.union(*(chosen.env for chosen in sets))
+    """The variables that no set inherits from outside."""
+    return {"UCX_TLS"}.union(*(env_set.env for env_set in sets))
 
 
 def label(backend: str) -> str:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -17,16 +17,13 @@ FORMAT = 1
 T = TypeVar("T")
 
 
-class _Version(msgspec.Struct):
+class _Record(msgspec.Struct):
     format_version: int
-
-
-class _Stored(_Version, Generic[T]):
-    data: T
+    data: msgspec.Raw = msgspec.Raw()
 
 
 class Store:
-    """Reading survives missing and damaged files, and says which in `problems`."""
+    """Reading survives missing and damaged files, and lists them in `problems`. Writing raises KVFerryError."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -37,14 +34,15 @@ class Store:
 
     def plan(self) -> Plan | None:
         raw = self.read(self.plan_path)
-        return None if raw is None else self._decode(raw, _Stored[Plan], self.plan_path.name)
+        return None if raw is None else self._decode(raw, Plan, self.plan_path.name)
 
     def cells(self) -> dict[tuple[str, str, int], Cell]:
         """The latest outcome of each cell."""
-        lines = enumerate((self.read(self.journal_path) or b"").split(b"\n"), 1)
-        name = self.journal_path.name
-        cells = (self._decode(line, _Stored[Cell], f"{name}, line {n},") for n, line in lines if line.strip())
-        return {cell.key: cell for cell in cells if cell is not None}
+        cells = {}
+        for number, line in enumerate((self.read(self.journal_path) or b"").split(b"\n"), 1):
+            if line.strip() and (cell := self._decode(line, Cell, f"{self.journal_path.name}, line {number},")):
+                cells[cell.key] = cell
+        return cells
 
     def settled(self) -> dict[tuple[str, str, int], Cell]:
         return {key: cell for key, cell in self.cells().items() if cell.settled}
@@ -61,7 +59,7 @@ class Store:
 
     @contextmanager
     def claim(self, plan: Plan) -> Iterator[None]:
-        """Makes the directory `plan`'s, and keeps other sweeps out of it meanwhile."""
+        """Checks and stores the plan, and locks other sweeps out of the directory meanwhile."""
         with self._writing():
             self.logs.mkdir(parents=True, exist_ok=True)
             journal = self.journal_path.open("ab")
@@ -73,34 +71,37 @@ class Store:
             except OSError:
                 pass  # Some cluster file systems have no locks.
             self.check(plan)
-            if not self.settled() and (earlier := self.plan()) and plan.conflicts(earlier):
+            earlier = self.plan()
+            if earlier and plan.differences(earlier):
                 with self._writing():
                     journal.truncate(0)  # It holds only the failures of settings that have been corrected since.
             self.write(self.plan_path.name, msgspec.json.format(_encode(plan)).decode() + "\n")
             yield
 
     def check(self, plan: Plan) -> None:
-        """Refuses to mix the results of two different sweeps. What has no settled cell may change or go."""
-        if not (cells := self.settled().values()):
+        """Raises UsageError unless the plan can carry on from the settled cells. It may add to them."""
+        cells = self.settled().values()
+        if not cells:
             return
-        if earlier := self.plan():
-            earlier = msgspec.structs.replace(
-                earlier,
-                sets=tuple(old for old in earlier.sets if any(cell.set == old for cell in cells)),
-                backends=tuple(old for old in earlier.backends if any(cell.backend == old for cell in cells)),
-                lengths=tuple(old for old in earlier.lengths if any(cell.length == old for cell in cells)),
-            )
-        reasons = plan.conflicts(earlier) if earlier else self.problems[-1:]
+        earlier = self.plan()
+        reasons = plan.differences(earlier) if earlier else self.problems[-1:]
+        reasons += [f"set {cell.set.name!r} is changed or gone" for cell in cells if cell.set not in plan.sets]
+        reasons += [f"backend {cell.backend} is gone" for cell in cells if cell.backend not in plan.backends]
+        reasons += [f"length {cell.length} is gone" for cell in cells if cell.length not in plan.lengths]
         if reasons:
-            raise UsageError(
-                f"{self.root} holds the results of another sweep ({'; '.join(reasons)}); choose another --work-dir"
-            )
+            why = "; ".join(dict.fromkeys(reasons))
+            raise UsageError(f"{self.root} holds the results of another sweep ({why}); choose another --work-dir")
 
     def append(self, cell: Cell) -> None:
         with self._writing(), self.journal_path.open("a+b") as journal:
             size = journal.seek(0, os.SEEK_END)
-            torn = size > 0 and os.pread(journal.fileno(), 1, size - 1) != b"\n"
-            journal.write(b"\n" * torn + _encode(cell) + b"\n")
+            if size > 0 and os.pread(journal.fileno(), 1, size - 1) != b"\n":
+                journal.write(b"\n")  # The last line was cut short.
+            journal.write(_encode(cell) + b"\n")
+
+    def log(self, name: str, line: bytes) -> None:
+        with self._writing(), (self.logs / name).open("ab") as log:
+            log.write(line + b"\n")
 
     def write(self, name: str, text: str) -> None:
         """Replaces a file whole or not at all."""
@@ -110,7 +111,7 @@ class Store:
             partial.replace(self.root / name)
 
     def next_launch(self) -> int:
-        """A number that starts no log's name yet."""
+        """The next unused number for the start of a log's name."""
         numbers = (path.name.partition("_")[0] for path in self.logs.iterdir())
         return 1 + max((int(number) for number in numbers if number.isdecimal()), default=0)
 
@@ -121,16 +122,17 @@ class Store:
         except OSError as error:
             raise KVFerryError(f"cannot write in {self.root}: {error.strerror}") from None
 
-    def _decode(self, raw: bytes, kind: type[_Stored[T]], where: str) -> T | None:
+    def _decode(self, raw: bytes, kind: type[T], where: str) -> T | None:
         try:
-            version = msgspec.json.decode(raw, type=_Version).format_version
-            if version != FORMAT:
-                raise UsageError(f"{self.root} holds results of format {version}; this kvferry reads format {FORMAT}")
-            return msgspec.json.decode(raw, type=kind).data
+            record = msgspec.json.decode(raw, type=_Record)
+            if record.format_version != FORMAT:
+                found = f"{self.root} holds results of format {record.format_version}"
+                raise UsageError(f"{found}; this kvferry reads format {FORMAT}")
+            return msgspec.json.decode(record.data, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError):
             self.problems.append(f"{where} is truncated or damaged, and was left out")
             return None
 
 
 def _encode(data: object) -> bytes:
-    return msgspec.json.encode(_Stored(FORMAT, data))
+    return msgspec.json.encode({"format_version": FORMAT, "data": data})

@@ -4,6 +4,7 @@ import mmap
 import re
 from collections.abc import Sequence
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 import kvferry as kf
 from kvferry.errors import UsageError
+from kvferry.native.gpus import num_gpus
 
 Array = Any
 """A numpy array or a torch tensor."""
@@ -28,6 +30,15 @@ def check_device(device: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", device.lower()):
         raise UsageError(f"the device must be cpu, cuda or cuda:N, but is {device!r}")
     return device.lower()
+
+
+def num_torch_gpus() -> int:
+    """The GPUs that torch can use. Without a driver, torch is not even imported."""
+    if num_gpus() == 0 or find_spec("torch") is None:
+        return 0
+    import torch
+
+    return int(torch.cuda.device_count())
 
 
 def free_host_bytes() -> int:

@@ -1,20 +1,19 @@
 """A RankHost in another process, and the loop that such a process runs."""
 
-import inspect
+import ctypes
 import logging
 import os
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
-from typing import Concatenate, ParamSpec, Self, TypeVar, cast
-
-import msgspec
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.tools.synthetic.rank_host import RankHost
-from kvferry.tools.synthetic.remote import MAX_MESSAGE, Answer, Call, decoder, find, pack
+from kvferry.tools.synthetic.remote import Answer, Call, Inbox, frame
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,7 +22,7 @@ _EXIT_S = 10.0
 
 
 class Worker:
-    """A child process, or one on another machine behind `connection`. It ends when its connection does."""
+    """A child process, or one on another machine behind `connection`, which it takes over. It ends when closed."""
 
     def __init__(
         self,
@@ -34,13 +33,17 @@ class Worker:
     ) -> None:
         self.name, self.timeout_s = name, timeout_s
         self.process: subprocess.Popen[bytes] | None = None
-        self._unanswered = 0
         if connection is None:
-            ours, theirs = socket.socketpair()
+            self._socket, theirs = socket.socketpair()
             with theirs:
                 self.process = spawn(theirs.fileno(), env=env)
-            connection = Connection(ours.detach())
-        self._connection = connection
+        else:
+            with connection:
+                self._socket = socket.socket(fileno=os.dup(connection.fileno()))
+        self._socket.settimeout(timeout_s)
+        self._lines = self._socket.makefile("rb")
+        self._inbox = Inbox(Answer)
+        self._num_unanswered = 0
 
     def call(self, function: Callable[Concatenate[RankHost, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs a `remote` function there, for example `worker.call(RankHost.fill, request)`."""
@@ -49,32 +52,31 @@ class Worker:
     def start(
         self, function: Callable[Concatenate[RankHost, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> Callable[[], R]:
-        """Does not wait. Calling the result gives the answer; collect a worker's answers in order."""
-        _, *bound = inspect.signature(function).bind(None, *args, **kwargs).arguments.items()
-        call = Call(function.__module__, function.__qualname__, {name: pack(value) for name, value in bound})
+        """Like `call`, but returns a function that waits for the result. Collect a worker's results in order."""
         try:
-            self._connection.send_bytes(msgspec.msgpack.encode(call))
+            self._socket.sendall(frame(Call.of(function, *args, **kwargs)))
         except OSError:
             raise self._lost() from None
-        self._unanswered += 1
-        return lambda: cast(R, decoder(function, "return").decode(self._answer(call.name)))
+        self._num_unanswered += 1
+        return lambda: self._result_of(function)
 
     def close(self) -> None:
         """Lets an idle process exit by itself, and kills any other."""
-        self._connection.close()
+        self._lines.close()
+        self._socket.close()
         if self.process is None or self.process.returncode is not None:
             return
         try:
-            if code := self.process.wait(0 if self._unanswered else _EXIT_S):
-                log.warning("the %s process exited with status %d", self.name, code)
+            if self.process.wait(0 if self._num_unanswered else _EXIT_S):
+                log.warning("the %s process exited with status %d", self.name, self.process.returncode)
         except subprocess.TimeoutExpired:
             self.kill()
 
     def kill(self) -> None:
-        self._connection.close()
         if self.process is not None:
             self.process.kill()
             self.process.wait()
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -82,62 +84,60 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(self, name: str) -> msgspec.Raw:
+    def _result_of(self, function: Callable[..., R]) -> R:
         try:
-            if not self._connection.poll(self.timeout_s):
-                raise KVFerryError(f"the {self.name} process did not finish {name} in {self.timeout_s:g} s")
-            answer = msgspec.msgpack.decode(self._connection.recv_bytes(MAX_MESSAGE), type=Answer)
+            answer = self._inbox.read(self._lines)
+        except TimeoutError:
+            late = f"{function.__qualname__} in {self.timeout_s:g} s"
+            raise KVFerryError(f"the {self.name} process did not finish {late}") from None
         except (EOFError, OSError):
             raise self._lost() from None
-        self._unanswered -= 1
+        self._num_unanswered -= 1
         if answer.error is not None:
-            raise (UsageError if answer.usage else KVFerryError)(f"{self.name}: {answer.error}")
-        return answer.value
+            kind = UsageError if answer.is_usage_error else KVFerryError
+            raise kind(f"{self.name}: {answer.error}")
+        return answer.result_of(function)
 
     def _lost(self) -> KVFerryError:
         self.kill()
-        status = f" with status {self.process.returncode}" if self.process else ""
-        return KVFerryError(f"the {self.name} process ended{status}")
+        how = f"with status {self.process.returncode}" if self.process else "or has another version of kvferry"
+        return KVFerryError(f"the {self.name} process ended {how}")
 
 
 def spawn(descriptor: int, host: str = "", env: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
     """Starts a process that serves the socket. Its output goes to stderr, and Ctrl-C reaches only its parent."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "kvferry.tools.synthetic.worker", str(descriptor), host],
-        pass_fds=[descriptor],
-        stdin=subprocess.DEVNULL,
-        stdout=2,
+        [sys.executable, "-P", "-m", "kvferry.tools.synthetic.worker", host],
+        stdin=descriptor,
+        stdout=descriptor,
         env={"OMP_NUM_THREADS": "1", **os.environ, **(env or {})},
         process_group=0,
     )
 
 
-def _serve(connection: Connection, station: RankHost) -> None:
-    while True:
-        call = msgspec.msgpack.decode(connection.recv_bytes(MAX_MESSAGE), type=Call)
-        try:
-            function = find(call)
-            arguments = {name: decoder(function, name).decode(raw) for name, raw in call.arguments.items()}
-            answer = Answer(pack(function(station, **arguments)))
-        except KVFerryError as error:
-            answer = Answer(pack(None), str(error), isinstance(error, UsageError))
-        except Exception as error:
-            log.exception("%s failed", call.name)
-            answer = Answer(pack(None), f"{type(error).__name__}: {error}")
-        connection.send_bytes(msgspec.msgpack.encode(answer))
-
-
-def _main(descriptor: str, host: str) -> None:
+def serve(host: RankHost) -> None:
+    """Answers the calls on standard input until it ends, then closes `host`. All other output goes to stderr."""
     logging.basicConfig(format="%(name)s: %(message)s")
     log.setLevel(os.environ.get("KVFERRY_LOG", "warning").upper())
-    station = RankHost(host or None)
+    inbox, libc = Inbox(Call), ctypes.CDLL(None)
+    with suppress(EOFError, ConnectionError), closing(host), open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)
+        while True:
+            answer = _answer(inbox.read(sys.stdin.buffer), host)
+            libc.fflush(None)  # What UCX has printed must not be lost if the process is killed.
+            answers.write(frame(answer))
+            answers.flush()
+
+
+def _answer(call: Call, host: RankHost) -> Answer:
     try:
-        _serve(Connection(int(descriptor)), station)
-    except (EOFError, ConnectionError):
-        log.debug("the worker's connection ended")
-    finally:
-        station.close()
+        return Answer(call.run(host))
+    except KVFerryError as error:
+        return Answer(error=str(error), is_usage_error=isinstance(error, UsageError))
+    except Exception as error:
+        log.exception("%s failed", call.name)
+        return Answer(error=f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    serve(RankHost(sys.argv[1] or None))

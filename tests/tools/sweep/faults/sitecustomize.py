@@ -11,16 +11,13 @@ import sys
 from pathlib import Path
 
 
-def strike(kinds, request):
-    return next(
-        (
-            kind
-            for kind, role, rank, tokens, *seed in map(str.split, filter(None, os.environ.get("FAULT", "").split(",")))
-            if kind in kinds and (role, rank) == (ROLE, RANK) and int(tokens) == request.tokens
-            if seed in ([], [str(request.seed)])
-        ),
-        None,
-    )
+def due(request):
+    """The kind of fault that this rank suffers in this request, if any."""
+    for fault in filter(None, os.environ["FAULT"].split(",")):
+        kind, role, rank, tokens, *seed = fault.split()
+        if (role, rank, int(tokens)) == (ROLE, RANK, request.tokens) and seed in ([], [str(request.seed)]):
+            return kind
+    return None
 
 
 def install():
@@ -32,7 +29,7 @@ def install():
 
     def faulty_blocks(pool, request):
         table = blocks(pool, request)
-        match strike(("freeze", "crash", "short", "flip"), request):
+        match due(request):
             case "freeze":
                 Path(os.environ["WITNESS"], "frozen").touch()
                 os.kill(os.getpid(), signal.SIGSTOP)
@@ -46,20 +43,19 @@ def install():
         return table
 
     def faulty_verify(pool, request):
-        if strike(("raise",), request):
+        if due(request) == "raise":
             raise OSError("the bus is on fire")
-        if strike(("flip",), request):
+        if due(request) == "flip":
             pool.storage[np.flatnonzero(pool.storage != pool.before)[-1]] ^= 1
         return verify(pool, request)
 
     Pool.blocks, Pool.verify = faulty_blocks, faulty_verify
 
 
-if "kvferry.tools.sweep.rank" in sys.orig_argv:
-    ROLE, RANK = [
-        *sys.orig_argv[sys.orig_argv.index("kvferry.tools.sweep.rank") + 2 :],
-        os.environ.get("SLURM_PROCID"),
-    ][:2]
+MODULE = "kvferry.tools.sweep.launch.rank"
+if MODULE in sys.orig_argv:
+    ROLE, *rank = sys.orig_argv[sys.orig_argv.index(MODULE) + 1 :]
+    RANK = rank[0] if rank else os.environ["SLURM_PROCID"]
     Path(os.environ["WITNESS"], f"{os.getpid()}.json").write_text(json.dumps({**os.environ, "ROLE": ROLE}))
     if os.environ.get("FAULT"):
         install()

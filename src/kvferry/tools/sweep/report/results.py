@@ -8,8 +8,8 @@ from typing import Any
 
 from kvferry.tools.sweep.cell import median, p90
 from kvferry.tools.sweep.plan import label, swept_variables
+from kvferry.tools.sweep.report.summary import Combination, Point, Series, Summary
 from kvferry.tools.sweep.store import FORMAT
-from kvferry.tools.sweep.summary import Combination, Point, Series, Summary
 
 Json = dict[str, Any]
 
@@ -35,7 +35,7 @@ def best_results(summary: Summary) -> Json:
 
 
 def best_env(summary: Summary) -> str:
-    """Sets the variables of the fastest combination, of those over UCX if any. The others' follow as comments."""
+    """Shell lines for the fastest combination's best set, preferring those over UCX. The others are comments."""
     winners = sorted((c.best for c in summary.combinations if c.best), key=lambda s: (not s.over_ucx, -s.rate))
     swept = swept_variables(series.set for series in summary.series)
     blocks = []
@@ -44,7 +44,8 @@ def best_env(summary: Summary) -> str:
         commands = [f"unset {variable}" for variable in sorted(swept - series.set.env.keys())]
         commands += [f"export {variable}={shlex.quote(value)}" for variable, value in series.set.env.items()]
         heading = f"# {name}: {series.set.name!r}, {series.rate:.3g} GB/s a rank at {summary.lengths[-1]} tokens"
-        blocks.append("\n".join([heading, *(commands if series is winners[0] else (f"# {c}" for c in commands))]))
+        prefix = "" if series is winners[0] else "# "
+        blocks.append("\n".join([heading, *(prefix + command for command in commands)]))
     return "\n\n".join(blocks or ["# No environment set passed."]) + "\n"
 
 
@@ -55,7 +56,7 @@ def figures(point: Point) -> Json:
         "req_len": cell.length,
         "status": cell.status,
         "selected_transport": point.transport,
-        "flags": list(point.flags),
+        "flags": point.flags,
         "memory": cell.memory,
         "per_gpu_BW_GBps": _rounded(cell.rate),
         "p90_BW_GBps": _rounded(p90([sample.rate for sample in cell.samples])),
@@ -73,7 +74,7 @@ def figures(point: Point) -> Json:
 
 
 def _series(series: Series) -> Json:
-    """The longest length's figures, under the worst length's status."""
+    """The figures of the longest length, with the worst status of all lengths."""
     return {
         "sweep": series.set.name,
         "env": series.set.env,

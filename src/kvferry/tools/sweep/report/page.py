@@ -5,10 +5,10 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from kvferry.tools.sweep import wording
-from kvferry.tools.sweep.chart import chart, stroke
 from kvferry.tools.sweep.plan import label
-from kvferry.tools.sweep.summary import Combination, Point, Summary
+from kvferry.tools.sweep.report import text
+from kvferry.tools.sweep.report.chart import chart, stroke
+from kvferry.tools.sweep.report.summary import Combination, Point, Summary
 
 
 def page(summary: Summary) -> str:
@@ -16,19 +16,19 @@ def page(summary: Summary) -> str:
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         outcome=f"{statuses.count('PASS')} of {len(statuses)} cells passed",
         kind="good" if summary.passed else "bad",
-        setting=escape(wording.setting(summary)),
+        setting=escape(text.subtitle(summary)),
         problems=_lines(summary.problems, "warn"),
         sections="\n".join(_section(combination, summary.lengths) for combination in summary.combinations),
-        legend=escape(wording.LEGEND),
+        legend=escape(text.LEGEND),
     )
 
 
 def _section(combination: Combination, lengths: tuple[int, ...]) -> str:
-    headline, *details = wording.verdict(combination)
+    headline, *details = text.verdict(combination)
     keys = "".join(
         f'<li><svg width="26" height="10"><path d="M0 5H26" {stroke(index)}/></svg> <b>{escape(series.set.name)}</b> '
         f"{escape(series.longest.transport and f'over {series.longest.transport}')}"
-        f"<br><code>{escape(wording.variables(series.set))}</code></li>"
+        f"<br><code>{escape(text.variables(series.set))}</code></li>"
         for index, series in enumerate(combination.series)
     )
     bodies = "".join(f"<tbody>{''.join(map(_row, series.points))}</tbody>" for series in combination.series)
@@ -36,18 +36,18 @@ def _section(combination: Combination, lengths: tuple[int, ...]) -> str:
 <h2>{escape(label(combination.backend))}</h2>
 {_lines([headline], "good" if combination.best else "bad")}{_lines(details, "")}
 <div class="plot">{chart(combination, lengths)}<ul>{keys}</ul></div>
-{_lines(wording.failures(combination), "bad")}{_lines(wording.warnings(combination), "warn")}
-<div class="wide"><table><thead><tr>{_cells("th", wording.COLUMNS)}</tr></thead>{bodies}</table></div>
+{_lines(text.failures(combination), "bad")}{_lines(text.warnings(combination), "warn")}
+<div class="wide"><table><thead><tr>{_cells("th", text.COLUMNS)}</tr></thead>{bodies}</table></div>
 </section>"""
 
 
 def _row(point: Point) -> str:
-    return f'<tr class="{"" if point.cell.status == "PASS" else "bad"}">{_cells("td", wording.row(point))}</tr>\n'
+    return f'<tr class="{"" if point.cell.status == "PASS" else "bad"}">{_cells("td", text.row(point))}</tr>\n'
 
 
-def _cells(tag: str, texts: Iterable[str]) -> str:
-    kinds = (' class="n"' * (column in wording.NUMERIC) for column in wording.COLUMNS)
-    return "".join(f"<{tag}{kind}>{escape(text)}</{tag}>" for kind, text in zip(kinds, texts, strict=True))
+def _cells(tag: str, values: Iterable[str]) -> str:
+    kinds = (' class="n"' if column in text.NUMERIC else "" for column in text.COLUMNS)
+    return "".join(f"<{tag}{kind}>{escape(value)}</{tag}>" for kind, value in zip(kinds, values, strict=True))
 
 
 def _lines(lines: Iterable[str], kind: str) -> str:

@@ -3,13 +3,13 @@
 import math
 from html import escape
 
-from kvferry.tools.sweep.summary import Combination
-from kvferry.tools.sweep.wording import cell_name, number
+from kvferry.tools.sweep.report.summary import Combination
+from kvferry.tools.sweep.report.text import cell_name, number
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#7b61c9", "#7f7f7f")
 _DASHES = ("none", "7 4", "2 3")
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 56, 520, 28, 250
-_LANE = 18
+_FAILURE_ROW_HEIGHT = 18
 
 
 def stroke(index: int) -> str:
@@ -19,13 +19,14 @@ def stroke(index: int) -> str:
 
 
 def chart(combination: Combination, lengths: tuple[int, ...]) -> str:
-    """A failed cell has no rate to trust, so it breaks its line and gets a cross in a lane below the axis."""
+    """A failed cell breaks its set's line, and gets a cross in a row below the axis."""
     passed = [p.cell.rate or 0 for series in combination.series for p in series.points if p.cell.status == "PASS"]
     ticks = _ticks(max(passed, default=0) or 1)
 
     def x(length: int) -> float:
         span = math.log(lengths[-1] / lengths[0])
-        return round(_LEFT + 24 + (_RIGHT - _LEFT - 48) * (math.log(length / lengths[0]) / span if span else 0.5), 1)
+        fraction = math.log(length / lengths[0]) / span if span else 0.5
+        return round(_LEFT + 24 + (_RIGHT - _LEFT - 48) * fraction, 1)
 
     def y(rate: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * rate / ticks[-1], 1)
@@ -34,34 +35,32 @@ def chart(combination: Combination, lengths: tuple[int, ...]) -> str:
     for tick in ticks:
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_RIGHT}"/>')
         parts.append(_text(_LEFT - 8, y(tick) + 4, f"{tick:g}", "end"))
-    free = 0.0
+    next_label_x = 0.0
     for length in lengths:
-        if x(length) >= free:
+        if x(length) >= next_label_x:
             parts.append(_text(x(length), _BOTTOM + 18, f"{length:,}", "middle"))
-            free = x(length) + 52
-    lane = _BOTTOM + 22
+            next_label_x = x(length) + 52
+    row_y = _BOTTOM + 22
     for index, series in enumerate(combination.series):
-        lane += _LANE * bool(series.failures)
-        path, pen = "", "M"
+        if series.failures:
+            row_y += _FAILURE_ROW_HEIGHT
+            parts.append(_text(_LEFT - 8, row_y, "failed", "end", "bad"))
+        path, command = "", "M"
         for cell in (point.cell for point in series.points):
             at, name = x(cell.length), escape(cell_name(cell))
             if cell.status == "PASS":
-                height = y(cell.rate or 0)
-                path, pen = f"{path}{pen}{at} {height}", "L"
+                path += f"{command}{at} {y(cell.rate or 0)}"
                 title = f"<title>{name}: {number(cell.rate)} GB/s</title>"
-                parts.append(f'<circle cx="{at}" cy="{height}" r="3.5" {stroke(index)}>{title}</circle>')
-                continue
-            pen = "M"
-            title = f"<title>{name}: {cell.status}. {escape(cell.reason)}</title>"
-            parts.append(
-                f'<path class="cross" d="M{at - 5} {lane - 9}l10 10m0 -10l-10 10" {stroke(index)}>{title}</path>'
-            )
+                parts.append(f'<circle cx="{at}" cy="{y(cell.rate or 0)}" r="3.5" {stroke(index)}>{title}</circle>')
+            else:
+                cross = f"M{at - 5} {row_y - 9}l10 10m0 -10l-10 10"
+                title = f"<title>{name}: {cell.status}. {escape(cell.reason)}</title>"
+                parts.append(f'<path class="cross" d="{cross}" {stroke(index)}>{title}</path>')
+            command = "L" if cell.status == "PASS" else "M"
         parts.append(f'<path d="{path}" fill="none" {stroke(index)}/>')
-        if series.failures:
-            parts.append(_text(_LEFT - 8, lane, "failed", "end", "bad"))
-    parts.append(_text((_LEFT + _RIGHT) / 2, lane + 18, "request length in tokens (log scale)", "middle"))
+    parts.append(_text((_LEFT + _RIGHT) / 2, row_y + 18, "request length in tokens (log scale)", "middle"))
     described = 'role="img" aria-label="Bandwidth against request length"'
-    return f'<svg class="chart" viewBox="0 0 {_WIDTH} {lane + 26}" {described}>{"".join(parts)}</svg>'
+    return f'<svg class="chart" viewBox="0 0 {_WIDTH} {row_y + 26}" {described}>{"".join(parts)}</svg>'
 
 
 def _ticks(top: float) -> list[float]:

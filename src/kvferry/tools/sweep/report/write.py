@@ -8,16 +8,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvferry.tools.sweep import wording
-from kvferry.tools.sweep.page import page
 from kvferry.tools.sweep.plan import label
-from kvferry.tools.sweep.results import all_results, best_env, best_results
+from kvferry.tools.sweep.report import text
+from kvferry.tools.sweep.report.page import page
+from kvferry.tools.sweep.report.results import all_results, best_env, best_results
+from kvferry.tools.sweep.report.summary import Summary, summarize
 from kvferry.tools.sweep.store import Store
-from kvferry.tools.sweep.summary import Summary, summarize
 
 
 def report(root: Path) -> bool:
-    """Whether every cell passed."""
+    """Returns whether every cell passed."""
     summary = summarize(root)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
@@ -29,8 +29,8 @@ def report(root: Path) -> bool:
         "report.html": page(summary),
     }
     try:
-        for name, text in files.items():
-            Store(root).write(name, text)
+        for name, content in files.items():
+            Store(root).write(name, content)
     finally:  # A read-only directory still shows, and a lost terminal still gets its files.
         _show(summary, console)
     console.print(f"\nIn {root}: {', '.join(files)}", soft_wrap=True)
@@ -41,23 +41,22 @@ def _show(summary: Summary, console: Console) -> None:
     def say(line: str, style: str = "") -> None:
         console.print(line, style=style, soft_wrap=True)
 
-    say(wording.setting(summary))
-    say(wording.LEGEND, "dim")
+    say(text.subtitle(summary))
+    say(text.LEGEND, "dim")
     for combination in summary.combinations:
         columns = (
-            Column(name, justify="right" if name in wording.NUMERIC else "left", overflow="fold")
-            for name in wording.COLUMNS
+            Column(name, justify="right" if name in text.NUMERIC else "left", overflow="fold") for name in text.COLUMNS
         )
         table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for series in combination.series:
             for point in series.points:
-                table.add_row(*map(Text, wording.row(point)), style="" if point.cell.status == "PASS" else "red")
+                table.add_row(*map(Text, text.row(point)), style="" if point.cell.status == "PASS" else "red")
         say(f"\n{label(combination.backend)}", "bold")
         console.print(table)
-        for line in wording.failures(combination):
+        for line in text.failures(combination):
             say(line, "red")
-        for line in wording.warnings(combination):
+        for line in text.warnings(combination):
             say(f"warning: {line}", "yellow")
-        say("\n".join(wording.verdict(combination)), "green" if combination.best else "red")
+        say("\n".join(text.verdict(combination)), "green" if combination.best else "red")
     for problem in summary.problems:
         say(f"warning: {problem}", "yellow")

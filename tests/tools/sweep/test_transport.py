@@ -1,6 +1,9 @@
 import pytest
 
-from kvferry.tools.sweep.protocols import chosen, read_tables
+from kvferry.backends.ucx.tables import read_tables
+from kvferry.tools.sweep.cell import Cell, Sample
+from kvferry.tools.sweep.plan import EnvironmentSet
+from kvferry.tools.sweep.report.transport import UcxLog, transport_and_flags
 from tests.tools.sweep.support import SHARED
 
 HOST_READ = "remote memory read by ucp_get*(multi) into host memory from host"
@@ -18,11 +21,13 @@ def table(operation, *rows, endpoint="agent inter-node", pid=7, one_line=False):
 
 
 def names(log, memory="host", nbytes=2**24):
-    return sorted({name for protocol in chosen(read_tables(log), memory, nbytes) for name in protocol.names})
+    cell = Cell(EnvironmentSet("a"), "nixl", 1, "PASS", samples=(Sample(0, 0, nbytes, 1),), used="nixl", memory=memory)
+    transport, _ = transport_and_flags(cell, [UcxLog(read_tables(log), [])])
+    return transport.split(",") if transport else []
 
 
 @pytest.mark.parametrize(("name", "expected"), [("ucx_proto_sample.log", "cma"), ("ucx_proto_sample_tcp.log", "tcp")])
-def test_real_logs(name, expected):
+def test_real_logs_give_their_transport(name, expected):
     path = SHARED / "data/ucx-logs" / name
     if not path.exists():
         pytest.skip("the real UCX logs are not beside this checkout")
@@ -46,7 +51,7 @@ def test_real_logs(name, expected):
         ("0 | 0..inf | zero-copy | cuda_ipc/cuda", []),
     ],
 )
-def test_lanes(row, expected, one_line):
+def test_every_form_of_row_gives_its_transports(row, expected, one_line):
     assert names(table(CUDA_READ, row, one_line=one_line), "cuda") == expected
 
 
@@ -69,11 +74,12 @@ def test_only_the_payloads_table_counts():
         noise + table(HOST_WRITE, "0..inf | short | sysv/memory") + table(HOST_READ, "0..inf | zero-copy | cma/memory")
     )
     both = host + table(CUDA_READ, "0..inf | zero-copy | rc_mlx5/mlx5_0:1")
-    assert (names(both), names(both, "cuda")) == (["cma"], ["rc_mlx5"])
+    assert names(both) == ["cma"]
+    assert names(both, "cuda") == ["rc_mlx5"]
     assert names(host, "cuda") == ["cma"], "a GPU pool staged through host memory"
 
 
-def test_interleaved_writers_and_a_cut_log():
+def test_interleaved_or_cut_logs_never_give_a_wrong_transport():
     first = table(HOST_READ, "0..inf | zero-copy | cma/memory", pid=1)
     second = table("active message by ucp_am_send* from host memory", "0..inf | short | tcp/lo", pid=2)
     log = "".join(f"{a}\nINFO a | b\n{b}\n" for a, b in zip(first.splitlines(), second.splitlines(), strict=True))
@@ -81,9 +87,11 @@ def test_interleaved_writers_and_a_cut_log():
     assert {tuple(names(log[:cut])) for cut in range(len(log))} == {(), ("cma",)}
 
 
-def test_tagged_messages():
+def test_ucxx_is_judged_by_its_plain_tagged_messages():
     rows = "0..8191 | eager short | tcp/lo", "8K..inf | (?) rendezvous zero-copy read from remote | cma/memory"
     log = table("tagged message by ucp_tag_send* from host memory", *rows, one_line=True)
     log += table("tagged message by ucp_tag_send*(fast-completion) from host memory", "0..inf | eager | tcp/lo")
     log += table("tagged message by ucp_tag_send* from cuda/GPU0", "0..inf | rendezvous | cuda_ipc/cuda")
-    assert (names(log), names(log, nbytes=100), names(log, "cuda")) == (["cma"], ["tcp"], ["cuda_ipc"])
+    assert names(log) == ["cma"]
+    assert names(log, nbytes=100) == ["tcp"]
+    assert names(log, "cuda") == ["cuda_ipc"]

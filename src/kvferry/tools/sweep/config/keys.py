@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
 from kvferry.deployment.schema import Positive, Range
+from kvferry.tools.sweep.plan import EnvironmentSet
 
 Layout = Literal["HND", "NHD"]
 Ranks = Annotated[int, Range(1, 256)]
@@ -82,12 +83,6 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class Variables:
-    name: str
-    env: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Run:
     timeout_per_cell_s: Seconds = 60.0
     max_sweep_s: Seconds = 180.0
@@ -99,7 +94,7 @@ class File:
     test_matrix: Matrix
     kv_cache: KVCache
     parallel: Parallel
-    ucx_env_sweep: tuple[Variables, ...]
+    ucx_env_sweep: tuple[EnvironmentSet, ...]
     slurm: Slurm | None = None
     environment: Environment | None = None
     hardware: Hardware = field(default_factory=Hardware)

@@ -7,20 +7,20 @@ import sys
 from pathlib import Path
 
 from kvferry.deployment.schema import Reader
-from kvferry.tools.sweep.keys import Environment, File, Slurm
+from kvferry.tools.sweep.config.keys import Environment, File, Slurm
 from kvferry.tools.sweep.plan import Cluster
 
 _TIME = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?")
-_OURS = re.compile(r"-[oeNDaW]|--(output|error|nodes|chdir|array|wait|wrap)(=|$)")
+_RESERVED_OPTION = re.compile(r"-[oeNDaW]|--(output|error|nodes|chdir|array|wait|wrap)(=|$)")
 
 
 def read_cluster(file: File, root: Path, reader: Reader, notices: list[str]) -> Cluster | None:
     for name in ("slurm", "environment"):
         if getattr(file, name) is None:
             reader.error(name, "is missing; only --local runs without it")
+    options = _options(file.slurm, reader) if file.slurm else ()
     if file.slurm:
         _check_time(file, file.slurm, reader, notices)
-    options = _options(file.slurm, reader) if file.slurm else ()
     if "\\" in str(root):
         reader.error("environment.work_dir", f"{root} has a backslash in it, and Slurm cannot write a log there")
     given = file.environment
@@ -44,9 +44,8 @@ def read_cluster(file: File, root: Path, reader: Reader, notices: list[str]) -> 
 
 def _source(given: Environment, reader: Reader) -> tuple[str, str]:
     """The checkout to build and the wheel to install. At most one is set."""
-    repo, wheel = (
-        os.path.abspath(os.path.expanduser(p)) if p else "" for p in (given.kvferry_repo, given.kvferry_wheel_path)
-    )
+    repo = given.kvferry_repo and os.path.abspath(os.path.expanduser(given.kvferry_repo))
+    wheel = given.kvferry_wheel_path and os.path.abspath(os.path.expanduser(given.kvferry_wheel_path))
     if repo and wheel:
         reader.error("environment.kvferry_repo", "contradicts kvferry_wheel_path; give one of them")
     elif repo and given.build_wheel is False:
@@ -70,9 +69,10 @@ def _options(slurm: Slurm, reader: Reader) -> tuple[tuple[str, ...], ...]:
             continue
         if words and not words[0].startswith("-"):
             reader.error(path, f"must start with an sbatch option, but starts with {words[0]!r}")
-        if ours := next(filter(_OURS.match, words), None):
-            reader.error(path, f"sets {ours}, which the sweep has to control itself")
-        options += [tuple(words)] * bool(words)
+        for word in filter(_RESERVED_OPTION.match, words):
+            reader.error(path, f"sets {word}, which the sweep has to control itself")
+        if words:
+            options.append(tuple(words))
     return tuple(options)
 
 
@@ -90,10 +90,12 @@ def _words(entry: str) -> list[str]:
 def _check_time(file: File, slurm: Slurm, reader: Reader, notices: list[str]) -> None:
     if slurm.job_time is None or slurm.job_time.upper() in ("UNLIMITED", "INFINITE"):
         return
-    if not (match := _TIME.fullmatch(slurm.job_time)):
-        return reader.error("slurm.job_time", f"must be a Slurm time such as 00:30:00, but is {slurm.job_time!r}")
+    match = _TIME.fullmatch(slurm.job_time)
+    if match is None:
+        reader.error("slurm.job_time", f"must be a Slurm time such as 00:30:00, but is {slurm.job_time!r}")
+        return
     days, *parts = match.groups()
-    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
+    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)  # `2` and `2:03` start with minutes
     seconds = 86400 * int(days or 0) + sum(unit * int(part or 0) for unit, part in zip(units, parts, strict=True))
     cap, sets = file.run.max_sweep_s, len(file.ucx_env_sweep or ())
     if 0 < seconds < cap and "run.max_sweep_s" not in reader.errors:

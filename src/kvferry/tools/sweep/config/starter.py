@@ -9,7 +9,8 @@ from kvferry.errors import UsageError
 
 def write_starter(path: Path) -> list[str]:
     """Writes a config that runs on this host as it is. Returns what the user should be told."""
-    text, notices = files(__package__).joinpath("starter.yaml").read_text(), []
+    text = files(__package__).joinpath("starter.yaml").read_text()
+    notices = []
     if not any(map(find_spec, ("nixl_cu12", "nixl_cu13"))):
         text = text.replace("- {backend: NIXL}", "# - {backend: NIXL}")
         notices.append("NIXL is not installed, so its line is a comment; kvferry's `nixl` extra installs it")

@@ -4,8 +4,8 @@ import shlex
 
 from kvferry.tools.sweep.cell import Cell
 from kvferry.tools.sweep.plan import ROLES, EnvironmentSet, Plan, label
-from kvferry.tools.sweep.results import figures
-from kvferry.tools.sweep.summary import Combination, Point, Summary
+from kvferry.tools.sweep.report.results import figures
+from kvferry.tools.sweep.report.summary import Combination, Point, Summary
 
 COLUMNS = ("set", "tokens", "status", "GB/s", "p90", "total", "ms", "n", "transport")
 NUMERIC = frozenset(COLUMNS) - {"set", "status", "transport"}
@@ -13,30 +13,33 @@ LEGEND = "GB/s and p90: one rank's median and 90th percentile. total: all ranks.
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
-def variables(chosen: EnvironmentSet) -> str:
-    return " ".join(f"{name}={shlex.quote(value)}" for name, value in chosen.env.items()) or "no variables"
+def variables(env_set: EnvironmentSet) -> str:
+    return " ".join(f"{name}={shlex.quote(value)}" for name, value in env_set.env.items()) or "no variables"
 
 
 def cell_name(cell: Cell) -> str:
     return f"{label(cell.backend)}, {cell.set.name}, {cell.length} tokens"
 
 
-def workload(plan: Plan, memory: str) -> str:
-    work = plan.workload
-    sides = (
-        f"{role.capitalize()}: TP{side.tp} PP{side.pp} {side.layout}, {side.block} tokens a block."
-        for role, side in zip(ROLES, (work.context, work.generation), strict=True)
-    )
+def describe_workload(plan: Plan, memory: str) -> str:
     place = "two Slurm nodes" if plan.cluster else "one host"
-    return f"{work.geometry.name} on {place}, {memory} memory. {' '.join(sides)}"
+    line = f"{plan.workload.geometry.name} on {place}, {memory} memory."
+    for role in ROLES:
+        side = plan.workload.side(role)
+        line += f" {role.capitalize()}: TP{side.tp} PP{side.pp} {side.layout}, {side.block} tokens a block."
+    return line
 
 
-def setting(summary: Summary) -> str:
+def subtitle(summary: Summary) -> str:
+    if summary.plan is None:
+        return ""
     memories = sorted({point.cell.memory for series in summary.series for point in series.points} - {""})
-    return workload(summary.plan, " and ".join(memories) or summary.plan.workload.memory) if summary.plan else ""
+    return describe_workload(summary.plan, " and ".join(memories) or summary.plan.workload.memory)
 
 
 def row(point: Point) -> list[str]:
@@ -58,8 +61,9 @@ def verdict(combination: Combination) -> list[str]:
     ]
     if ties:
         lines.append(f"  Its lead over {', '.join(series.set.name for series in ties)} is within the noise.")
-    if behind := next((series for series in ranking[1:] if series not in ties and series.rate), None):
-        lines.append(f"  It is {best.rate / behind.rate:.2f}x as fast as {behind.set.name}.")
+    slower = [series for series in ranking[1:] if series not in ties and series.rate]
+    if slower:
+        lines.append(f"  It is {best.rate / slower[0].rate:.2f}x as fast as {slower[0].set.name}.")
     return lines
 
 

@@ -4,10 +4,9 @@ from kvferry.deployment.schema import Reader
 from kvferry.errors import UsageError
 from kvferry.models.geometry import Geometry, plain_geometry
 from kvferry.models.resolve import CacheOptions, load_geometry
-from kvferry.tools.sweep.keys import File, KVCache
+from kvferry.tools.sweep.config.keys import File, KVCache
 from kvferry.tools.sweep.plan import Workload
-from kvferry.tools.sweep.rank import gpu_count
-from kvferry.tools.synthetic.memory import free_host_bytes
+from kvferry.tools.synthetic.memory import free_host_bytes, num_torch_gpus
 from kvferry.tools.synthetic.pool import pool_bytes
 from kvferry.tools.synthetic.sharding import ShardingSpec
 
@@ -16,7 +15,7 @@ _SIZES = ("num_layers", "num_kv_heads", "head_dim")
 
 
 def read_workload(file: File, longest: int, local: bool, reader: Reader, notices: list[str]) -> Workload | None:
-    """None only where `reader` has an error to show for it."""
+    """Returns None only if `reader` holds an error."""
     cache, matrix = file.kv_cache, file.test_matrix
     geometry = _geometry(cache, reader, notices) if cache else None
     if cache and cache.max_tokens_in_buffer and longest > cache.max_tokens_in_buffer:
@@ -50,15 +49,15 @@ def _geometry(cache: KVCache, reader: Reader, notices: list[str]) -> Geometry | 
             text = "contradicts kv_cache.model; remove one" if cache.model else "is missing, and no model stands for it"
             reader.error(f"kv_cache.{key}", text)
     if cache.model:
+        options = CacheOptions(kv_dtype="fp8" if cache.dtype == "FP8" else dtype or "auto")
         try:
-            geometry = load_geometry(
-                cache.model, CacheOptions(kv_dtype="fp8" if cache.dtype == "FP8" else dtype or "auto")
-            )
+            geometry = load_geometry(cache.model, options)
         except UsageError as error:
             reader.error("kv_cache.model", str(error))
             return None
         if geometry.stand_in:
             notices.append(f"{geometry.name} has the right kind of cache, but not a published model's sizes")
+        notices += geometry.notices
         return geometry
     if not (cache.num_layers and cache.num_kv_heads and cache.head_dim):
         return None
@@ -73,11 +72,12 @@ def _side(file: File, prefix: str, geometry: Geometry | None, reader: Reader) ->
     side = ShardingSpec(tp=tp, pp=pp, block=block, layout=getattr(cache, f"{prefix}_layout") or cache.layout)
     gpus = file.hardware.gpus_per_node
     if gpus and tp * pp > gpus:
-        reader.error(
-            f"parallel.{prefix}_tp x {prefix}_pp", f"{tp * pp} ranks do not fit hardware.gpus_per_node ({gpus})"
-        )
-    splits = {(c.split, c.axes[c.split]) for g in (geometry.groups if geometry else ()) for c in g.caches if c.split}
-    for axis, size in sorted(splits if geometry else {("head", cache.num_kv_heads or 1)}):
+        text = f"{tp * pp} ranks do not fit hardware.gpus_per_node ({gpus})"
+        reader.error(f"parallel.{prefix}_tp x {prefix}_pp", text)
+    splits = {("head", cache.num_kv_heads or 1)}
+    if geometry:
+        splits = {(c.split, c.axes[c.split]) for group in geometry.groups for c in group.caches if c.split}
+    for axis, size in sorted(splits):
         if size % tp and tp % size:
             reader.error(f"parallel.{prefix}_tp", f"{tp} ranks cannot share {size} {axis}s evenly")
     layers = geometry.layers if geometry else cache.num_layers
@@ -87,14 +87,14 @@ def _side(file: File, prefix: str, geometry: Geometry | None, reader: Reader) ->
 
 
 def _check_this_host(workload: Workload, longest: int, reader: Reader) -> None:
-    """A GPU refuses a pool that is too large. The host would hand it out, and kill something later."""
-    on_gpu = workload.memory != "host" and gpu_count() > 0
+    """A GPU refuses a pool that is too large, but the kernel would grant it and later kill a process."""
+    on_gpu = workload.memory != "host" and num_torch_gpus() > 0
     if workload.memory == "gpu" and not on_gpu:
         reader.error("hardware.memory", "is gpu, but torch is missing or finds no GPU on this host")
     if on_gpu:
         return
     room = free_host_bytes()
-    needed = 2 * workload.geometry.nbytes(longest)
+    needed = 2 * workload.geometry.nbytes(longest)  # a lower bound, which unlike `pool_bytes` is quick at any size
     if needed <= room:
         needed = sum(pool_bytes(workload.geometry, workload.side(role), n, longest) for role, n in workload.ranks)
     if needed > room:

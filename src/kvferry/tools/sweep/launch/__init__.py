@@ -1,0 +1,1 @@
+"""Starts the ranks, on this host or under Slurm, and runs the cells on them."""
