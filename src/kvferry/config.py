@@ -26,7 +26,33 @@ _FLAGS = ("checksums", "allow_tcp_fallback", "direct", "bounded_replay_on_genera
 
 @dataclass(frozen=True)
 class TransceiverConfig:
-    """How one rank listens, copies and gives up. docs/configuration.md describes every field."""
+    """The settings of one `Transceiver`. It is immutable.
+
+    Attributes:
+        backend: `auto`, `shm`, `cuda_ipc`, `tcp`, `nixl`, `ucx` or a plug-in's name. A named one is never replaced.
+        host: The address or name to listen on.
+        port: The port to listen on. 0 picks a free one.
+        key: The shared secret. By default `KVFERRY_KEY`, or else this user's key file.
+        timeout_s: A transfer fails after this long without progress.
+        planner: The id of a planner to force.
+        advertise_host: The host that peers dial, if it is not `host`.
+        heartbeat_s: A peer that is silent for this long counts as frozen.
+        max_transfers: The most sends, receives and holds in flight, of each.
+        staging_mb: The size of each staging ring, in MiB.
+        chunk_mb: The size of a staged chunk, in MiB. By default 4 on the host and 16 on a GPU.
+        copy_threads: The number of threads for host copies. By default up to 4.
+        max_sms: The most SMs that a GPU copy takes, or 0 for all. By default three quarters.
+        spin_ms: How long the core and `Transfer.wait` poll before they sleep. By default 50 for a GPU pool on more
+            than 4 cores, and else 0.
+        checksums: Compare a CRC-32 of both sides' blocks after each copy.
+        allow_tcp_fallback: Whether a link may run over TCP.
+        direct: Let `nixl` read straight into the pool. Such a read cannot be cancelled.
+        nixl_plugin: The NIXL plug-in, such as `LIBFABRIC`.
+        bounded_replay_on_generation: Whether the decode side recomputes the tail of each prompt. Both sides must agree.
+
+    Raises:
+        UsageError: A value is out of range, or two settings contradict each other.
+    """
 
     backend: str = "auto"
     host: str = "127.0.0.1"
@@ -72,7 +98,8 @@ class TransceiverConfig:
             )
         if self.chunk_mb and self.chunk_mb > self.staging_mb:
             raise UsageError(f"chunk_mb ({self.chunk_mb}) does not fit in staging_mb ({self.staging_mb})")
-        if _is_wildcard(advertised := self.advertise_host or self.host):
+        advertised = self.advertise_host or self.host
+        if _is_wildcard(advertised):
             raise UsageError(f"peers cannot dial {advertised!r}: set advertise_host to this machine's name or address")
         if self.backend not in ("auto", "nixl") and (self.direct or self.nixl_plugin != "UCX"):
             raise UsageError(f"direct and nixl_plugin are settings of the nixl backend, not of {self.backend!r}")
@@ -89,7 +116,8 @@ def _is_wildcard(host: str) -> bool:
 
 def resolve_key(key: str | None) -> str:
     """The given key, else KVFERRY_KEY, else this user's key file, which is made on first use."""
-    if key := key or os.environ.get("KVFERRY_KEY"):
+    key = key or os.environ.get("KVFERRY_KEY")
+    if key:
         return key
     try:
         path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"

@@ -6,11 +6,11 @@ class KVFerryError(Exception):
 
 
 class UsageError(KVFerryError, ValueError):
-    """The caller's own mistake. It is raised at the call, and nothing has changed."""
+    """The caller's own mistake, and also a `ValueError`. It is raised at the call, and nothing has changed."""
 
 
 class BusyError(KVFerryError):
-    """A rank already has `max_transfers` transfers in flight."""
+    """A rank has `max_transfers` transfers in flight, or is out of memory, threads or descriptors. Try again later."""
 
 
 class BackendError(KVFerryError):
@@ -46,7 +46,7 @@ class MissingDataError(KVFerryError):
 
 
 class TransferTimeoutError(KVFerryError):
-    """Nothing happened for `timeout_s`."""
+    """The transfer made no progress for `timeout_s`. The message says what it waited for."""
 
 
 class ChecksumError(KVFerryError):

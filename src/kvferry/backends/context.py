@@ -19,33 +19,46 @@ PROBE_BYTES = 64 << 10  # large enough to take the same path as a chunk
 
 
 class Doorway(Protocol):
-    """Further connections through the Transceiver's one listening port."""
+    """Opens further authenticated TCP connections to a peer, through its Transceiver's one listening port."""
 
     def expect(self, arrived: Callable[[socket.socket], None]) -> bytes:
-        """A ticket that is good for one connection. The callback runs under the reactor's lock."""
+        """Return a ticket that admits one connection. `arrived` gets its socket, under the reactor's lock."""
 
-    def revoke(self, ticket: bytes) -> None: ...
+    def revoke(self, ticket: bytes) -> None:
+        """Withdraw `ticket`, if it has not been used."""
 
     def enter(self, peer: tuple[str, int], ticket: bytes) -> socket.socket:
-        """Connect, and block until the peer's callback has the other end."""
+        """Connect to the (host, port) `peer` with its `ticket`, and block until the peer has the other end."""
 
 
 class Context:
-    """`core` is private, and only for the built-in backends."""
+    """The parts of a Transceiver that its backends may use. kvferry makes it, and passes it to each `Backend`.
+
+    Attributes:
+        config: The Transceiver's settings.
+        table: Its cache.
+        chunk_bytes: The most bytes in one staged chunk.
+        reactor: The event loop on which a link's methods run.
+        copier: Runs copies between the cache and other memory of this process.
+        doorway: Opens further connections to a peer.
+    """
 
     def __init__(self, config: TransceiverConfig, table: PageTable, copier: Copier, doorway: Doorway) -> None:
         self.config, self.table, self.copier, self.doorway = config, table, copier, doorway
-        self.reactor, self.core = copier.reactor, copier.core
+        self.reactor = copier.reactor
+        self.core = copier.core  # private: only for the built-in backends
         self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}
-        self._making = threading.Lock()
+        self._rings_lock = threading.Lock()
 
     def ring(self, purpose: Literal["send", "receive", "probe"], on_gpu: bool = False) -> Ring:
-        """Made on first use, and shared by all links. Call it only while a link is being made.
+        """Return a staging ring, which is made on first use and shared by all links. Call it only while making a link.
 
-        `probe` is `PROBE_BYTES` that hold no request's data, for trying a link out.
+        Args:
+            purpose: `send` or `receive`, or `probe` for 64 KiB that hold no request's data, to try a link with.
+            on_gpu: Whether the ring lies on the table's GPU, and not in host memory.
         """
-        with self._making:
+        with self._rings_lock:
             if (purpose, on_gpu) not in self._rings:
                 shape = (1, PROBE_BYTES) if purpose == "probe" else (self._num_slots(), self.chunk_bytes)
                 shareable = self.table.device is not None or self.config.backend not in ("nixl", "ucx")
@@ -53,6 +66,7 @@ class Context:
             return self._rings[purpose, on_gpu]
 
     def close(self) -> None:
+        """Drop the rings. The Transceiver calls it when it closes; a backend must not."""
         self.copier.close()
         self._rings.clear()
 

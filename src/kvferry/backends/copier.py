@@ -12,15 +12,26 @@ from kvferry.planning.plan import TransferPlan, to_native
 from kvferry.reactor import Done, Reactor
 
 Cancel = Callable[[], bool]
-"""Stops some work. True: it touches no memory any more, and its `done` will not be called.
-False: it cannot be stopped, and `done` will be called when it ends. Call it only before `done` was."""
+"""A function that tries to stop a read, a push or a copy. It may be called only before that work's `done`.
+
+It returns True if the work touches no memory any more, and `done` will not be called. It returns False if the work
+cannot be stopped, and `done` will be called when it ends.
+"""
 
 COPIER = 0
 """The copier's number among the core's movers."""
 
 
 class Copy(NamedTuple):
-    """Bytes [begin, end) of a plan. A `src` or `dst` other than 0 replaces that side with a dense buffer."""
+    """A range of a plan's bytes to copy, where either side may be a dense buffer such as a staging slot.
+
+    Attributes:
+        plan: The plan.
+        begin: The first byte, in the plan's own order.
+        end: The byte after the last.
+        src: The address of a dense buffer to read in place of the plan's sources, or 0.
+        dst: The address of a dense buffer to write in place of the plan's destinations, or 0.
+    """
 
     plan: TransferPlan
     begin: int
@@ -30,6 +41,7 @@ class Copy(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The size of the range."""
         return self.end - self.begin
 
 
@@ -39,9 +51,10 @@ def default_threads() -> int:
 
 
 class Copier:
-    """Runs copies in the background, for the memory of one page table. Calls come with the reactor's lock held.
+    """Runs copies in the background, for the memory of one page table. Call `start` only on the reactor.
 
-    `device` is the CUDA ordinal, or None for the host.
+    Attributes:
+        device: The table's CUDA ordinal, or None for host memory.
     """
 
     def __init__(self, core: _native.Core, queue: events.Events, reactor: Reactor, device: int | None) -> None:
@@ -50,13 +63,19 @@ class Copier:
         queue.subscribe(events.CopyEnded, self._ended)
 
     def start(self, copy: Copy, done: Done, mover: int = COPIER) -> Cancel:
-        """`done` runs later, never from within this call, once the bytes are visible to everybody."""
+        """Start a copy, and return a function that tries to stop it.
+
+        Args:
+            copy: What to copy.
+            done: Called once the bytes are visible to every thread and stream, and never from within this call.
+            mover: Only for the built-in backends.
+        """
         number = self.core.start_copy(mover, to_native(copy.plan), copy.begin, copy.end, copy.src, copy.dst)
         self._running[number] = done
         return partial(self._cancel, number)
 
     def reach(self, address: int, nbytes: int) -> Callable[[], None]:
-        """Make host memory usable as a dense side, until the returned function is called."""
+        """Let copies use `nbytes` of host memory at `address` as a dense buffer. Return the function that undoes it."""
         if self.device is None:
             return lambda: None
         from kvferry.native.cuda import driver, memory

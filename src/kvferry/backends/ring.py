@@ -19,7 +19,20 @@ _RETRY_S = 0.001
 
 
 class Ring:
-    """`nbytes` at `address`, on GPU `device` or else in host memory. It is freed when nobody refers to it."""
+    """Staging memory, divided into equal slots. Get one from `Context.ring`. It is freed with its last reference.
+
+    Args:
+        copier: `Context.copier`.
+        slots: The number of slots.
+        slot_bytes: The size of each. It is also an attribute.
+        on_gpu: Whether it lies on the copier's GPU.
+        shareable: Whether another process can map it, if it lies in host memory.
+
+    Attributes:
+        address: The address of the first slot.
+        nbytes: The size of all slots together.
+        device: Its CUDA ordinal, or None for host memory.
+    """
 
     def __init__(self, copier: Copier, slots: int, slot_bytes: int, on_gpu: bool, shareable: bool = True) -> None:
         self.nbytes, self.slot_bytes = slots * slot_bytes, slot_bytes
@@ -40,11 +53,18 @@ class Ring:
         self._waiting: set[Callable[[], None]] = set()
 
     def take(self, retry: Callable[[], None]) -> int | None:
-        """A slot's address, for a backend's own use until `give`.
+        """Reserve a slot for the backend's own use until `give`. Call it on the reactor.
 
-        `retry` stands for the peer; after None it is called when it is worth asking again.
+        Args:
+            retry: Called later if no slot is free. It also identifies the taker, so pass the same one for each link:
+                up to half of the slots are reserved for takers that have none.
+
+        Returns:
+            The slot's address, or None if there is none for this taker now.
         """
-        if slot := self._core.take_slot(self._number, retry in self._owners.values()):
+        has_slot = retry in self._owners.values()
+        slot = self._core.take_slot(self._number, has_slot)
+        if slot:
             self._owners[slot] = retry
             return slot
         if retry not in self._waiting:
@@ -53,11 +73,13 @@ class Ring:
         return None
 
     def give(self, slot: int) -> None:
+        """Release the `slot` whose address `take` returned."""
         del self._owners[slot]
         self._core.give_slot(self._number, slot)
 
     @property
     def slots_in_use(self) -> int:
+        """The number of slots that kvferry or a backend has reserved."""
         return self._core.slots_in_use(self._number)
 
     def _retry(self, retry: Callable[[], None]) -> None:

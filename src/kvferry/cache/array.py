@@ -11,6 +11,8 @@ from kvferry.errors import UsageError
 
 
 class Array(NamedTuple):
+    """The address, shape and strides of an array, whichever library made it."""
+
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
@@ -54,7 +56,8 @@ def inspect(data: Any) -> Array:
     if torch and isinstance(data, torch.Tensor):
         if data.device.type not in ("cpu", "cuda"):
             raise UsageError(f"it is on device {data.device}, not in host or CUDA memory")
-        size, device = data.element_size(), data.device.index if data.is_cuda else None
+        size = data.element_size()
+        device = data.device.index if data.is_cuda else None
         strides = tuple(stride * size for stride in data.stride())
         return Array(data.data_ptr(), tuple(data.shape), strides, size, str(data.dtype), device, True, data.detach())
     if hasattr(data, "__dlpack__"):

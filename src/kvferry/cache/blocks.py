@@ -23,11 +23,12 @@ NO_SLOTS: Int64s = np.empty(0, np.int64)
 
 
 def is_from_builtin(error: Exception) -> bool:
-    """Whether native code raised it into the frame that caught it. A signal handler would have left a frame."""
+    """Whether native code raised `error`, and not a signal handler, which would have left a frame of its own."""
     return error.__traceback__ is None or error.__traceback__.tb_next is None
 
 
 def check_count(name: str, value: Any, most: int = 1 << 40) -> int:
+    """Return `value` as an int from 0 to `most`, or raise UsageError."""
     if type(value) is not int:
         try:
             value = operator.index(value)
@@ -42,7 +43,7 @@ def check_count(name: str, value: Any, most: int = 1 << 40) -> int:
 
 
 class BlockChecker:
-    """Numbers the groups and views that a caller names, or raises UsageError."""
+    """Turns the group and view names that a caller gives into the core's numbers, or raises UsageError."""
 
     def __init__(self, table: PageTable, topology: Topology) -> None:
         self._groups = {group.name: number for number, group in enumerate(table.layout.groups)}
@@ -53,6 +54,7 @@ class BlockChecker:
         self._warned: set[View] = set()
 
     def views(self, exclude: Iterable[View]) -> list[int]:
+        """The sorted numbers of the excluded views."""
         if not isinstance(exclude, Iterable):
             raise UsageError(f"exclude lists (group, role) pairs; it cannot be {exclude!r}")
         numbers = set()
@@ -70,7 +72,7 @@ class BlockChecker:
         return sorted(numbers)
 
     def tables(self, blocks: Mapping[str, Any]) -> list[list[Any] | None]:
-        """By the number of the group. Their items are not looked at: see `explain`."""
+        """Each group's block table or None, by group number. The core checks the items: see `explain`."""
         if type(blocks) is not dict and not isinstance(blocks, Mapping):
             raise UsageError(f"blocks maps group names to slots; it cannot be a {type(blocks).__name__}")
         tables: list[list[Any] | None] = [None] * len(self._groups)

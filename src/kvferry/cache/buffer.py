@@ -14,12 +14,22 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp3
 
 
 class Buffer:
-    """A view of memory that the engine owns. It is never copied, and is kept alive as long as the Buffer is.
+    """One layer's cache of one role, such as the keys of layer 3: a view of the engine's memory, with named axes.
 
-    `axes` names each dimension: `block` indexes slots, `token` is the position in a block and is absent for recurrent
-    state, and a repeated name is one axis split, outer to inner. `shards` gives (first index, total) for each axis of
-    which this rank holds only a part. `dtype` names the elements where the array's own dtype does not. An `optional`
-    buffer may be absent on the other side.
+    The memory is never copied, and the Buffer keeps it alive. Each argument is also an attribute.
+
+    Args:
+        data: A numpy array, a torch tensor or a DLPack object, with any strides that are not negative.
+        axes: A name for each dimension, such as `"block head token dim"`. `block` indexes slots. `token` is the
+            position in a block, and recurrent state has none. A repeated name is one axis split, outer to inner.
+        layer: The layer's number in the whole model.
+        role: What the buffer holds, such as `"key"`. The two sides' buffers match by layer and role.
+        shards: (first index, total size) for each axis of which this rank holds a part, such as `{"head": (4, 8)}`.
+        dtype: The name of the element type, where the array's own dtype does not say it. It must equal the peer's.
+        optional: Whether the other side may lack this buffer, as with a draft layer.
+
+    Raises:
+        UsageError: `data` is not supported, or `axes` or `shards` do not fit it.
     """
 
     def __init__(
@@ -41,8 +51,10 @@ class Buffer:
             self._layout = BufferLayout(operator.index(layer), role, self._array.address, form, bool(optional))
         except (ValueError, TypeError) as error:
             raise UsageError(f"buffer of layer {layer} {role!r}: {error}") from None
-        self.data, self.axes, self.layer, self.role = data, " ".join(names), self._layout.layer, role
-        self.shards, self.dtype, self.optional = dict(shards or {}), form.dtype, self._layout.optional
+        self.data, self.layer, self.role = data, self._layout.layer, role
+        self.axes = " ".join(names)
+        self.shards = dict(shards or {})
+        self.dtype, self.optional = form.dtype, self._layout.optional
 
     def __repr__(self) -> str:
         return f"<Buffer {self._layout}: {self.dtype} {self.axes!r} {self._array.shape}>"
@@ -65,7 +77,7 @@ def _form(array: Array, names: list[str], shards: Mapping[str, tuple[int, int]],
 
 
 def _axis(name: str, array: Array, names: list[str], shard: tuple[int, int] | None) -> Axis:
-    """Digits of one element are dropped, and neighbours that step evenly are joined."""
+    """The dimensions called `name`, as one Axis. Those of size 1 are dropped, and contiguous neighbours are joined."""
     digits: list[tuple[int, int]] = []
     size = 1
     for other, count, stride in zip(names, array.shape, array.strides, strict=True):

@@ -12,10 +12,20 @@ from kvferry.errors import UsageError
 
 
 class LayerGroup:
-    """Buffers that share one block table. The name is local to the rank, and groups may alias one storage.
+    """Buffers that share one block table.
 
-    With `window`, only the last `window` tokens are held and needed. With `tokens_per_entry`, the token axis counts
-    entries of a compressed cache. With `cp_sharded=False`, every cp rank holds all tokens.
+    They must have the same number of blocks and of tokens per block, and must not overlap. Different groups may alias
+    one storage. Each argument is also an attribute.
+
+    Args:
+        name: The group's key in `blocks`. It is local to the rank.
+        buffers: All paged, or all recurrent state.
+        window: For sliding-window attention: only the last `window` tokens are held and needed.
+        tokens_per_entry: For a compressed cache: the token axis counts entries of this many tokens.
+        cp_sharded: Whether context parallelism divides the tokens. If not, every cp rank holds all of them.
+
+    Raises:
+        UsageError: The buffers disagree, overlap, or repeat a layer and role.
     """
 
     def __init__(
@@ -36,7 +46,8 @@ class LayerGroup:
             if not isinstance(value, int | np.integer) or value < 1:
                 raise UsageError(f"group {name!r}: {field} must be a whole number of at least 1, not {value!r}")
         self._layout: GroupLayout | None = None
-        if layouts := tuple(buffer._layout for buffer in self.buffers):
+        layouts = tuple(buffer._layout for buffer in self.buffers)
+        if layouts:
             self._layout = GroupLayout(name, layouts, window and int(window), int(tokens_per_entry), self.cp_sharded)
             CacheLayout((self._layout,))  # refuses a repeated (layer, role)
             _refuse_overlap(name, layouts)
@@ -47,16 +58,16 @@ def _refuse_overlap(group: str, buffers: Iterable[BufferLayout]) -> None:
     for buffer in sorted(buffers, key=lambda buffer: buffer.address):
         if not buffer.form.extent:
             continue
-        earlier = [entry for entry in earlier if entry[0].address + entry[0].form.extent > buffer.address]
-        shadow = _shadow(buffer)
-        for other, other_shadow in earlier:
-            if np.shares_memory(shadow, other_shadow):
+        earlier = [(other, array) for other, array in earlier if other.address + other.form.extent > buffer.address]
+        footprint = _footprint(buffer)
+        for other, other_footprint in earlier:
+            if np.shares_memory(footprint, other_footprint):
                 raise UsageError(f"group {group!r}: {buffer} overlaps {other} in memory")
-        earlier.append((buffer, shadow))
+        earlier.append((buffer, footprint))
 
 
-def _shadow(buffer: BufferLayout) -> Any:
-    """An array at the buffer's address, which may be on a GPU: for numpy's address arithmetic only."""
+def _footprint(buffer: BufferLayout) -> Any:
+    """An array over the buffer's bytes, for numpy's overlap test. Never read it: the address may be a GPU's."""
     shape, strides = zip(*buffer.form.digits, (buffer.form.itemsize, 1), strict=True)
     interface = {"version": 3, "typestr": "|u1", "data": (buffer.address, True), "shape": shape, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

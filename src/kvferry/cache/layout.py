@@ -17,7 +17,10 @@ _MAX_ROWS = 1 << 24
 
 
 class Axis(Struct, frozen=True, array_like=True):
-    """A named axis. It holds [start, start + size) of `total`, as (count, byte stride) digits, outer to inner."""
+    """A named axis of a buffer, which holds indices [start, start + size) of the model's `total`.
+
+    `digits` has a (count, byte stride) for each dimension that the axis is split into, outer to inner.
+    """
 
     name: str
     digits: tuple[tuple[int, int], ...]
@@ -30,7 +33,7 @@ class Axis(Struct, frozen=True, array_like=True):
 
 
 class Form(Struct, frozen=True, array_like=True, dict=True, cache_hash=True):
-    """All of a buffer's layout but its address. Most layers share one."""
+    """A buffer's dtype, axes and strides: all but its address. Most layers share one."""
 
     dtype: str
     itemsize: int
@@ -50,6 +53,7 @@ class Form(Struct, frozen=True, array_like=True, dict=True, cache_hash=True):
 
     @cached_property
     def digits(self) -> list[tuple[int, int]]:
+        """The (count, byte stride) of every dimension."""
         return [digit for axis in (self.block, self.token, *self.axes) if axis for digit in axis.digits]
 
     @cached_property
@@ -61,11 +65,13 @@ class Form(Struct, frozen=True, array_like=True, dict=True, cache_hash=True):
 
     @cached_property
     def row_bytes(self) -> int:
-        """The payload of one block."""
+        """The bytes of data in one block."""
         return self.itemsize * math.prod(axis.size for axis in (self.token, *self.axes) if axis)
 
 
 class BufferLayout(Struct, frozen=True, array_like=True):
+    """A `Buffer` as plain data."""
+
     layer: int
     role: str
     address: int
@@ -81,6 +87,8 @@ class BufferLayout(Struct, frozen=True, array_like=True):
 
 
 class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
+    """A `LayerGroup` as plain data."""
+
     name: str
     buffers: tuple[BufferLayout, ...]
     window: int | None
@@ -92,7 +100,8 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
         if not self.buffers or not 1 <= self.tokens_per_entry <= _MAX_ROWS or (self.window or 1) < 1:
             raise UsageError(f"{where} needs buffers, and a window and tokens_per_entry of at least 1")
         for buffer in self.buffers:
-            slots, rows = buffer.form.block.size, buffer.form.token.size if buffer.form.token else 0
+            slots = buffer.form.block.size
+            rows = buffer.form.token.size if buffer.form.token else 0
             if (slots, rows) != (self.slots, self.rows):
                 raise UsageError(
                     f"{where}: {buffer} has {slots} blocks of {rows or 'no'} tokens, but {self.buffers[0]} has "
@@ -103,6 +112,7 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
 
     @cached_property
     def slots(self) -> int:
+        """The number of blocks in the pool."""
         return self.buffers[0].form.block.size
 
     @cached_property
@@ -118,7 +128,7 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
         return {role: tuple(buffer for buffer in self.buffers if buffer.role == role) for role in roles}
 
     def stripe(self, topology: Topology) -> tuple[int, int]:
-        """(ways, run): entry e lives on cp_rank `e // run % ways`."""
+        """How context parallelism divides the entries, as (ways, run): entry e is on cp_rank `e // run % ways`."""
         if topology.cp == 1 or not self.cp_sharded or not self.rows:
             return 1, self.rows
         run, rest = divmod(topology.cp_interleave or self.rows * self.tokens_per_entry, self.tokens_per_entry)
@@ -131,6 +141,8 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
 
 
 class CacheLayout(Struct, frozen=True, array_like=True, dict=True):
+    """A `PageTable` as plain data. Groups with no buffers are left out."""
+
     groups: tuple[GroupLayout, ...]
 
     def __post_init__(self) -> None:
@@ -170,6 +182,7 @@ class CacheLayout(Struct, frozen=True, array_like=True, dict=True):
 
     @cached_property
     def regions(self) -> list[tuple[int, int]]:
+        """The (address, size) of each contiguous range of memory that the buffers span."""
         return join_spans(self.spans())
 
     def moved(self, locate: Callable[[int, int], int]) -> "CacheLayout":

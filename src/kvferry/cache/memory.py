@@ -14,6 +14,8 @@ from kvferry.errors import UsageError
 
 
 class Segment(NamedTuple):
+    """A mapping that `shared_array` made, and the memory file behind it."""
+
     address: int
     size: int
     fd: int
@@ -28,7 +30,7 @@ _LIBC.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class SharedMapping:
-    """A whole file in memory, until `close` or until nobody refers to it. Python's mmap would keep a descriptor."""
+    """A mapping of a whole file, until `close` or its last reference. Unlike `mmap`, it keeps no descriptor."""
 
     def __init__(self, fd: int, writable: bool, populate: bool) -> None:
         self.size = os.fstat(fd).st_size
@@ -47,7 +49,17 @@ class SharedMapping:
 
 
 def allocate(nbytes: int) -> NDArray[np.uint8]:
-    """A zeroed array that a receiver on this machine can read with one copy. It lives as long as any view of it."""
+    """Allocate host memory that a receiver on the same machine can read with one copy.
+
+    Args:
+        nbytes: The size in bytes.
+
+    Returns:
+        A zeroed array, to be viewed as any dtype and shape. The memory lives as long as any view of it.
+
+    Raises:
+        UsageError: `nbytes` is negative, or more than the machine has.
+    """
     machine = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     if not isinstance(nbytes, int | np.integer) or not 0 <= nbytes <= machine:
         raise UsageError(f"cannot allocate {nbytes!r} bytes on a machine with {machine}")
@@ -55,7 +67,7 @@ def allocate(nbytes: int) -> NDArray[np.uint8]:
 
 
 def shared_array(nbytes: int, populate: bool) -> NDArray[np.uint8]:
-    """With `populate`, page faults are paid here and not by the first transfer."""
+    """An array in a new memory file. With `populate`, its pages are faulted in now and not by the first transfer."""
     size = max(nbytes, 1)
     fd = os.memfd_create("kvferry", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
@@ -71,6 +83,7 @@ def shared_array(nbytes: int, populate: bool) -> NDArray[np.uint8]:
 
 
 def find_segment(address: int, size: int) -> Segment | None:
+    """The segment that holds this whole range, if any."""
     for segment in list(_segments.values()):
         if segment.address <= address and address + size <= segment.address + segment.size:
             return segment

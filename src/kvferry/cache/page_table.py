@@ -9,9 +9,18 @@ from kvferry.errors import UsageError
 
 
 class PageTable:
-    """A rank's layer groups, all in host memory or all on one GPU. It may be empty.
+    """The description of all the cache that one rank holds.
 
-    `layout` is the same description as plain data, and `device` the CUDA ordinal, or None for the host.
+    Args:
+        groups: The rank's layer groups, all in host memory or all on one GPU. There may be none.
+
+    Attributes:
+        groups: The same groups, as a tuple.
+        layout: The description as plain data, for `RankInfo` and planners.
+        device: The CUDA ordinal, or None for host memory.
+
+    Raises:
+        UsageError: The buffers lie on several devices, or a group's name or a layer and role is repeated.
     """
 
     def __init__(self, groups: Iterable[LayerGroup]) -> None:

@@ -11,10 +11,17 @@ MAX_RANKS = 4096
 
 @dataclass(frozen=True)
 class Topology:
-    """rank = (pp_rank * tp + tp_rank) * cp + cp_rank.
+    """How an instance spreads a model over its ranks. Rank numbers are `(pp_rank * tp + tp_rank) * cp + cp_rank`.
 
-    With `attention_dp`, a request lives only on the ranks of one tp_rank, its DP group. With `cp`, token t lives on
-    cp_rank `t // I % cp`, where I is `cp_interleave` or else a group's tokens per block.
+    Attributes:
+        tp: The degree of tensor parallelism.
+        pp: The number of pipeline stages.
+        cp: The degree of context parallelism. Token t lives on cp_rank `t // cp_interleave % cp`.
+        attention_dp: Whether a request lives only on the ranks of one tp_rank, which are its DP group.
+        cp_interleave: How many consecutive tokens go to one cp rank. By default each group's tokens per block.
+
+    Raises:
+        UsageError: A size is below 1, or there are more than 4096 ranks.
     """
 
     tp: int = 1
@@ -38,6 +45,7 @@ class Topology:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self.tp * self.pp * self.cp
 
     @property
@@ -46,14 +54,17 @@ class Topology:
         return self.tp if self.attention_dp else 1
 
     def tp_rank(self, rank: int) -> int:
+        """The tensor-parallel index of `rank`."""
         return rank // self.cp % self.tp
 
     def cp_rank(self, rank: int) -> int:
+        """The context-parallel index of `rank`."""
         return rank % self.cp
 
     def dp_rank(self, rank: int) -> int:
+        """The number of the DP group of `rank`. Without attention DP it is 0."""
         return self.tp_rank(rank) if self.attention_dp else 0
 
     def dp_group(self, dp_rank: int) -> list[int]:
-        """The ranks that hold a request of this DP group."""
+        """The ranks of DP group `dp_rank`, which hold its requests together."""
         return [rank for rank in range(self.size) if self.dp_rank(rank) == dp_rank]

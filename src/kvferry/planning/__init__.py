@@ -1,4 +1,4 @@
-"""The seam where a model brings its own plan. See docs/planners.md."""
+"""Planners decide which bytes go where, and a model may bring its own. See docs/planners.md."""
 
 from kvferry.planning.default import DefaultTransferPlanner
 from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber, LayerGroupRows

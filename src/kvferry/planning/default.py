@@ -1,4 +1,4 @@
-"""The planner for any cache: moving data is intersecting boxes."""
+"""The planner for any cache that a PageTable can describe."""
 
 from collections.abc import Collection, Sequence
 from typing import ClassVar, NamedTuple
@@ -21,9 +21,10 @@ _Lanes = dict[tuple[str, str], _native.Lane]  # by the names of the sending and 
 
 
 class DefaultTransferPlanner(TransferPlanner):
-    """Matches buffers once a peer, and for each request pairs only slots and row offsets.
+    """The planner for any cache and any parallelism. It implements all of `TransferPlanner`.
 
-    The core does that pairing by itself, without the GIL, unless a subclass has a `pair` of its own.
+    It matches buffers once for each peer, and for each request pairs only slots and offsets within blocks. The core
+    does that pairing without the GIL, unless a subclass overrides `pair`.
     """
 
     planner_id: ClassVar[str] = "kvferry.default"
@@ -57,14 +58,15 @@ class DefaultTransferPlanner(TransferPlanner):
     ) -> TransferPlan:
         if src not in self._sources:
             self._sources[src] = _start_lanes(src, dst, self._lane_specs(src, dst))
-        tokens = max(token_range[0], dst_start_token), token_range[1], prompt_len
+        token_bounds = max(token_range[0], dst_start_token), token_range[1], prompt_len
         offered = _by_table(src.layout, src_rows)
         plan = LanePlan()
         for ours in _by_table(dst.layout, dst_rows):
             for theirs in offered:
-                if lane := self._sources[src].get((theirs.group, ours.group)):
+                lane = self._sources[src].get((theirs.group, ours.group))
+                if lane:
                     selection = ours.layers, theirs.other_views, ours.other_views
-                    plan.add(*lane.plan(theirs.slots, ours.slots, tokens, selection))
+                    plan.add(*lane.plan(theirs.slots, ours.slots, token_bounds, selection))
         return plan
 
     def forget_peer(self, peer: RankInfo) -> None:
@@ -85,7 +87,7 @@ class DefaultTransferPlanner(TransferPlanner):
 
 
 def core_lanes(describer: CacheDescriber, planner: TransferPlanner, src: RankInfo) -> list[LaneSpec] | None:
-    """What lets the core plan each offer of `src` by itself. None if that would pass over a plug-in's own code."""
+    """The lanes with which the core can plan the offers of `src`. None if a plug-in overrides `rows` or `pair`."""
     describes_as_usual = getattr(describer.rows, "__func__", None) is DefaultCacheDescriber.rows
     pairs_as_usual = getattr(planner.pair, "__func__", None) is DefaultTransferPlanner.pair
     if describes_as_usual and pairs_as_usual and isinstance(planner, DefaultTransferPlanner):

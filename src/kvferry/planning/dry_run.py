@@ -16,7 +16,22 @@ from kvferry.planning.selection import accept, select
 
 
 class DryRun:
-    """Settles on a planner as Transceivers would, or raises PeerIncompatibleError. `senders` is one DP group."""
+    """Plans transfers between two deployments as Transceivers would, with no memory and no socket.
+
+    Args:
+        senders: The ranks of one sending DP group.
+        receiver: The receiving rank.
+        planner: A planner to force, or its id. By default one is selected as between real peers.
+        describer: By default `DefaultCacheDescriber`.
+
+    Attributes:
+        planner: The receiver's instance of the selected planner.
+        planner_id: Its id.
+        skipped: The (layer, role) of the receiver's optional buffers that no sender has.
+
+    Raises:
+        PeerIncompatibleError: The two sides would refuse each other.
+    """
 
     def __init__(
         self,
@@ -25,11 +40,13 @@ class DryRun:
         planner: str | type[TransferPlanner] | None = None,
         describer: CacheDescriber | None = None,
     ) -> None:
-        group, ours, accepted = tuple(senders), candidates(receiver, planner), []
+        group = tuple(senders)
+        ours = candidates(receiver, planner)
+        accepted = []
         for sender in group:
             theirs = candidates(sender, planner)
             try:
-                agreed = accept(sender, theirs, receiver, {name: p.describe() for name, p in ours.items()})
+                agreed = accept(sender, theirs, receiver, {name: ours[name].describe() for name in ours})
                 accepted.append(accept(receiver, ours, sender, {name: theirs[name].describe() for name in agreed}))
             except ValueError as error:
                 raise PeerIncompatibleError(str(error)) from error
@@ -47,18 +64,30 @@ class DryRun:
         stop: int | None = None,
         exclude: Collection[View] = (),
     ) -> dict[int, TransferPlan]:
-        """What the receiver reads from each target. `src_blocks` is indexed by sending rank."""
+        """Plan one request, and return the plan for each sending rank that is read.
+
+        Args:
+            src_blocks: The block tables of each sender, indexed by its rank.
+            dst_blocks: The receiver's block tables.
+            tokens: The request's length.
+            start: The first wanted token.
+            stop: The end of the wanted tokens. By default `tokens`.
+            exclude: The receiver's (group, role) views to leave alone.
+
+        Raises:
+            MissingDataError: A sender has no slot for a wanted token.
+        """
         span = (0, tokens if stop is None else stop)
         return self._plans(
             src_blocks, dst_blocks, tokens, token_range=span, dst_start_token=start, dst_excluded=exclude
         )
 
     def _plans(
-        self, src_blocks: Any, dst_blocks: Mapping[str, Int64s], tokens: int, /, **piece: Any
+        self, src_blocks: Any, dst_blocks: Mapping[str, Int64s], num_tokens: int, /, **piece: Any
     ) -> dict[int, TransferPlan]:
         return {
             src.rank: plan_transfer(
-                self._describer, self.planner, src, src_blocks[src.rank], dst_blocks, tokens, **piece
+                self._describer, self.planner, src, src_blocks[src.rank], dst_blocks, num_tokens, **piece
             )
             for src in self._sources
         }

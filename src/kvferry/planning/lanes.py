@@ -1,4 +1,8 @@
-"""Matches a sending rank's buffers with this rank's, once a peer. The result is what csrc/planning/lane.h takes."""
+"""Matches a sending rank's buffers with this rank's, once for each peer.
+
+A lane is the copy between one sending group and one receiving group. csrc/planning/lane.h plans requests on it, in
+tiles: runs of entries that lie within one block on both sides.
+"""
 
 import itertools
 import math
@@ -14,6 +18,8 @@ from kvferry.planning.strides import repeats, walk
 
 
 class Match(NamedTuple):
+    """A sender's buffer and the receiver's buffer of the same layer and role."""
+
     layer: int
     src_view: int
     dst_view: int
@@ -22,7 +28,7 @@ class Match(NamedTuple):
 
 
 class LaneSpec(NamedTuple):
-    """The copy between one sending group and one receiving group."""
+    """One lane, as the struct of csrc/planning/lane.h."""
 
     src_rank: int
     src_number: int
@@ -61,7 +67,7 @@ def compile_lanes(src: RankInfo, dst: RankInfo, share: Share, merges_rows: bool)
 
 
 def _match_buffers(src: RankInfo, dst: RankInfo, dst_group: GroupLayout, share: Share) -> dict[str, _Matches]:
-    """By the name of the sending group."""
+    """The matches of the buffers of `dst_group`, by the name of the sending group."""
     found: dict[str, _Matches] = defaultdict(lambda: defaultdict(list))
     for buffer in dst_group.buffers:
         for box in share.get((buffer.layer, buffer.role), ()):
@@ -84,6 +90,7 @@ def _widest_tile(*sides: tuple[RankInfo, GroupLayout]) -> int:
 
 
 def _shapes(matches: _Matches, tile: int) -> list[tuple[Any, ...]]:
+    """How to copy one tile, for each set of matches that have the same forms and box."""
     shapes = []
     for (src, dst, box), alike in matches.items():
         starts, loops = _intersect(src, dst, box, tile)
@@ -92,16 +99,18 @@ def _shapes(matches: _Matches, tile: int) -> list[tuple[Any, ...]]:
 
 
 def _locator(form: Form, tile: int) -> tuple[Any, ...]:
-    """The token axis is left out where every tile starts at row 0."""
-    return form.block.digits, form.token.digits if form.token and form.token.size > tile else ()
+    """The strides by which to find a tile. The token axis is left out where every tile starts a block."""
+    token_digits = form.token.digits if form.token and form.token.size > tile else ()
+    return form.block.digits, token_digits
 
 
 def _intersect(src: Form, dst: Form, box: Box, tile: int) -> tuple[list[tuple[int, int]], list[Loop]]:
+    """The (source, destination) offsets, and the loops at each, that copy `box` of one tile."""
     src_axes, dst_axes = ({axis.name: axis for axis in form.axes} for form in (src, dst))
     walks = [walk(src.token, 0, dst.token, 0, tile)] if src.token and dst.token else []
     for name, start, stop in box:
-        a, b = src_axes[name], dst_axes[name]
-        walks.append(walk(a, start - a.start, b, start - b.start, stop - start))
+        src_axis, dst_axis = src_axes[name], dst_axes[name]
+        walks.append(walk(src_axis, start - src_axis.start, dst_axis, start - dst_axis.start, stop - start))
     corners = itertools.product(*(starts for starts, _ in walks))
     starts = [(sum(a for a, _ in corner), sum(b for _, b in corner)) for corner in corners]
     return starts, [loop for _, loops in walks for loop in loops]

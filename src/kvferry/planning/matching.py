@@ -7,7 +7,7 @@ from kvferry.planning.rank_info import RankInfo
 
 
 def require_equal(field: str, local: RankInfo, ours: object, peer: RankInfo, theirs: object) -> None:
-    """Either side may show the message, so it names ranks and not `here` and `there`."""
+    """Raise ValueError if the values differ. Either side may show the message, so it names both ranks."""
     if ours != theirs:
         raise ValueError(f"{field} differs: {ours!r} on {_label(local)}, {theirs!r} on {_label(peer)}")
 
@@ -37,7 +37,7 @@ def check_shared_buffers(local: RankInfo, peer: RankInfo) -> None:
 
 
 def _fields(group: GroupLayout, buffer: BufferLayout) -> dict[str, object]:
-    """An axis of one element is the same as no axis."""
+    """What must be equal in two matching buffers. An axis of one element is the same as no axis."""
     form = buffer.form
     return {
         "dtype": form.dtype,
@@ -58,6 +58,7 @@ def unmatched(receiver: RankInfo, senders: Sequence[RankInfo]) -> list[tuple[int
                 raise ValueError(f"{buffer} is present on the sender and absent on the receiver, and is not optional")
     missing = sorted(wanted.keys() - offered)
     for key in missing:
-        if not (buffer := wanted[key][1]).optional:
+        _, buffer = wanted[key]
+        if not buffer.optional:
             raise ValueError(f"{buffer} is absent on the sender and present on the receiver, and is not optional")
     return missing

@@ -1,4 +1,4 @@
-"""A copy, kept factored: loop nests compiled once a peer, times the pairs of offsets of one request."""
+"""A copy in factored form: loop nests that are compiled once for each peer, times one request's offsets."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ Loop = tuple[int, int, int]
 
 
 class Nest:
-    """For each pair of base addresses, `loops` (outer to inner) round one contiguous run of bytes."""
+    """A loop nest: at each pair of base addresses, `loops` (outer to inner) copy contiguous runs of `run` bytes."""
 
     def __init__(self, src: ArrayLike, dst: ArrayLike, loops: tuple[Loop, ...], run: int) -> None:
         self.src, self.dst = np.ascontiguousarray(src, np.int64), np.ascontiguousarray(dst, np.int64)
@@ -34,15 +34,23 @@ class Part(NamedTuple):
 
 
 class TransferPlan:
-    """What one receiving rank copies from one sending rank.
+    """The bytes that one receiving rank copies from one sending rank.
 
-    Its bytes have an order (part, base, pair, loops), which is also their order in a staging buffer.
+    A planner gets one from `from_fragments`, or from the default planner's `pair`. `TransferPlan()` copies nothing.
+
+    Args:
+        parts: The plan in factored form, whose type is private. Their bytes are staged in the order: part, base
+            address, pair of offsets, loops.
+
+    Attributes:
+        nbytes: The number of bytes to copy.
+        fragment_count: The number of contiguous pieces.
     """
 
     def __init__(self, parts: Iterable[Part] = ()) -> None:
         self.parts = [part for part in parts if len(part.src) and part.nest.nbytes]
-        if len(self.parts) > 1:  # an odd run early on would misalign all later parts in a staging buffer
-            self.parts.sort(key=lambda part: -min(part.nest.run & -part.nest.run, 16))
+        # Best aligned first: an odd run early on would misalign all later parts in a staging buffer.
+        self.parts.sort(key=lambda part: -math.gcd(part.nest.run, 16))
         self.nbytes = self.fragment_count = 0
         for nest, src, _ in self.parts:
             self.nbytes += nest.nbytes * len(src)
@@ -50,7 +58,16 @@ class TransferPlan:
 
     @classmethod
     def from_fragments(cls, sources: ArrayLike, destinations: ArrayLike, sizes: ArrayLike) -> "TransferPlan":
-        """A plan from flat lists of addresses and sizes: simple to write, and slow for many small fragments."""
+        """Make a plan from a list of contiguous pieces. Such a plan is slow if they are many and small.
+
+        Args:
+            sources: Each piece's address in the sender's pool.
+            destinations: Its address in the receiver's pool.
+            sizes: Its size in bytes.
+
+        Raises:
+            UsageError: They are not three flat arrays of one length, or a size is negative.
+        """
         src, dst, size = (np.asarray(values, np.int64) for values in (sources, destinations, sizes))
         if src.ndim != 1 or not src.shape == dst.shape == size.shape or (size < 0).any():
             raise UsageError("fragments are three flat arrays of one length, with no negative size")
@@ -58,7 +75,7 @@ class TransferPlan:
         return cls(Part(Nest([0], [0], (), run), src[size == run], dst[size == run]) for run in runs)
 
     def fragments(self) -> tuple[Int64s, Int64s, Int64s]:
-        """(source address, destination address, size) of every contiguous piece."""
+        """Return the source address, destination address and size of every contiguous piece, as three arrays."""
         sources, destinations, sizes = [NO_SLOTS], [NO_SLOTS], [NO_SLOTS]
         for nest, src, dst in self.parts:
             src, dst = np.add.outer(nest.src, src), np.add.outer(nest.dst, dst)
@@ -99,7 +116,7 @@ def from_native(parts: Iterable[Any]) -> TransferPlan:
 
 
 class LanePlan(TransferPlan):
-    """What the core's lanes planned. Its parts become arrays only if somebody looks at them, which few do."""
+    """A plan that the core made. Its parts are converted to arrays only on first use."""
 
     def __init__(self) -> None:
         self._native: list[Any] = []

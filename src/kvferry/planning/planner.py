@@ -13,18 +13,26 @@ from kvferry.planning.rank_info import RankInfo
 
 
 class TransferPlanner(ABC):
-    """Decides which bytes go where. Pure: no socket and no memory access.
+    """The base class of planners, which decide which of the sender's bytes go where on the receiver.
 
-    Each Transceiver makes one, for its `local` rank. Both sides run `describe` and `check_peer`; the receiver, which
-    copies, runs the rest. Calls come one at a time.
+    Each Transceiver makes one instance, and calls it from one thread at a time. Both sides run `describe` and
+    `check_peer`; only the receiver runs `targets` and `pair`. A planner must not use a socket or touch the cache's
+    memory.
+
+    Args:
+        local: The rank that this instance plans for. It is also an attribute.
+
+    Attributes:
+        planner_id: The planner's name, in settings and in `stats.planner`.
+        aliases: Other names by which it can be forced.
+        requirements: What `supports_deployment` asks for, in words, for the error when it says no.
+        by_layer: Whether `pair` honours `LayerGroupRows.layers`. If not, streamed layers are copied once all are ready.
     """
 
     planner_id: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     requirements: ClassVar[str] = ""
-    """What `supports_deployment` asks for, in words, for the error when it says no."""
     by_layer: ClassVar[bool] = False
-    """Whether `pair` honours `LayerGroupRows.layers`. If not, layers that stream are copied once all are ready."""
 
     def __init__(self, local: RankInfo) -> None:
         self.local = local
@@ -32,19 +40,34 @@ class TransferPlanner(ABC):
     @classmethod
     @abstractmethod
     def supports_deployment(cls, architecture: str | None, topology: Topology) -> bool:
-        """Whether one side, seen alone, can use this planner."""
+        """Whether an instance with this `architecture` and `topology` can use the planner, whatever its peers."""
 
     def describe(self) -> bytes:
-        """An opaque blob for `check_peer` of the same planner on the peer."""
+        """Return the bytes that the same planner on a peer gets in `check_peer`."""
         return b""
 
     @abstractmethod
     def check_peer(self, peer: RankInfo, description: bytes) -> None:
-        """Raise ValueError, naming the field and both values, to refuse a peer rank. Runs once a peer."""
+        """Accept or refuse a peer rank. It is called once for each peer.
+
+        Args:
+            peer: The other rank.
+            description: What `describe` returned there.
+
+        Raises:
+            ValueError: To refuse the peer. Name the field that differs, and both values.
+        """
 
     @abstractmethod
     def targets(self, group: Sequence[RankInfo]) -> Collection[int]:
-        """The ranks of a sending DP group to read from. Runs once a group; a ValueError refuses it."""
+        """Return the numbers of the sending ranks to read from. It is called once for each sending DP group.
+
+        Args:
+            group: All the ranks of that DP group.
+
+        Raises:
+            ValueError: To refuse the group.
+        """
 
     @abstractmethod
     def pair(
@@ -57,18 +80,28 @@ class TransferPlanner(ABC):
         prompt_len: int,
         dst_start_token: int,
     ) -> TransferPlan:
-        """Plan the copy of `token_range` from one target, leaving out tokens before `dst_start_token`.
+        """Plan the copy of one offer from one of the `targets`. A view that either side's rows lack is left alone.
 
-        It may run past the range's end only where that is `prompt_len`, and only within the last block. A view that
-        either side's rows lack is left alone. Raise MissingDataError if the source has no slot for a wanted token.
+        Args:
+            src: The sending rank.
+            dst: The receiving rank, which is `local`.
+            src_rows: Where the request lies on the sender.
+            dst_rows: Where it goes on the receiver.
+            token_range: The tokens [begin, end) to copy. If `end` is `prompt_len`, the plan may run on to the end of
+                that block.
+            prompt_len: The request's length in tokens.
+            dst_start_token: Tokens before this one must not be written.
+
+        Raises:
+            MissingDataError: The sender has no slot for a wanted token.
         """
 
     def receiver_payload_bytes(self) -> int:
-        """What a request brings to this rank beside its paged blocks: its recurrent state."""
+        """Return the bytes of recurrent state that a request brings to this rank. kvferry itself never calls it."""
         return sum(buffer.form.row_bytes for group, buffer in self.local.layout.index.values() if not group.rows)
 
     def forget_peer(self, peer: RankInfo) -> None:  # noqa: B027 - a planner without caches has nothing to drop
-        """Drop all that was kept for any rank with this `name`."""
+        """Drop all that was cached for a lost `peer`, and for any other `RankInfo` with its `name`."""
 
 
 def plan_transfer(
@@ -85,7 +118,24 @@ def plan_transfer(
     dst_excluded: Collection[View] = (),
     layers: frozenset[int] | None = None,
 ) -> TransferPlan:
-    """The copy from `src` to the planner's own rank."""
+    """Plan the copy from one sending rank to the planner's own rank: describe both sides, then pair them.
+
+    Args:
+        describer: Finds the request in each side's pools.
+        planner: The receiver's planner.
+        src: The sending rank.
+        src_blocks: The sender's block table for each group.
+        dst_blocks: The receiver's.
+        prompt_len: The request's length in tokens.
+        token_range: The tokens [begin, end) to copy. By default all.
+        dst_start_token: Tokens before this one are not written.
+        src_excluded: The sender's (group, role) views to leave out.
+        dst_excluded: The receiver's.
+        layers: The only layers to copy, for a planner with `by_layer`. By default all.
+
+    Raises:
+        MissingDataError: The sender has no slot for a wanted token.
+    """
     dst = planner.local
     src_rows = describer.rows(src.layout, src_blocks, src_excluded)
     dst_rows = describer.rows(dst.layout, dst_blocks, dst_excluded)

@@ -9,10 +9,17 @@ from kvferry.cache.topology import Topology
 
 @dataclass(frozen=True, eq=False)
 class RankInfo:
-    """One incarnation of one rank. It is equal only to itself, so it can key a planner's caches.
+    """What a planner knows of one rank. It is immutable and equal only to itself, so it can key a planner's caches.
 
-    `name` is the same for every RankInfo of one incarnation. On the source that `TransferPlanner.pair` gets, `group`
-    holds all the sending ranks of its DP group.
+    Attributes:
+        layout: The rank's `PageTable.layout`.
+        model: The model's name, as given to its `Transceiver`.
+        topology: The topology of its instance.
+        rank: Its number in that instance.
+        architecture: The model's class name, if one was given.
+        facts: Values that must equal the peer's.
+        name: Identifies the rank until it restarts. Several RankInfos may stand for one rank, and then share it.
+        group: All the ranks of its DP group. It is set only on the `src` that `TransferPlanner.pair` gets.
     """
 
     layout: CacheLayout

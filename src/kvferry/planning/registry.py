@@ -19,7 +19,14 @@ _planners: dict[str, type[TransferPlanner]] = {}  # by id and by alias
 
 
 def register_planner(planner: P) -> P:
-    """A class decorator. Transceivers made afterwards consider the planner."""
+    """A class decorator that offers a planner to all Transceivers made afterwards.
+
+    Args:
+        planner: A subclass of `TransferPlanner` with a `planner_id` of its own.
+
+    Raises:
+        UsageError: It is no such class, or its id or an alias is taken.
+    """
     if not isinstance(planner, type) or not issubclass(planner, TransferPlanner) or "planner_id" not in vars(planner):
         raise UsageError(f"{planner!r} must be a subclass of TransferPlanner with a planner_id of its own")
     names = (planner.planner_id, *vars(planner).get("aliases", ()))

@@ -13,6 +13,8 @@ log = logging.getLogger("kvferry")
 
 
 class Selection(NamedTuple):
+    """The planner for a sending DP group, the ranks to read, and the optional buffers that none of them has."""
+
     planner: TransferPlanner
     targets: frozenset[int]
     skipped: list[tuple[int, str]]
@@ -47,7 +49,8 @@ def select(
         if all(name in names for names in accepted):
             try:
                 skipped = unmatched(planner.local, group)
-                targets, ranks = frozenset(planner.targets(group)), {info.rank for info in group}
+                targets = frozenset(planner.targets(group))
+                ranks = {info.rank for info in group}
                 if not targets <= ranks:
                     raise ValueError(f"planner {name}: targets must give some of the ranks {sorted(ranks)}")
                 return Selection(planner, targets, skipped)

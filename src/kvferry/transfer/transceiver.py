@@ -32,10 +32,26 @@ MAX_ID_LENGTH = 512
 
 
 class Transceiver:
-    """One a rank. Thread-safe, and it makes progress without being polled. It does not survive a fork.
+    """One rank's endpoint for sending and receiving KV caches.
 
-    Ranks above 0 pass rank 0's `address` as `leader`; the constructor waits for no other rank. `model` and `facts`
-    must equal the peer's. The table's memory must stay allocated until `close`.
+    It is thread-safe, makes progress without being polled, and does not survive a fork. The constructor starts to
+    listen, and waits for no other rank. As a context manager it closes on exit.
+
+    Args:
+        table: The rank's cache. Its memory must stay allocated until `close`.
+        model: A name for the model and its weights. Peers with another name are refused.
+        topology: How this instance spreads the model over its ranks.
+        rank: This rank's number in `topology`.
+        leader: The `address` of rank 0. Every other rank must pass it.
+        architecture: The model's class name, such as `DeepseekV3ForCausalLM`, by which planners are selected.
+        facts: Further JSON-like values that must equal the peer's, such as FP8 scales.
+        describer: By default `DefaultCacheDescriber`.
+        config: The backend, port, timeouts and other settings. By default `TransceiverConfig()`.
+
+    Raises:
+        UsageError: An argument is wrong.
+        BackendError: The backend that `config` names cannot run here.
+        BusyError: The process is out of memory, threads or descriptors.
     """
 
     def __init__(
@@ -51,10 +67,14 @@ class Transceiver:
         describer: CacheDescriber | None = None,
         config: TransceiverConfig | None = None,
     ) -> None:
-        config, describer = config or TransceiverConfig(), describer or DefaultCacheDescriber()
-        _check_types(table=(table, PageTable), model=(model, str), topology=(topology, Topology))
-        _check_types(architecture=(architecture or "", str), config=(config, TransceiverConfig))
-        _check_types(describer=(describer, CacheDescriber))
+        config = config or TransceiverConfig()
+        describer = describer or DefaultCacheDescriber()
+        _check_type("table", table, PageTable)
+        _check_type("model", model, str)
+        _check_type("topology", topology, Topology)
+        _check_type("architecture", architecture or "", str)
+        _check_type("config", config, TransceiverConfig)
+        _check_type("describer", describer, CacheDescriber)
         rank = check_count("rank", rank, topology.size - 1)
         if bool(rank) != (leader is not None):
             raise UsageError("ranks above 0, and only they, pass the address of rank 0 as `leader`")
@@ -68,7 +88,7 @@ class Transceiver:
             self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
             self._writes_timings = runtime.reporter.writes_timings
             self.address = str(runtime.address)
-            """Names this incarnation. Receivers pass it as `source`."""
+            """What peers pass as `source` or `leader`. It changes when the rank restarts, even on the same port."""
             atexit.register(self.close)  # native threads must not outlive the memory that they copy
         except BaseException as error:
             self.close()
@@ -87,10 +107,24 @@ class Transceiver:
         streaming: bool = False,
         stream: Any = None,
     ) -> Transfer:
-        """Offer a request. Call it on every rank that holds it, and leave its blocks alone until the transfer ends.
+        """Offer a request's cache to its receivers, and return at once.
 
-        `blocks[group][i]` is the slot of this rank's i-th block, or -1. The copy follows the work queued on `stream`,
-        by default the current CUDA stream. With `streaming`, nothing is ready until `Transfer.advance`.
+        Call it on every rank that holds the request, and leave its blocks alone until the transfer has ended.
+
+        Args:
+            id: The request's name on both sides: 1 to 512 printable characters. A retry takes a new one.
+            blocks: `blocks[group][i]` is the slot of this rank's i-th block, or -1 where it has none. A state group has
+                one slot. Spare blocks may follow.
+            tokens: The request's length. It must equal the receiver's.
+            aux: A JSON-like dict of up to 1 MiB for the receivers, such as the first sampled token.
+            exclude: The (group, role) views that are not offered. A receiver that wants one fails.
+            streaming: If true, nothing is ready until `Transfer.advance` says so.
+            stream: The copy follows the work that is queued on it. A CUDA stream, its handle, or any event with
+                `query()`. By default the current CUDA stream.
+
+        Raises:
+            UsageError: An argument is wrong, the id was already sent, or the Transceiver is closed.
+            BusyError: `max_transfers` sends are in flight.
         """
         shared = self._shared
         transfer = Transfer()
@@ -131,10 +165,26 @@ class Transceiver:
         source_dp_rank: int | None = None,
         stream: Any = None,
     ) -> Transfer:
-        """Fill `blocks` with tokens [start, stop) of a request, and with all its recurrent state.
+        """Start to fill `blocks` with a request's cache, and return at once.
 
-        `source` is the address of any rank of the sending instance. `exclude` lists (group, role) views to leave alone.
-        Nothing is written before the work queued on `stream` has finished.
+        Call it on every rank that will hold the request, before or after the senders call `send`. Leave the blocks
+        alone until the transfer has ended. Trouble with a peer is not raised: it ends the transfer as FAILED.
+
+        Args:
+            id: The id that the senders use.
+            source: The `address` of any rank of the sending instance.
+            blocks: `blocks[group][i]` is the slot for this rank's i-th block, or -1 for one that is not wanted. A state
+                group has one slot. Spare blocks may follow.
+            tokens: The request's whole length. It must equal the sender's.
+            start: The first wanted token, as after a prefix-cache hit. Recurrent state always comes whole.
+            stop: The end of the wanted tokens. By default `tokens`.
+            exclude: The (group, role) views to leave alone.
+            source_dp_rank: The sending DP group that holds the request, if known. It saves asking the others.
+            stream: Nothing is written before the work that is queued on it has finished. As for `send`.
+
+        Raises:
+            UsageError: An argument is wrong, the pool is read-only, or the Transceiver is closed.
+            BusyError: `max_transfers` receives are in flight.
         """
         self._core.expect_receive()
         shared = self._shared
@@ -165,19 +215,34 @@ class Transceiver:
             raise
 
     def hold(self, id: str, source: str) -> None:
-        """Claim an offer and keep it alive until `receive` or `decline`. One rank of the DP group is enough."""
+        """Claim a request for which there are no blocks yet, so that its send does not time out.
+
+        The hold lasts until `receive` or `decline`. One rank of the receiving DP group is enough.
+
+        Args:
+            id: The id that the senders use.
+            source: The `address` of any rank of the sending instance.
+
+        Raises:
+            BusyError: `max_transfers` requests are held.
+        """
         self._core.hold((_valid(id), *instance_and_entry(source)))
 
     def decline(self, id: str, source: str) -> None:
-        """Give an offer up, so that the sender frees its blocks now."""
+        """Give up a request without receiving it, held or not. Its sends fail with `PeerCancelledError`.
+
+        Args:
+            id: The id that the senders use.
+            source: The `address` of any rank of the sending instance.
+        """
         self._core.decline((_valid(id), *instance_and_entry(source)))
 
     def receivers_waiting(self, id: str) -> bool:
-        """Whether all the ranks of a receiving DP group have asked this rank for a request."""
+        """Whether all the ranks of a receiving DP group have asked this rank for request `id`."""
         return self._core.receivers_waiting(_valid(id))
 
     def poll(self) -> list[Transfer]:
-        """List the transfers that ended since the last call. It never waits."""
+        """Return the transfers that have ended since the last call, each once. It never waits."""
         ended: list[Transfer] = []
         try:
             if num_dropped := self._core.poll(ended):
@@ -188,7 +253,7 @@ class Transceiver:
             raise
 
     def dump(self) -> dict[str, Any]:
-        """What each transfer waits for, and the peers. For people: its keys may change."""
+        """Return the peers, and what each transfer waits for. It is for debugging, and its keys may change."""
         sends, receives, senders, receivers = self._core.describe()
         return {
             "address": self.address,
@@ -200,22 +265,27 @@ class Transceiver:
         }
 
     def metrics(self) -> str:
-        """This rank's counters, in Prometheus's text format."""
+        """Return this rank's counters in Prometheus's text format."""
         return render(self._collect_metrics())
 
     def _collect_metrics(self) -> list[Metric]:
         return collect(self._core, self._runtime.identity.info.rank)
 
     def close(self) -> None:
-        """Cancel what is pending, tell the peers, and let go of all memory. A signal handler may call it."""
+        """Cancel all pending transfers, tell the peers, and stop using the table's memory.
+
+        It may be called more than once, and from a signal handler. It also runs when the interpreter exits.
+        """
         self._runtime.begin_close()
         if self._runtime.wait_closed():
             atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
+        """Return the Transceiver itself."""
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Call `close`."""
         self.close()
 
 
@@ -230,7 +300,6 @@ def _logs_debug() -> bool:
     return log.getEffectiveLevel() <= logging.DEBUG
 
 
-def _check_types(**arguments: tuple[object, type]) -> None:
-    for name, (value, kind) in arguments.items():
-        if not isinstance(value, kind):
-            raise UsageError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+def _check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise UsageError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")

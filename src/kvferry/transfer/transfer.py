@@ -21,6 +21,15 @@ from kvferry.transfer.small import decode_small, encode_small
 
 
 class Status(enum.Enum):
+    """The state of a `Transfer`. It leaves PENDING once, and the blocks are then free to reuse.
+
+    Attributes:
+        PENDING: It has not ended, and may still read or write its blocks.
+        DONE: Every wanted byte has arrived.
+        FAILED: It ended for the reason in `Transfer.error`. A receiver's wanted positions may hold anything.
+        CANCELLED: This rank cancelled it, or closed. A receiver's wanted positions may hold anything.
+    """
+
     PENDING = "pending"
     DONE = "done"
     FAILED = "failed"
@@ -35,7 +44,20 @@ _PENDING = Status.PENDING
 
 @dataclass(slots=True)
 class Stats:
-    """Complete once the transfer has ended. A sender's figures are those that its receivers reported."""
+    """The figures of one transfer, complete once it has ended. A sender's are those that its receivers reported.
+
+    Attributes:
+        backend: The backend that carried the bytes, such as `shm`.
+        transport: What that backend used, such as `rc_mlx5/mlx5_0:1`.
+        planner: The id of the planner.
+        nbytes: The bytes that were copied.
+        fragments: The number of contiguous pieces that they lay in.
+        peers: The bytes for each peer rank.
+        queue_s: The seconds spent neither planning nor copying: mostly waiting for the other side.
+        plan_s: The seconds spent planning.
+        copy_s: The seconds spent copying.
+        total_s: The seconds from `send` or `receive` to the end.
+    """
 
     backend: str = ""
     transport: str = ""
@@ -43,16 +65,14 @@ class Stats:
     nbytes: int = 0
     fragments: int = 0
     peers: dict[int, int] = field(default_factory=dict)
-    """Bytes by peer rank."""
     queue_s: float = 0.0
-    """All the time that was neither planning nor copying: mostly waiting for the other side."""
     plan_s: float = 0.0
     copy_s: float = 0.0
     total_s: float = 0.0
 
 
 def fill_stats(stats: Stats, fields: Any) -> Stats:
-    """From the struct of csrc/protocol/transfer.h."""
+    """Set `stats` from the struct of csrc/protocol/transfer.h, and return it."""
     stats.backend, stats.transport, stats.planner, stats.nbytes, stats.fragments, peers, *times = fields
     stats.peers.update(peers)
     stats.plan_s, stats.copy_s, stats.total_s = times
@@ -71,7 +91,7 @@ class Shared(NamedTuple):
 
 @dataclass(slots=True)
 class _Details:
-    """Made when first asked for. One that was handed out early is filled in when the end is seen."""
+    """A transfer's results, made on first use. If that is before the end, they are filled in when the end is seen."""
 
     stats: Stats = field(default_factory=Stats)
     aux: dict[str, Any] = field(default_factory=dict)
@@ -80,7 +100,14 @@ class _Details:
 
 
 class Transfer(_native.Handle):
-    """Made by `Transceiver.send` and `receive`. It ends exactly once, and then its blocks are the caller's again."""
+    """The handle of one send or receive, as `Transceiver.send` and `Transceiver.receive` return it.
+
+    It ends exactly once, and its blocks are then the caller's again. Dropping the handle does not cancel it.
+
+    Attributes:
+        id: The request's id, as given to `send` or `receive`.
+        kind: `"send"` or `"receive"`.
+    """
 
     id: str
     kind: Literal["send", "receive"]
@@ -94,16 +121,19 @@ class Transfer(_native.Handle):
 
     @property
     def status(self) -> Status:
+        """The current state. Reading it never waits."""
         if self._status is _PENDING and (state := self._state()):
             self._see_end(STATUSES[state])
         return self._status
 
     @property
     def error(self) -> KVFerryError | None:
+        """Why the transfer did not end as DONE. None while it is pending, and after DONE."""
         return None if self.status is _PENDING else self._error
 
     @property
     def aux(self) -> dict[str, Any]:
+        """The senders' `aux`, once a receive is DONE. If two ranks give one key, the higher rank's value counts."""
         return self._look().aux
 
     @property
@@ -113,15 +143,23 @@ class Transfer(_native.Handle):
 
     @property
     def stats(self) -> Stats:
+        """The backend, bytes and times, complete once the transfer has ended."""
         return self._look().stats
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Sleep until the transfer ends or `timeout` seconds have passed."""
+        """Block until the transfer ends, and return its status. A failure is not raised: see `error`.
+
+        Args:
+            timeout: The most seconds to wait. If they pass, the status is PENDING and the transfer goes on.
+        """
         self._wait(math.inf if timeout is None else timeout)
         return self.status
 
     def cancel(self) -> None:
-        """End it now, without waiting for any peer. Does nothing if it has ended."""
+        """End the transfer as CANCELLED, without waiting for any peer. It does nothing if the transfer has ended.
+
+        A read that its backend cannot stop, as with `direct=True`, keeps the status PENDING until it is over.
+        """
         self._cancel()
         if self.status is _PENDING:  # a Python backend may be able to stop its read
             self._shared.reactor.catch_up()
@@ -135,11 +173,20 @@ class Transfer(_native.Handle):
         aux: dict[str, Any] | None = None,
         stream: Any = None,
     ) -> None:
-        """Mark more of a streaming send as ready, once the work queued on `stream` has finished.
+        """Mark more of a streaming send as ready to copy.
 
-        The first `tokens` tokens (by default all) are ready in `layers` (by default all): global layer numbers, or a
-        count of layers from 0. A call with neither marks nothing. `blocks` replaces the tables that it names. Give
-        `aux` by the call that completes the offer. Until then every call renews both sides' `timeout_s`.
+        A call with neither `tokens` nor `layers` marks nothing. Until all is ready, every call renews `timeout_s` on
+        both sides. After the transfer has ended, it does nothing.
+
+        Args:
+            tokens: How many tokens, from the first, are ready in `layers`. By default all.
+            layers: The numbers of the layers in which they are ready, or a count of layers from 0. By default all.
+            blocks: The whole block table so far, for each group whose table has grown.
+            aux: More `aux`. Give it no later than the call that makes all of this rank's layers ready.
+            stream: The copy follows the work that is queued on it. As for `Transceiver.send`.
+
+        Raises:
+            UsageError: It is not a send with `streaming=True`, an argument is wrong, or `aux` comes too late.
         """
         if not self._advancing:
             raise UsageError(f"request {self.id!r}: advance() is only for a send with streaming=True")
@@ -173,7 +220,7 @@ class Transfer(_native.Handle):
             raise
 
     def __await__(self) -> Generator[Any, None, Status]:
-        """Cancelling the awaiting task does not cancel the transfer."""
+        """`await transfer` gives the final status. Cancelling the awaiting task does not cancel the transfer."""
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
 
@@ -191,7 +238,9 @@ class Transfer(_native.Handle):
         return self.status
 
     def __repr__(self) -> str:
-        return f"<Transfer {self.kind} {self.id!r}: {self.status.name}{f', {self.error!r}' if self.error else ''}>"
+        status = self.status.name
+        reason = f", {self.error!r}" if self.error else ""
+        return f"<Transfer {self.kind} {self.id!r}: {status}{reason}>"
 
     def _see_end(self, status: Status) -> None:
         if status is not Status.DONE:
@@ -224,6 +273,7 @@ class Transfer(_native.Handle):
 
 
 def merge_aux(given: dict[str, Any], more: object) -> tuple[dict[str, Any], bytes]:
+    """Return the merged `aux` and its encoding."""
     if not isinstance(more, dict):
         raise UsageError(f"aux must be a dict, not {type(more).__name__}")
     merged = given | more
@@ -231,7 +281,7 @@ def merge_aux(given: dict[str, Any], more: object) -> tuple[dict[str, Any], byte
 
 
 def explain(error: BaseException, checker: BlockChecker, tables: list[list[Any] | None]) -> None:
-    """Raises a KVFerryError in place of an error of the core's binding. Any other, as of a signal handler, stands."""
+    """Raise a KVFerryError in place of an error of the core's binding. Any other error is left to the caller."""
     if isinstance(error, MemoryError):
         raise BusyError("this rank is out of memory") from error
     if isinstance(error, TypeError | OverflowError):
@@ -239,7 +289,7 @@ def explain(error: BaseException, checker: BlockChecker, tables: list[list[Any] 
 
 
 def _chosen_layers(layers: int | Iterable[int]) -> tuple[list[int] | None, int | None]:
-    """Their numbers, or else the number that they all lie below."""
+    """Return (the layers' numbers, None), or for a count of layers (None, that count)."""
     if type(layers) is not int and isinstance(layers, Iterable) and getattr(layers, "ndim", None) != 0:
         return [check_count("a layer", layer) for layer in layers], None
     return None, check_count("layers", layers)

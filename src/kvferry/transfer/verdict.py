@@ -1,4 +1,4 @@
-"""Ranks may end a transfer differently. An engine must act on one outcome."""
+"""One outcome for a request whose ranks may have ended it differently."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,13 +10,22 @@ _PRECEDENCE = (Status.PENDING, Status.CANCELLED, Status.FAILED, Status.DONE)
 def verdict(
     transfers: Iterable[Transfer], all_gather: Callable[[dict[str, str]], Sequence[dict[str, str]]]
 ) -> dict[str, Status]:
-    """One status for each request id, the same on every rank. A collective: all ranks that hold requests call it.
+    """Agree on one status for each request, across the ranks of a DP group. All of them must call it together.
 
-    `all_gather` takes this rank's small dict and returns every rank's. A request is PENDING until it has ended on
-    all of them, so any other verdict frees its blocks everywhere. Then CANCELLED beats FAILED, which beats DONE.
+    A request is PENDING until it has ended on every rank, so any other verdict frees its blocks everywhere. Then
+    CANCELLED beats FAILED, which beats DONE.
+
+    Args:
+        transfers: This rank's transfers. Of two with one id, the worse status counts.
+        all_gather: The engine's own collective. It takes this rank's small dict, and returns every rank's.
+
+    Returns:
+        The status of each request id that any rank gave, the same on every rank.
     """
-    own = sorted(((transfer.id, transfer.status) for transfer in transfers), key=lambda t: -_PRECEDENCE.index(t[1]))
-    ranks = all_gather({request: status.value for request, status in own})  # of two with one id, the worse counts
+    own: dict[str, Status] = {}
+    for transfer in transfers:
+        own[transfer.id] = min(transfer.status, own.get(transfer.id, Status.DONE), key=_PRECEDENCE.index)
+    ranks = all_gather({request: status.value for request, status in own.items()})
     return {
         request: min((Status(rank.get(request, "pending")) for rank in ranks), key=_PRECEDENCE.index)
         for request in sorted({request for rank in ranks for request in rank})
