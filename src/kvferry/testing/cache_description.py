@@ -66,7 +66,8 @@ def assert_cache_description(
     num_tokens = check_count("tokens", tokens)
     references = _references(tables, shapes, num_tokens)
     blocks = [_choose_blocks(table, topology, num_tokens) for table in tables]
-    config = TransceiverConfig(key=secrets.token_hex(), planner=DefaultTransferPlanner.planner_id, staging_mb=8)
+    # Every backend runs the same plan, and tcp takes any memory without a warning.
+    config = TransceiverConfig("tcp", key=secrets.token_hex(), planner=DefaultTransferPlanner.planner_id, staging_mb=8)
     rng = np.random.default_rng(0)
     with ExitStack() as stack:
         engine: list[Transceiver] = []
