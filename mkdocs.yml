@@ -20,6 +20,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - attr_list
   - pymdownx.superfences
   - toc: {permalink: true}
 
@@ -39,6 +40,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
@@ -55,6 +57,11 @@ nav:
       - Backends: backends.md
       - Planners: planners.md
       - Security: security.md
+  - API reference:
+      - kvferry: api/kvferry.md
+      - kvferry.planning: api/planning.md
+      - kvferry.backends: api/backends.md
+      - kvferry.testing: api/testing.md
   - Serving:
       - vLLM: vllm.md
       - generate and serve: serve.md
@@ -65,4 +72,4 @@ nav:
   - Project:
       - Performance: performance.md
       - Comparison: comparison.md
-      - Contributing: design.md
+      - Contributing: contributing.md

@@ -1,4 +1,4 @@
-"""The examples in the manual run, and its links and its list of settings hold."""
+"""The examples run, and the manual's links, paths and list of settings hold."""
 
 import dataclasses
 import re
@@ -11,7 +11,7 @@ import pytest
 import kvferry as kf
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def python_of(page):
@@ -29,9 +29,31 @@ def test_the_library_example():
     assert output == "Status.DONE {'first_token': 13} shm [1. 1. 1. 1. 2. 2. 2. 2.]\n"
 
 
+def test_the_scheduler_example_delivers_each_request_and_frees_every_block():
+    output = subprocess.check_output([sys.executable, ROOT / "examples" / "scheduler_loop.py"], text=True)
+    first_tokens = {0: 70, 1: 233, 2: 520, 3: 605, 5: 1097, 6: 1216, 7: 1528}
+    expected = ["prefill: req-4 FAILED", "prefill: 12 of 12 blocks are free"]
+    for number, token in first_tokens.items():
+        expected += [f"prefill: req-{number} DONE", f"decode: req-{number} has first token {token}"]
+    assert sorted(re.findall("^(?:prefill|decode): .*", output, re.MULTILINE)) == sorted(expected)
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / link for link in re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text())}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
+
+
+def test_every_path_in_the_contributors_page_exists():
+    spans = re.findall(r"`([^`\s]+)`", (ROOT / "docs" / "contributing.md").read_text())
+    paths = [span for span in spans if "/" in span or span.endswith((".py", ".md", ".yml", ".toml", ".h", ".cpp"))]
+    assert "backends/registry.py" in paths
+    assert [path for path in paths if not [*ROOT.glob(path), *(ROOT / "src" / "kvferry").glob(path)]] == []
+
+
 def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
 def test_every_setting_is_documented():

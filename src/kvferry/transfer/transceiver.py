@@ -87,7 +87,7 @@ class Transceiver:
             runtime.start(table, info, leader_address, describer, config)
             self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
             self._writes_timings = runtime.reporter.writes_timings
-            self.address = str(runtime.address)
+            self.address: str = str(runtime.address)
             """What peers pass as `source` or `leader`. It changes when the rank restarts, even on the same port."""
             atexit.register(self.close)  # native threads must not outlive the memory that they copy
         except BaseException as error:
