@@ -5,6 +5,7 @@
 Each part runs at a quarter, a half and the whole of its size. Cost is linear where the figures for one connection, one
 request or one token stay level. All sending ranks live in one process and all receiving ranks in another, both new for
 each line. Pools are tiny, so that the protocol costs more than the copy. Every byte is verified, outside the timing.
+Connections are the sockets that the receiving process opened.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import kvferry as kf
@@ -33,88 +35,93 @@ SETTLE_S = 0.3
 Post = tuple[str, int, slice]
 """A request's id, a rank that holds it, and its part of that rank's block table."""
 
-station = RankHost()
+host = RankHost()
 tables: dict[int, list[int]] = {}
 posted: list[tuple[int, kf.Transfer]] = []
 
 
 def open_ranks(instance: Instance, request: Request, sending: bool) -> str:
     """Returns once the ranks have stopped connecting to each other."""
-    address = station.open(instance, list(instance.side.ranks))
-    tables.update({number: rank.pool.blocks(request)["full"] for number, rank in station.ranks.items()})
+    address = host.open(instance, list(instance.side.ranks))
+    tables.update({number: rank.pool.blocks(request)["full"] for number, rank in host.ranks.items()})
     if sending:
-        station.fill(request)
-    before = -1
-    while before != (before := count_sockets()):
+        host.fill(request)
+    while True:
+        num_sockets = count_sockets()
         time.sleep(SETTLE_S)
-    return address
+        if count_sockets() == num_sockets:
+            return address
 
 
 def close_ranks() -> None:
-    station.close()
+    host.close()
 
 
 def count_sockets() -> int:
     count = 0
     for entry in os.scandir("/proc/self/fd"):
         with suppress(FileNotFoundError):
-            count += os.readlink(entry).startswith("socket:")
+            if os.readlink(entry).startswith("socket:"):
+                count += 1
     return count
 
 
-def send(posts: list[Post], tokens: int, streaming: bool) -> None:
+def send(posts: list[Post], num_tokens: int, streaming: bool) -> None:
     for id, rank, part in posts:
-        ferry, blocks = station.ranks[rank].ferry, {"full": tables[rank][part]}
-        posted.append((rank, ferry.send(id, blocks=blocks, tokens=tokens, streaming=streaming)))
+        ferry, blocks = host.ranks[rank].ferry, {"full": tables[rank][part]}
+        posted.append((rank, ferry.send(id, blocks=blocks, tokens=num_tokens, streaming=streaming)))
 
 
-def receive(posts: list[Post], tokens: int, source: str) -> None:
+def receive(posts: list[Post], num_tokens: int, source: str) -> None:
     for id, rank, part in posts:
-        ferry, blocks = station.ranks[rank].ferry, {"full": tables[rank][part]}
-        posted.append((rank, ferry.receive(id, source=source, blocks=blocks, tokens=tokens)))
+        ferry, blocks = host.ranks[rank].ferry, {"full": tables[rank][part]}
+        posted.append((rank, ferry.receive(id, source=source, blocks=blocks, tokens=num_tokens)))
 
 
-def prefill(tokens: int) -> None:
+def prefill(num_tokens: int) -> None:
     """Pauses after each chunk, so that the receiver sees them one by one."""
-    for begin in range(0, tokens, CHUNK_TOKENS):
+    for begin in range(0, num_tokens, CHUNK_TOKENS):
         for _, transfer in posted:
-            transfer.advance(tokens=min(tokens, begin + CHUNK_TOKENS))
+            transfer.advance(tokens=min(num_tokens, begin + CHUNK_TOKENS))
         time.sleep(CHUNK_S)
 
 
 def finish() -> None:
     for _, transfer in posted:
         transfer.wait()
-    for rank in station.ranks.values():
+    for rank in host.ranks.values():
         rank.ferry.poll()
     require_done([outcome_of(rank, transfer) for rank, transfer in posted])
     posted.clear()
 
 
 def verify_and_clear(request: Request) -> None:
-    if faults := station.faults(request):
+    if faults := host.faults(request):
         raise kf.KVFerryError(f"wrong bytes arrived: {faults[0]}")
-    station.clear()
+    host.clear()
 
 
 def call(process: ProcessPoolExecutor, function: Callable[..., Any], *arguments: object) -> Any:
     return process.submit(function, *arguments).result()
 
 
+@dataclass
 class Pair:
     """A sending and a receiving instance that have not met. Their pools hold `whole`."""
 
-    def __init__(self, sender: ProcessPoolExecutor, receiver: ProcessPoolExecutor, source: str, whole: Request) -> None:
-        self.sender, self.receiver, self.source, self.whole = sender, receiver, source, whole
+    sender: ProcessPoolExecutor
+    receiver: ProcessPoolExecutor
+    source: str
+    whole: Request
 
-    def move(self, sends: list[Post], receives: list[Post], tokens: int, streaming: bool = False) -> float:
+    def move(self, sends: list[Post], receives: list[Post], num_tokens: int, streaming: bool = False) -> float:
         """The CPU seconds of both processes, in all threads. The receives must cover `whole` on every rank."""
         began = self._cpu_seconds()
-        call(self.sender, send, sends, tokens, streaming)
-        call(self.receiver, receive, receives, tokens, self.source)
+        call(self.sender, send, sends, num_tokens, streaming)
+        call(self.receiver, receive, receives, num_tokens, self.source)
         received = self.receiver.submit(finish)
         if streaming:
-            call(self.sender, prefill, tokens)
+            call(self.sender, prefill, num_tokens)
         call(self.sender, finish)
         received.result()
         seconds = self._cpu_seconds() - began
@@ -127,13 +134,15 @@ class Pair:
 
 @contextmanager
 def new_pair(
-    geometry: Geometry, sending: ShardingSpec, receiving: ShardingSpec, tokens: int, backend: str
+    geometry: Geometry, sending: ShardingSpec, receiving: ShardingSpec, num_tokens: int, backend: str
 ) -> Iterator[Pair]:
-    config, whole = kf.TransceiverConfig(backend, staging_mb=1, copy_threads=1), Request(tokens)
+    config = kf.TransceiverConfig(backend, staging_mb=1, copy_threads=1)
+    whole = Request(num_tokens)
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as sender, ProcessPoolExecutor(1, spawn) as receiver:
-        opened = receiver.submit(open_ranks, Instance(geometry, receiving, tokens, config=config, salt=1), whole, False)
-        source = call(sender, open_ranks, Instance(geometry, sending, tokens, config=config), whole, True)
+        instance = Instance(geometry, sending, num_tokens, config=config)
+        opened = receiver.submit(open_ranks, replace(instance, side=receiving, salt=1), whole, sending=False)
+        source = sender.submit(open_ranks, instance, whole, sending=True).result()
         opened.result()
         try:
             yield Pair(sender, receiver, source, whole)
@@ -154,16 +163,16 @@ def one_round(name: str, sending: ShardingSpec, receiving: ShardingSpec) -> tupl
 
 
 def measure_ranks(name: str, sending: ShardingSpec, receiving: ShardingSpec, backend: str) -> None:
-    tokens = 4 * BLOCK
-    with new_pair(SHARDED, sending, receiving, tokens, backend) as pair:
-        sockets = call(pair.receiver, count_sockets)
-        first = pair.move(*one_round("first", sending, receiving), tokens)
-        rounds = [pair.move(*one_round(f"warm{n}", sending, receiving), tokens) for n in range(WARM_ROUNDS)]
-        connections = call(pair.receiver, count_sockets) - sockets
-    warm, requests = sum(rounds) / len(rounds), receiving.topology.dp
+    num_tokens = 4 * BLOCK
+    with new_pair(SHARDED, sending, receiving, num_tokens, backend) as pair:
+        sockets_before = call(pair.receiver, count_sockets)
+        first = pair.move(*one_round("first", sending, receiving), num_tokens)
+        rounds = [pair.move(*one_round(f"warm{n}", sending, receiving), num_tokens) for n in range(WARM_ROUNDS)]
+        connections = call(pair.receiver, count_sockets) - sockets_before
+    warm = sum(rounds) / len(rounds)
     print(
         f"{name:<18}{connections:>12}{first:>12.3f}{first / connections * 1e6:>16.0f}"
-        f"{warm / requests:>14.5f}{warm:>12.5f}{warm / connections * 1e6:>16.0f}"
+        f"{warm / receiving.topology.dp:>14.5f}{warm:>12.5f}{warm / connections * 1e6:>16.0f}"
     )
 
 
@@ -191,7 +200,7 @@ def bursts(divisors: list[int], backend: str) -> None:
 def tokens(divisors: list[int], backend: str) -> None:
     print(f"{'streamed tokens':<18}{'s':>12}{'us/token':>12}")
     for count in (512 * 1024 // divisor for divisor in divisors):
-        warm, streamed = ([(id, 0, slice(None))] for id in ("warm", "streamed"))
+        warm, streamed = [("warm", 0, slice(None))], [("streamed", 0, slice(None))]
         with new_pair(NARROW, ShardingSpec(block=1), ShardingSpec(block=1), count, backend) as pair:
             pair.move(warm, warm, count)
             seconds = pair.move(streamed, streamed, count, streaming=True)
@@ -209,8 +218,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}")
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     print("Times are CPU time, of both processes together.")
     for part in options.parts or PARTS:
         print()

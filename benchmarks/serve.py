@@ -31,12 +31,14 @@ def service(model):
 
 
 class Client:
-    """Each path gives the times of a request's first and second tokens."""
+    """Each path is a method that sends one request, and returns the times of its first and second tokens."""
 
-    def __init__(self, session, url, info, tokenizer, tokens):
+    def __init__(self, session, url, info, tokenizer, num_tokens):
         self.session, self.url = session, url
-        self.context, self.generation = (f"http://{info[f'{r}_servers'][0]['url']}" for r in ("context", "generation"))
-        self.ids = tokenizer.encode("".join(map(SENTENCE.format, range(tokens))), verbose=False)[:tokens]
+        self.context = f"http://{info['context_servers'][0]['url']}"
+        self.generation = f"http://{info['generation_servers'][0]['url']}"
+        long_text = "".join(map(SENTENCE.format, range(num_tokens)))
+        self.ids = tokenizer.encode(long_text, verbose=False)[:num_tokens]
         self.text = tokenizer.decode(self.ids)
 
     async def events(self, url, **fields):
@@ -44,7 +46,8 @@ class Client:
         async with self.session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
-                    if "error" in (event := json.loads(line[6:])):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
                         raise RuntimeError(event["error"])
                     yield event
 
@@ -71,18 +74,20 @@ class Client:
         return first, second
 
 
-async def measure(url, tokenizer, tokens, paths, rounds):
+async def measure(url, tokenizer, num_tokens, paths, rounds):
     """Path -> a (first token, second token) pair of milliseconds for each round."""
     async with aiohttp.ClientSession() as session:
         info = await (await session.get(f"{url}/cluster_info")).json()
-        warm, client = (Client(session, url, info, tokenizer, count) for count in (64, tokens))
+        warm_up = Client(session, url, info, tokenizer, 64)
+        client = Client(session, url, info, tokenizer, num_tokens)
         for path in paths * 3:
-            await getattr(warm, path)()
+            await getattr(warm_up, path)()
         samples = {path: [] for path in paths}
         for number in range(rounds):
-            for path in paths[:: -1 if number % 2 else 1]:
+            for path in reversed(paths) if number % 2 else paths:
                 began = time.perf_counter()
-                samples[path].append([(at - began) * 1e3 for at in await getattr(client, path)()])
+                moments = await getattr(client, path)()
+                samples[path].append([(moment - began) * 1e3 for moment in moments])
                 await asyncio.sleep(0.005)
         return samples
 
@@ -95,12 +100,12 @@ def front_end(arguments, tokenizer):
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         with service(folder) as url:
-            for tokens in (128, 2048):
+            for num_tokens in (128, 2048):
                 paths = ["two_workers", "front_end_with_ids", "front_end"]
-                samples = asyncio.run(measure(url, tokenizer, tokens, paths, arguments.rounds or 300))
+                samples = asyncio.run(measure(url, tokenizer, num_tokens, paths, arguments.rounds or 300))
                 direct, ids, text = (median(second for _, second in samples[path]) for path in paths)
                 print(
-                    f"{tokens} prompt tokens: {direct:.2f} ms directly; the front end adds {ids - direct:.2f} ms "
+                    f"{num_tokens} prompt tokens: {direct:.2f} ms directly; the front end adds {ids - direct:.2f} ms "
                     f"to a prompt of token ids, and {text - direct:.2f} ms to one of text"
                 )
 
@@ -111,13 +116,15 @@ def hand_off(arguments, tokenizer):
         samples = asyncio.run(measure(url, tokenizer, 2048, paths, arguments.rounds or 4))
     totals, gaps = {}, {}
     for path, pairs in samples.items():
-        seconds = [second for _, second in pairs]
-        totals[path], gaps[path] = median(seconds), median(second - first for first, second in pairs)
+        times = [second for _, second in pairs]
+        totals[path] = median(times)
+        gaps[path] = median(second - first for first, second in pairs)
         print(
-            f"{path}: second token after {totals[path]:.0f} ms ({min(seconds):.0f} to {max(seconds):.0f}), "
+            f"{path}: second token after {totals[path]:.0f} ms ({min(times):.0f} to {max(times):.0f}), "
             f"{gaps[path]:.1f} ms after the first"
         )
-    whole, gap = (values["two_workers"] - values["aggregated"] for values in (totals, gaps))
+    whole = totals["two_workers"] - totals["aggregated"]
+    gap = gaps["two_workers"] - gaps["aggregated"]
     print(f"the hand-off adds {whole / totals['aggregated']:.1%} end to end")
     print(f"between the two tokens, where all of it happens, it adds {gap:.1f} ms: {gap / totals['aggregated']:.1%}")
 

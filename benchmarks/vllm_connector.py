@@ -13,13 +13,22 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 
 from tests.engines.vllm.servers import NO_VLLM, SMOL, VLLM, each, ferry, running, wait_for
 
-TOKENS = 2049  # whole blocks and one more token, which is all that a warm prefill computes
+NUM_TOKENS = 2049  # whole blocks and one more token, which is all that a warm prefill computes
 TRANSFER_TIME = {"kvferry": "kvferry_receive_seconds", "nixl": "nixl_xfer_time_seconds"}
+MAX_RATIOS = {"transfer_s": 0.5, "first_token_s": 1.0}  # of kvferry's time to NixlConnector's
+
+
+class Sample(NamedTuple):
+    transfer_s: float
+    """By the connector's own metric."""
+    first_token_s: float
+    token_ids: list[int]
 
 
 def nixl(role):
@@ -40,39 +49,44 @@ def warm_pairs(prompts):
 
 
 def request(name, prefill, decode, prompt):
-    """The connector's own transfer time, the time to the first token, and that token."""
     metric = TRANSFER_TIME[name]
-    count, total, hits = decode.metric(f"{metric}_count"), decode.metric(f"{metric}_sum"), decode.external_hits()
+    count = decode.metric(f"{metric}_count")
+    total = decode.metric(f"{metric}_sum")
+    hits = decode.external_hits()
     began = time.perf_counter()
     answer = decode.complete(prompt, prefill.prefill(prompt), max_tokens=1)
     first_token_s = time.perf_counter() - began
     wait_for(lambda: decode.metric(f"{metric}_count") > count, 30, "the transfer's metrics")
     if decode.external_hits() - hits != len(prompt):
         raise RuntimeError(f"{name} did not load the whole prompt")
-    return decode.metric(f"{metric}_sum") - total, first_token_s, answer["choices"][0]["token_ids"]
+    return Sample(decode.metric(f"{metric}_sum") - total, first_token_s, answer["choices"][0]["token_ids"])
 
 
 def measure(pairs, prompts, rounds):
-    """Print the medians, and say whether both targets were met."""
-    times = {name: [] for name in pairs}
-    for turn, prompt in enumerate(prompts * rounds):
-        for name in sorted(pairs, reverse=bool(turn // len(prompts) % 2)):
-            times[name].append(request(name, *pairs[name], prompt))
-        if times["kvferry"][-1][2] != times["nixl"][-1][2]:
-            raise RuntimeError("the two connectors gave different tokens")
-    print(f"{len(prompts) * rounds} requests of {TOKENS} tokens; median (quartiles) in ms")
-    met = True
-    for column, (title, target) in enumerate((("transfer", 0.5), ("first token", 1.0))):
-        ours, theirs = (statistics.quantiles([1e3 * row[column] for row in times[name]]) for name in pairs)
-        ratio = ours[1] / theirs[1]
-        met &= ratio <= target
-        cells = [f"{middle:.1f} ({low:.1f}-{high:.1f})" for low, middle, high in (ours, theirs)]
-        print(f"{title:12} kvferry {cells[0]:22} nixl {cells[1]:22} ratio {ratio:.2f} (target <= {target})")
-    return met
+    """Each connector's samples. The connector that goes first changes with each round."""
+    samples = {name: [] for name in pairs}
+    for number in range(rounds):
+        for prompt in prompts:
+            for name in sorted(pairs, reverse=number % 2 == 1):
+                samples[name].append(request(name, *pairs[name], prompt))
+            if samples["kvferry"][-1].token_ids != samples["nixl"][-1].token_ids:
+                raise RuntimeError("the two connectors gave different tokens")
+    return samples
+
+
+def report(samples, field):
+    """Prints both connectors' quartiles of one field, and returns whether their ratio is within its bound."""
+    medians, cells = {}, []
+    for name, rows in samples.items():
+        low, medians[name], high = statistics.quantiles([1e3 * getattr(row, field) for row in rows])
+        cells.append(f"{name} {medians[name]:.1f} ms ({low:.1f} to {high:.1f})")
+    ratio = medians["kvferry"] / medians["nixl"]
+    print(f"{field.removesuffix('_s')}: {', '.join(cells)}, ratio {ratio:.2f} (at most {MAX_RATIOS[field]})")
+    return ratio <= MAX_RATIOS[field]
 
 
 def make_prompts(count):
-    return [random.Random(seed).choices(range(100, 40000), k=TOKENS) for seed in range(count)]
+    return [random.Random(seed).choices(range(100, 40000), k=NUM_TOKENS) for seed in range(count)]
 
 
 def main():
@@ -84,7 +98,10 @@ def main():
         sys.exit(NO_VLLM)
     prompts = make_prompts(args.prompts)
     with warm_pairs(prompts) as pairs:
-        sys.exit(not measure(pairs, prompts, args.rounds))
+        samples = measure(pairs, prompts, args.rounds)
+    print(f"{len(prompts) * args.rounds} requests of {NUM_TOKENS} tokens: median (quartiles)")
+    met = [report(samples, field) for field in MAX_RATIOS]
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":
