@@ -1,48 +1,84 @@
-"""Draws docs/comparison.svg from the two tables of rates in docs/comparison.md."""
+"""Draws docs/comparison.svg from the tables of rates in docs/performance.md.
+
+python -m benchmarks.comparison_chart
+"""
 
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = ["#0072b2", "#009e73", "#d55e00", "#999999", "#cc79a7"]
-WIDTH, HEIGHT, LEFT, TOP = 340, 220, 50, 40
+TABLE = re.compile(r"^\| [^|]+, rate in GB/s \|.*?(?=\n\n)", re.MULTILINE | re.DOTALL)
+UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20}
+COLOURS = ["#0072b2", "#009e73", "#cc79a7", "#d55e00", "#777777"]
+PANEL_WIDTH, PANEL_HEIGHT = 430, 365
+LEFT, TOP, WIDTH, HEIGHT = 50, 40, 350, 220  # of the plot, within its panel
 
 
-def panel(title, table):
-    """Both axes are logarithmic. A table has a fragment size in each column, and a contender in each row."""
-    (_, *sizes), _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
-    powers = [math.log2(int(size.split()[0])) + {"B": 0, "KiB": 10, "MiB": 20}[size.split()[1]] for size in sizes]
-    xs = [LEFT + WIDTH * (power - powers[0]) / (powers[-1] - powers[0]) for power in powers]
-    logs = [math.log10(float(cell)) for row in rows for cell in row[1:] if cell]
+def text(x: float, y: float, content: str, anchor: str = "start", style: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{content}</text>'
+
+
+def read_table(table: str) -> tuple[str, list[str], dict[str, dict[str, float]]]:
+    """The title, the fragment sizes, and each library's rates by fragment size."""
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    title, *sizes = header
+    rates = {}
+    for name, *cells in rows:
+        by_size = {size: float(cell.replace(",", "")) for size, cell in zip(sizes, cells, strict=True) if cell}
+        rates[name.replace("`", "")] = by_size
+    return title, sizes, rates
+
+
+def log_bytes(size: str) -> float:
+    number, unit = size.split()
+    return math.log2(int(number) * UNITS[unit])
+
+
+def panel(table: str) -> Iterator[str]:
+    """Both axes are logarithmic. kvferry's lines are solid, and the others dashed."""
+    title, sizes, rates = read_table(table)
+    first, last = log_bytes(sizes[0]), log_bytes(sizes[-1])
+    logs = [math.log10(rate) for by_size in rates.values() for rate in by_size.values()]
     low, high = math.floor(min(logs)), max(logs) + 0.2
 
-    def y(rate):
-        return round(TOP + HEIGHT * (high - math.log10(rate)) / (high - low), 1)
+    def x(size: str) -> float:
+        return LEFT + WIDTH * (log_bytes(size) - first) / (last - first)
 
-    yield f'<text x="{LEFT}" y="24" font-size="13" font-weight="bold">{title}: GB/s by fragment size</text>'
-    for rate in (10**power for power in range(low, math.floor(high) + 1)):
-        yield f'<path d="M{LEFT} {y(rate)}h{WIDTH}" stroke="#ddd"/>'
-        yield f'<text x="{LEFT - 6}" y="{y(rate) + 4:.1f}" text-anchor="end">{rate:g}</text>'
-    for x, size in zip(xs, sizes, strict=True):
-        yield f'<text x="{x:.1f}" y="{TOP + HEIGHT + 18}" text-anchor="middle">{size}</text>'
-    for number, ((name, *cells), colour) in enumerate(zip(rows, COLOURS, strict=False)):
-        points = " ".join(f"{x:.1f},{y(float(cell))}" for x, cell in zip(xs, cells, strict=True) if cell)
-        stroke = f'fill="none" stroke="{colour}" stroke-width="2"' + ' stroke-dasharray="5 3"' * ("`" not in name)
-        left, line = LEFT + number % 2 * 170, TOP + HEIGHT + 42 + number // 2 * 16
-        yield f'<polyline points="{points}" {stroke}/><path d="M{left} {line - 4}h20" {stroke}/>'
-        yield f'<text x="{left + 26}" y="{line}">{name.replace("`", "")}</text>'
+    def y(rate: float) -> float:
+        return TOP + HEIGHT * (high - math.log10(rate)) / (high - low)
+
+    yield text(LEFT, 24, title, style='font-size="13" font-weight="bold"')
+    for power in range(low, math.floor(high) + 1):
+        rate = 10**power
+        yield f'<path d="M{LEFT} {y(rate):.1f}h{WIDTH}" stroke="#ddd"/>'
+        yield text(LEFT - 6, y(rate) + 4, f"{rate:,g}", "end")
+    for size in sizes:
+        yield text(x(size), TOP + HEIGHT + 18, size, "middle")
+    yield text(LEFT + WIDTH / 2, TOP + HEIGHT + 35, "Fragment size", "middle")
+    for number, (name, by_size) in enumerate(rates.items()):
+        dashes = "none" if name.startswith("kvferry") else "5 3"
+        stroke = f'fill="none" stroke="{COLOURS[number]}" stroke-width="2" stroke-dasharray="{dashes}"'
+        points = " ".join(f"{x(size):.1f},{y(rate):.1f}" for size, rate in by_size.items())
+        yield f'<polyline points="{points}" {stroke}/>'
+        column, row = divmod(number, 3)
+        legend_x, legend_y = LEFT + 180 * column, TOP + HEIGHT + 60 + 16 * row
+        yield f'<path d="M{legend_x} {legend_y - 4}h20" {stroke}/>'
+        yield text(legend_x + 26, legend_y, name)
 
 
-def main():
-    page = (DOCS / "comparison.md").read_text()
-    tables = re.findall(r"^## ([^\n]+)\n(?:(?!^## ).)*?^(\| GB/s .*?)\n\n", page, re.MULTILINE | re.DOTALL)
-    lines = ['<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 345" font-family="sans-serif" font-size="11">']
-    lines.append('<rect width="860" height="345" fill="white"/>')
-    for number, (title, table) in enumerate(tables):
-        lines += [f'<g transform="translate({430 * number})">', *panel(title, table), "</g>"]
-    (DOCS / "comparison.svg").write_text("\n".join([*lines, "</svg>\n"]))
+def draw(page: str) -> str:
+    tables = TABLE.findall(page)
+    width = PANEL_WIDTH * len(tables)
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {PANEL_HEIGHT}" font-family="sans-serif">',
+        f'<rect width="{width}" height="{PANEL_HEIGHT}" fill="white"/>',
+    ]
+    for number, table in enumerate(tables):
+        lines += [f'<g transform="translate({PANEL_WIDTH * number})" font-size="11">', *panel(table), "</g>"]
+    return "\n".join([*lines, "</svg>\n"])
 
 
 if __name__ == "__main__":
-    main()
+    (DOCS / "comparison.svg").write_text(draw((DOCS / "performance.md").read_text()))
