@@ -71,5 +71,4 @@ nav:
       - bench: bench.md
   - Project:
       - Performance: performance.md
-      - Comparison: comparison.md
       - Contributing: contributing.md
