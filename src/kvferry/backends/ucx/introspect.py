@@ -33,6 +33,7 @@ class UcxLibrary:
     def __init__(self, user: str) -> None:
         """`user` is the file of a loaded library that links to UCX."""
         self._ucx = ctypes.CDLL(user)
+        self._set_option = ctypes.PyDLL(user).ucs_global_opts_set_value  # keeps the GIL
 
     def accepts(self, name: str, value: str) -> bool:
         """Whether a context can take this option. A transport's options are unknown unless its module has loaded."""
@@ -65,17 +66,25 @@ class UcxLibrary:
     def transport(self, worker: int, endpoint: int, operation: str, on_gpu: bool) -> str:
         """`operation` is part of a table's title. UCX makes that table when the endpoint first uses it."""
         about_endpoint = _printed(self._ucx.ucp_ep_print_info, c_void_p(endpoint))
-        with _log_level:  # a worker shows its tables only at level debug; what other threads log meanwhile is dropped
+        about_worker = _printed(self._print_worker, c_void_p(worker))
+        return read_transport(about_endpoint, about_worker, operation, on_gpu)
+
+    def _print_worker(self, worker: c_void_p, stream: c_void_p) -> None:
+        """A worker shows its tables only at log level debug, which is a setting of the whole process.
+
+        What other threads log meanwhile is dropped. But a thread that selects a new protocol prints its table past
+        the log handlers, on standard output. So the level is raised for one call, with only one wait for the GIL.
+        """
+        with _log_level:
             level = ctypes.create_string_buffer(64)
             self._ucx.ucs_global_opts_get_value(b"LOG_LEVEL", level, c_size_t(len(level)))
             self._ucx.ucs_log_push_handler(self._ucx.ucs_empty_function_return_zero)
-            self._ucx.ucs_global_opts_set_value(b"LOG_LEVEL", b"debug")
+            self._set_option(b"LOG_LEVEL", b"debug")
             try:
-                about_worker = _printed(self._ucx.ucp_worker_print_info, c_void_p(worker))
+                self._ucx.ucp_worker_print_info(worker, stream)
             finally:
-                self._ucx.ucs_global_opts_set_value(b"LOG_LEVEL", level)
+                self._set_option(b"LOG_LEVEL", level)
                 self._ucx.ucs_log_pop_handler()
-        return read_transport(about_endpoint, about_worker, operation, on_gpu)
 
     def _list(self, folder: str) -> str:
         """The names, run together. UCX holds a lock meanwhile, so a Python callback could deadlock on the GIL."""
