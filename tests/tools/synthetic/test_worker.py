@@ -8,7 +8,7 @@ from kvferry.errors import KVFerryError, UsageError
 from kvferry.models.geometry import plain_geometry
 from kvferry.tools.synthetic import remote
 from kvferry.tools.synthetic.rank_host import Instance, RankHost
-from kvferry.tools.synthetic.remote import Answer, Inbox, frame
+from kvferry.tools.synthetic.remote import CallResult, Inbox, frame
 from kvferry.tools.synthetic.sharding import ShardingSpec
 from kvferry.tools.synthetic.worker import Worker
 
@@ -21,16 +21,16 @@ def worker():
 
 @pytest.mark.parametrize("nbytes", [0, *range(555, 570), 100_000])
 def test_a_message_crosses_in_lines_that_srun_does_not_split(nbytes):
-    answer = Answer(b"\n" * nbytes)
+    answer = CallResult(b"\n" * nbytes)
     lines = frame(answer).splitlines(keepends=True)
     assert max(map(len, lines)) < 1024
     noisy = io.BytesIO(b"".join(b"a line of a log.\n" + line for line in lines))
-    assert Inbox(Answer).read(noisy) == answer
+    assert Inbox(CallResult).read(noisy) == answer
 
 
 def test_a_message_that_is_cut_short_is_not_read():
     with pytest.raises(EOFError):
-        Inbox(Answer).read(io.BytesIO(frame(Answer(bytes(2000)))[:-2]))
+        Inbox(CallResult).read(io.BytesIO(frame(CallResult(bytes(2000)))[:-2]))
 
 
 def test_a_usage_error_stays_one_and_the_worker_goes_on(worker):

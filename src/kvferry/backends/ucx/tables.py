@@ -12,7 +12,7 @@ _LANE = re.compile(r"(?<![\w/:.-])[a-z]\w*/[\w:.-]*")
 
 
 @dataclass(frozen=True)
-class Protocol:
+class ProtocolRow:
     """A row of a table: how messages of up to `max_bytes` move. A lane is `transport/device`."""
 
     max_bytes: float
@@ -21,23 +21,23 @@ class Protocol:
 
 
 @dataclass
-class Table:
+class ProtocolTable:
     """The protocols of one operation, on the endpoints that share configuration number `config`."""
 
     to_self: bool
     config: int
     operation: str
     """UCX's words for the operation and for the kinds of memory."""
-    rows: list[Protocol] = field(default_factory=list)
+    rows: list[ProtocolRow] = field(default_factory=list)
 
-    def protocol_for(self, nbytes: float) -> Protocol | None:
+    def protocol_for(self, nbytes: float) -> ProtocolRow | None:
         return next((row for row in self.rows if nbytes <= row.max_bytes), None)
 
 
-def read_tables(text: str) -> list[Table]:
+def read_tables(text: str) -> list[ProtocolTable]:
     """Skips lines that belong to no table. The lines of several processes and threads may be interleaved."""
-    tables: list[Table] = []
-    latest: dict[str | None, Table] = {}
+    tables: list[ProtocolTable] = []
+    latest: dict[str | None, ProtocolTable] = {}
     for line in text.splitlines():
         match = _LINE.search(line) if "|" in line else None
         if match is None:
@@ -47,7 +47,7 @@ def read_tables(text: str) -> list[Table]:
         table = latest.get(match["writer"])
         if title:
             to_self = title["endpoint"].split()[-1:] == ["self"]
-            tables.append(Table(to_self, int(title["config"]), title["operation"]))
+            tables.append(ProtocolTable(to_self, int(title["config"]), title["operation"]))
             latest[match["writer"]] = tables[-1]
         elif table and len(columns) == 1 and not table.rows:
             table.operation += f" {columns[0]}"
@@ -56,7 +56,7 @@ def read_tables(text: str) -> list[Table]:
     return tables
 
 
-def _read_row(columns: list[str]) -> Protocol | None:
+def _read_row(columns: list[str]) -> ProtocolRow | None:
     if len(columns) == 4 and columns[0] != "0":  # `UCX_PROTO_INFO=used` first says how often the row was used.
         columns = columns[1:]
     if len(columns) != 3:
@@ -66,4 +66,4 @@ def _read_row(columns: list[str]) -> Protocol | None:
     if not sizes or not lanes:
         return None
     max_bytes = int(sizes["number"]) * _UNITS[sizes["unit"]] if sizes["number"] else math.inf
-    return Protocol(max_bytes, "software emulation" in columns[1], lanes)
+    return ProtocolRow(max_bytes, "software emulation" in columns[1], lanes)

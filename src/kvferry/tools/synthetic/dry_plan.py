@@ -31,7 +31,8 @@ class DryPlan:
 
     def __init__(self, senders: list[DryRank], receiver: DryRank, planner: str | None = None) -> None:
         self._run = DryRun([sender.info for sender in senders], receiver.info, planner)
-        self._source, self._destination = {sender.info.rank: sender.blocks for sender in senders}, receiver.blocks
+        self._source = {sender.info.rank: sender.blocks for sender in senders}
+        self._destination = receiver.blocks
         self.planner = self._run.planner_id
 
     def plans(self, request: Request) -> dict[int, TransferPlan]:

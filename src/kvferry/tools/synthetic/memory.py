@@ -54,7 +54,8 @@ class HostMemory:
 
     def zeros(self, nbytes: int) -> Array:
         if self.device != NOWHERE:
-            if nbytes > (free := free_host_bytes()):
+            free = free_host_bytes()
+            if nbytes > free:
                 raise UsageError(f"a pool of {nbytes / 2**30:.1f} GiB does not fit in {free / 2**30:.1f} GiB of memory")
             return kf.allocate(nbytes)
         try:
@@ -82,7 +83,8 @@ class CudaMemory:
             import torch
         except ImportError:
             raise UsageError(f"device {device} needs torch: pip install 'kvferry[hf,cuda]'") from None
-        if (torch.device(device).index or 0) >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        if (torch.device(device).index or 0) >= count:
             raise UsageError(f"there is no device {device}: torch {torch.__version__} sees {count} GPUs")
         self.device, self._torch = device, torch
         self.name = str(torch.cuda.get_device_name(device))
@@ -107,9 +109,6 @@ class CudaMemory:
         self._torch.cuda.synchronize(self.device)
 
 
-Memory = HostMemory | CudaMemory
-
-
 @cache
-def memory_on(device: str) -> Memory:
+def memory_on(device: str) -> HostMemory | CudaMemory:
     return CudaMemory(device) if device.startswith("cuda") else HostMemory(device)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,16 +33,15 @@ class Request:
     stop: int | None = None
 
 
-@dataclass(frozen=True)
-class _Region:
+class _Region(NamedTuple):
     """Where one layer's cache lies. Shape and strides follow (block, token, *cache.axes)."""
 
     cache: Cache
     layer: int
     part: dict[str, range]
-    offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    offset: int = 0
 
 
 def pool_bytes(geometry: Geometry, side: ShardingSpec, rank: int, tokens: int) -> int:
@@ -50,7 +50,7 @@ def pool_bytes(geometry: Geometry, side: ShardingSpec, rank: int, tokens: int) -
 
 
 class Pool:
-    """Holds any one request of up to `tokens` tokens. Give the two sides different `salt`, to shuffle them apart."""
+    """Holds any one request of up to `tokens` tokens. `salt` varies the shuffle of the slots between sides."""
 
     def __init__(
         self, geometry: Geometry, side: ShardingSpec, rank: int, tokens: int, device: str = "cpu", salt: int = 0
@@ -96,13 +96,11 @@ class Pool:
     def verify(self, request: Request) -> str | None:
         """Compares every wanted byte, and says where the first wrong one is."""
         for region, slots, rows, offsets in self._walk(request):
-            found, expected = self._view(region)[slots, rows], self._values(region, request)[offsets]
-            if (wrong := found != expected).any():
+            wrong = self._view(region)[slots, rows] != self._values(region, request)[offsets]
+            if wrong.any():
                 where = np.argwhere(self._memory.get(wrong))
                 index, *inner = where[0].tolist()
-                place = ", ".join(
-                    f"{name} {part[i]}" for (name, part), i in zip(region.part.items(), inner, strict=True)
-                )
+                place = ", ".join(f"{axis} {region.part[axis][i]}" for axis, i in zip(region.part, inner, strict=True))
                 return (
                     f"rank {self.rank}, layer {region.layer} {region.cache.role}: {len(where)} wrong items, "
                     f"the first in slot {int(slots[index])}, row {int(rows[index])}, {place}"
@@ -113,13 +111,13 @@ class Pool:
         """In a pool that was clear before it received just this request, finds a write where none is allowed."""
         for group, regions in self._groups:
             slots, positions, entries = self._wanted(group, regions, request)
-            rows = self.side.rows(group)
             allowed = np.zeros(regions[0].shape[:2], bool)
             allowed[slots] = True
             if len(entries) and not group.state:
                 local = self.side.entries(group, self.rank, request.tokens)
-                reused = np.searchsorted(local, request.start // group.tokens_per_entry) - positions[0] // rows * rows
-                allowed[slots[0], : max(0, reused)] = False
+                prefix_end = np.searchsorted(local, request.start // group.tokens_per_entry)
+                block_start = positions[0] - positions[0] % self.side.rows(group)
+                allowed[slots[0], : max(0, prefix_end - block_start)] = False
             forbidden = tuple(self._memory.put(index) for index in np.nonzero(~allowed))
             for region in regions:
                 view = self._view(region)
@@ -137,13 +135,15 @@ class Pool:
 
     def _wanted(self, group: CacheGroup, regions: list[_Region], request: Request) -> tuple[NDArray[np.int64], ...]:
         """The slot, the local position and the global number of each wanted entry."""
-        local, needed = self.side.entries(group, self.rank, request.tokens), group.entries(request.tokens)
+        local = self.side.entries(group, self.rank, request.tokens)
+        needed = group.entries(request.tokens)
         first, stop = needed.start, needed.stop
         if not group.state:
             first = max(first, request.start // group.tokens_per_entry)
             stop = (request.stop or request.tokens) // group.tokens_per_entry
         positions = np.flatnonzero((local >= first) & (local < stop))
-        return self._slots(group, regions, request)[positions // self.side.rows(group)], positions, local[positions]
+        slots = self._slots(group, regions, request)[positions // self.side.rows(group)]
+        return slots, positions, local[positions]
 
     def _slots(self, group: CacheGroup, regions: list[_Region], request: Request) -> NDArray[np.int64]:
         evicted, count = _block_span(group, self.side, self.rank, request.tokens)
@@ -177,35 +177,52 @@ def _left_alone(group: CacheGroup, region: _Region, request: Request) -> bool:
 def _block_span(group: CacheGroup, side: ShardingSpec, rank: int, tokens: int) -> tuple[int, int]:
     """How many of the rank's blocks have left the window, and how many it has in all."""
     local, rows = side.entries(group, rank, tokens), side.rows(group)
-    return int(np.searchsorted(local, group.entries(tokens).start)) // rows, -(-len(local) // rows)
+    num_evicted = int(np.searchsorted(local, group.entries(tokens).start))
+    return num_evicted // rows, _round_up(len(local), rows) // rows
 
 
 def _lay_out(
     geometry: Geometry, side: ShardingSpec, rank: int, tokens: int
 ) -> tuple[list[tuple[CacheGroup, list[_Region]]], int]:
+    """The regions of each group that the rank holds, and the size of the pool."""
     groups, end = [], 0
     for group in geometry.groups:
-        rows, slots = side.rows(group), _block_span(group, side, rank, tokens)[1] + _SPARE_SLOTS
+        _, num_blocks = _block_span(group, side, rank, tokens)
         if group.window:
-            slots = min(slots, group.window // rows + 2 + _SPARE_SLOTS)
-        members = []
-        for cache in group.caches:
-            part = {n: side.shard(group, rank, s) if n == cache.split else range(s) for n, s in cache.axes.items()}
-            sizes, item = [len(span) for span in part.values()], ITEM_BYTES[cache.dtype]
-            at = 0 if side.layout == "NHD" else len(sizes) - 1
-            in_memory = [*sizes[:at], rows, *sizes[at:]]
-            strides = [prod(in_memory[axis + 1 :]) * item for axis in range(len(in_memory))]
-            strides.insert(0, strides.pop(at))
-            nbytes = -(-prod(in_memory) * item // _ALIGNMENT) * _ALIGNMENT
-            held = (layer for layer in cache.layers if side.holds_layer(geometry, rank, layer))
-            members += [(layer, cache, part, (slots, rows, *sizes), strides, nbytes) for layer in held]
-        members.sort(key=lambda member: member[0])
-        slot_bytes, regions, offset = sum(member[-1] for member in members), [], end
-        for layer, cache, part, shape, strides, nbytes in members:
-            block_stride = slot_bytes if side.block_major else nbytes
-            regions.append(_Region(cache, layer, part, offset, shape, (block_stride, *strides)))
-            offset += nbytes if side.block_major else nbytes * slots
-        end += -(-slot_bytes * slots // _REGION_ALIGNMENT) * _REGION_ALIGNMENT
+            num_blocks = min(num_blocks, group.window // side.rows(group) + 2)
+        num_slots = num_blocks + _SPARE_SLOTS
+        unplaced = [
+            _region(side, rank, group, cache, layer, num_slots)
+            for cache in group.caches
+            for layer in cache.layers
+            if side.holds_layer(geometry, rank, layer)
+        ]
+        slot_bytes = sum(region.strides[0] for region in unplaced)
+        regions, offset = [], end
+        for region in sorted(unplaced, key=lambda region: region.layer):
+            block_bytes, *inner = region.strides
+            strides = (slot_bytes, *inner) if side.block_major else region.strides
+            regions.append(region._replace(offset=offset, strides=strides))
+            offset += block_bytes if side.block_major else block_bytes * num_slots
+        end += _round_up(slot_bytes * num_slots, _REGION_ALIGNMENT)
         if regions:
             groups.append((group, regions))
     return groups, end
+
+
+def _region(side: ShardingSpec, rank: int, group: CacheGroup, cache: Cache, layer: int, num_slots: int) -> _Region:
+    """The region as it would be alone in a pool. In memory, NHD has the token axis first and HND last but one."""
+    part = {axis: range(size) for axis, size in cache.axes.items()}
+    if cache.split:
+        part[cache.split] = side.shard(group, rank, cache.axes[cache.split])
+    sizes, item = [len(span) for span in part.values()], ITEM_BYTES[cache.dtype]
+    token_axis = 0 if side.layout == "NHD" else len(sizes) - 1
+    in_memory = [*sizes[:token_axis], side.rows(group), *sizes[token_axis:]]
+    strides = [prod(in_memory[axis + 1 :]) * item for axis in range(len(in_memory))]
+    token_stride = strides.pop(token_axis)
+    block_stride = _round_up(prod(in_memory) * item, _ALIGNMENT)
+    return _Region(cache, layer, part, (num_slots, side.rows(group), *sizes), (block_stride, token_stride, *strides))
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return (number + multiple - 1) // multiple * multiple

@@ -61,7 +61,7 @@ class Rank:
 
 
 class RankHost:
-    """A request lives on the ranks that `choose` named last, at first all. The others stay up, and idle."""
+    """Calls act on the `active` ranks: all of them, until `choose` names some."""
 
     def __init__(self, host: str | None = None) -> None:
         self.host = host
@@ -79,7 +79,7 @@ class RankHost:
 
     @remote
     def open(self, instance: Instance, ranks: list[int], leader: str | None = None) -> str:
-        """Replaces this process's ranks, and gives rank 0's address. Pass that as `leader` to other processes."""
+        """Replaces this process's ranks, and returns rank 0's address. Pass that as `leader` to other processes."""
         self.close()
         if self.host:
             instance = replace(instance, config=replace(instance.config, host=self.host))
@@ -112,8 +112,8 @@ class RankHost:
     @remote
     def faults(self, request: Request) -> list[str]:
         """Wrong bytes and stray writes, on receivers that got only this request since `clear`."""
-        pools = [rank.pool for rank in self.active.values()]
-        return [fault for pool in pools if (fault := pool.verify(request) or pool.strays(request))]
+        found = [rank.pool.verify(request) or rank.pool.strays(request) for rank in self.active.values()]
+        return [fault for fault in found if fault]
 
     @remote
     def send(self, id: str, request: Request, aux: dict[str, Any] | None = None, streaming: bool = False) -> None:
@@ -131,7 +131,7 @@ class RankHost:
 
     @remote
     def receive(self, id: str, source: str, request: Request) -> float:
-        """Gives the moment just before the first `receive` call, by `time.monotonic`."""
+        """Returns the `time.monotonic` of just before the first `receive` call."""
         tables = {number: rank.pool.blocks(request) for number, rank in self.active.items()}
         began = time.monotonic()
         self.transfers[id] = {
@@ -150,7 +150,7 @@ class RankHost:
 
     @remote
     def finish(self, id: str, busy: bool = False) -> tuple[float, list[Outcome]]:
-        """Waits for the transfers to end, and gives that moment. If `busy`, it runs Python and polls meanwhile."""
+        """Waits for the transfers to end, and returns that time too. If `busy`, it spins and polls meanwhile."""
         transfers = self.transfers.pop(id)
         for transfer in transfers.values():
             while busy and transfer.status is kf.Status.PENDING:
@@ -175,7 +175,8 @@ class RankHost:
 
 def check_backend(name: str) -> str:
     """The backend's name in lower case. Whether it works here shows when a rank opens it."""
-    if name.lower() not in (known := ["auto", *names()]):
+    known = ["auto", *names()]
+    if name.lower() not in known:
         raise UsageError(f"there is no backend {name!r}; choose from {', '.join(known)}")
     return name.lower()
 

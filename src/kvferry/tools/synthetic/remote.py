@@ -55,18 +55,18 @@ class Call(msgspec.Struct):
         return msgspec.msgpack.encode(function(host, **arguments))
 
 
-class Answer(msgspec.Struct):
+class CallResult(msgspec.Struct):
     """A worker answers each call once, in order."""
 
     value: bytes = b""
     error: str | None = None
     is_usage_error: bool = False
 
-    def result_of(self, function: Callable[..., T]) -> T:
+    def decode(self, function: Callable[..., T]) -> T:
         return cast(T, _decoder(function, "return").decode(self.value))
 
 
-def frame(message: Call | Answer) -> bytes:
+def frame(message: Call | CallResult) -> bytes:
     """The lines that carry the message."""
     text = base64.b64encode(msgspec.msgpack.encode(message)) + _END
     return b"".join(_MARK + text[start : start + _LINE_BYTES] + b"\n" for start in range(0, len(text), _LINE_BYTES))

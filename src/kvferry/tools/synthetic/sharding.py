@@ -37,7 +37,7 @@ class ShardingSpec:
 
     def holders(self, dp_rank: int = 0) -> list[int]:
         """The ranks that hold a request. Under attention DP those are the ranks of one DP group."""
-        return [rank for rank in self.ranks if not self.attention_dp or rank // self.cp % self.tp == dp_rank]
+        return self.topology.dp_group(dp_rank if self.attention_dp else 0)
 
     def check(self, geometry: Geometry) -> None:
         if self.pp > geometry.layers:
@@ -48,15 +48,17 @@ class ShardingSpec:
     def holds_layer(self, geometry: Geometry, rank: int, layer: int) -> bool:
         """Draft layers lie on the last stage."""
         each, extra = divmod(geometry.layers, self.pp)
-        sizes = self.stages or [each + (stage < extra) for stage in range(self.pp)]
+        sizes = self.stages or [each + 1] * extra + [each] * (self.pp - extra)
         stage = rank // (self.tp * self.cp)
         return sum(sizes[:stage]) <= min(layer, geometry.layers - 1) < sum(sizes[: stage + 1])
 
     def shard(self, group: CacheGroup, rank: int, total: int) -> range:
         """The rank's part of a split axis. With fewer heads than ranks, several ranks hold the same one."""
-        index, ways = (0, 1) if self.attention_dp else (rank // self.cp % self.tp, self.tp)
-        if group.state:
-            index, ways = index * self.cp + rank % self.cp, ways * self.cp
+        ways = 1 if self.attention_dp else self.tp
+        index = rank // self.cp % ways
+        if group.state:  # It has no tokens to share out, so context parallelism splits this axis too.
+            ways *= self.cp
+            index = rank % ways
         first = index * total // ways
         return range(first, max(first + 1, (index + 1) * total // ways))
 
@@ -65,7 +67,7 @@ class ShardingSpec:
         return 1 if group.state else max(1, self.block // group.tokens_per_entry)
 
     def entries(self, group: CacheGroup, rank: int, tokens: int) -> NDArray[np.int64]:
-        """The request's entries that lie on the rank, in local order. One that is not complete yet counts."""
+        """The numbers of the request's entries that lie on the rank, in local order, an incomplete one included."""
         if group.state:
             return np.zeros(1, np.int64)
         first_tokens = np.arange(0, tokens, group.tokens_per_entry, dtype=np.int64)

@@ -13,7 +13,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.tools.synthetic.rank_host import RankHost
-from kvferry.tools.synthetic.remote import Answer, Call, Inbox, frame
+from kvferry.tools.synthetic.remote import Call, CallResult, Inbox, frame
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ class Worker:
                 self._socket = socket.socket(fileno=os.dup(connection.fileno()))
         self._socket.settimeout(timeout_s)
         self._lines = self._socket.makefile("rb")
-        self._inbox = Inbox(Answer)
+        self._inbox = Inbox(CallResult)
         self._num_unanswered = 0
 
     def call(self, function: Callable[Concatenate[RankHost, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -96,7 +96,7 @@ class Worker:
         if answer.error is not None:
             kind = UsageError if answer.is_usage_error else KVFerryError
             raise kind(f"{self.name}: {answer.error}")
-        return answer.result_of(function)
+        return answer.decode(function)
 
     def _lost(self) -> KVFerryError:
         self.kill()
@@ -129,14 +129,14 @@ def serve(host: RankHost) -> None:
             answers.flush()
 
 
-def _answer(call: Call, host: RankHost) -> Answer:
+def _answer(call: Call, host: RankHost) -> CallResult:
     try:
-        return Answer(call.run(host))
+        return CallResult(call.run(host))
     except KVFerryError as error:
-        return Answer(error=str(error), is_usage_error=isinstance(error, UsageError))
+        return CallResult(error=str(error), is_usage_error=isinstance(error, UsageError))
     except Exception as error:
         log.exception("%s failed", call.name)
-        return Answer(error=f"{type(error).__name__}: {error}")
+        return CallResult(error=f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

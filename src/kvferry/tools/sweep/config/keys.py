@@ -41,14 +41,14 @@ class Environment:
 
 
 @dataclass(frozen=True)
-class Combination:
+class MatrixEntry:
     backend: str
     runtime: Literal["kvferry", "PYTHON", "CPP"] = "kvferry"
 
 
 @dataclass(frozen=True)
 class Matrix:
-    combinations: tuple[Combination, ...]
+    combinations: tuple[MatrixEntry, ...]
     request_lengths: tuple[Positive, ...]
     num_requests_per_length: Annotated[int, Range(1, 10**5)] = 8
     warmup_requests: Annotated[int, Range(0, 10**5)] = 2

@@ -14,7 +14,7 @@ from kvferry.tools.sweep.launch.rank import SweepRank
 from kvferry.tools.sweep.plan import ROLES, EnvironmentSet
 from kvferry.tools.sweep.store import Store
 from kvferry.tools.synthetic.pool import Request
-from kvferry.tools.synthetic.remote import Answer, Call
+from kvferry.tools.synthetic.remote import Call, CallResult
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -110,13 +110,13 @@ class Launch:
                 self.failures.append(("TIMEOUT", reason))
         for rank, error in errors.items():
             self._fail_rank(rank, "TRANSFER_ERROR", error)
-        return {rank: answer.result_of(function) for rank, answer in answers.items() if rank not in errors}
+        return {rank: answer.decode(function) for rank, answer in answers.items() if rank not in errors}
 
-    def _wait_for_answers(self) -> dict[RankId, Answer]:
+    def _wait_for_answers(self) -> dict[RankId, CallResult]:
         deadline = time.monotonic() + _GRACE_S if self.failures else self._deadline
         while True:
             self._trap.check()
-            answers: dict[RankId, Answer] = {}
+            answers: dict[RankId, CallResult] = {}
             for rank in self._ranks:
                 messages = self._processes.inboxes[rank].messages
                 if len(messages) == self._num_calls:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from kvferry.errors import KVFerryError
 from kvferry.tools.sweep.launch.launcher import Step
 from kvferry.tools.sweep.store import Store
-from kvferry.tools.synthetic.remote import Answer, Call, Inbox, frame
+from kvferry.tools.synthetic.remote import Call, CallResult, Inbox, frame
 
 RankId = tuple[str, int | None]
 """A role and a rank. The rank is None for what `srun` itself prints."""
@@ -24,7 +24,7 @@ class RankProcesses:
     """Starts the steps. A rank's answers go to its inbox, and its other output to its log. `stop` must be called."""
 
     def __init__(self, steps: list[Step], store: Store, log_prefix: str) -> None:
-        self.inboxes: dict[RankId, Inbox[Answer]] = defaultdict(lambda: Inbox(Answer))
+        self.inboxes: dict[RankId, Inbox[CallResult]] = defaultdict(lambda: Inbox(CallResult))
         self._store, self._log_prefix = store, log_prefix
         self._processes: list[tuple[Step, subprocess.Popen[bytes]]] = []
         self._selector = selectors.DefaultSelector()

@@ -29,7 +29,7 @@ class Moved(NamedTuple):
 
 
 class SweepRank(RankHost):
-    """All ranks of both roles get the same calls, in the order of the methods, since `srun` copies its input to all."""
+    """Every rank of both roles gets the same calls, in the order of these methods: `srun` copies its input to all."""
 
     def __init__(self, role: str, rank: str = "") -> None:
         super().__init__()

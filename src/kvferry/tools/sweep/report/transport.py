@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kvferry.backends.ucx.tables import Protocol, Table, read_tables
+from kvferry.backends.ucx.tables import ProtocolRow, ProtocolTable, read_tables
 from kvferry.tools.sweep.cell import UCX_INITIATORS, Cell
 from kvferry.tools.sweep.store import Store
 
@@ -14,7 +14,7 @@ _WRITES = ("ucp_put", "rendezvous data send", "tagged message by ucp_tag_send* f
 
 
 class UcxLog(NamedTuple):
-    tables: list[Table]
+    tables: list[ProtocolTable]
     ignored_settings: list[str]
     """UCX goes on without a misspelt variable, or a transport or device that is absent, and only warns."""
 
@@ -44,7 +44,7 @@ def transport_and_flags(cell: Cell, logs: list[UcxLog]) -> tuple[str, list[str]]
     return ",".join(sorted(f"{name}(sw-emul)" if emulated else name for name, emulated in used)), flags
 
 
-def _payload_protocols(tables: Iterable[Table], memory: str, nbytes: int) -> list[Protocol]:
+def _payload_protocols(tables: Iterable[ProtocolTable], memory: str, nbytes: int) -> list[ProtocolRow]:
     """How payloads of `nbytes` moved, for a pool in `memory` (`host` or `cuda`).
 
     UCX also prints tables for control messages, for a process's path to itself, and for the small writes that it
@@ -52,7 +52,7 @@ def _payload_protocols(tables: Iterable[Table], memory: str, nbytes: int) -> lis
     (staging may lie elsewhere), and then reads beat sends: NIXL reads, and only UCXX sends tagged messages.
     """
 
-    def priority(table: Table) -> tuple[bool, bool]:
+    def priority(table: ProtocolTable) -> tuple[bool, bool]:
         same_memory = ("cuda" in table.operation) == (memory == "cuda")
         return same_memory, any(words in table.operation for words in _READS)
 
