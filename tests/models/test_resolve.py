@@ -29,6 +29,7 @@ def layers_of(geometry, role):
         ("llama-3.1-8b", {"dtype": "float32"}, 262_144),
         ("deepseek-v3", {}, 70_272),
         ("deepseek-v3", {"draft_layers": 2}, 63 * 1152),
+        ("deepseek-v3", {"draft_tokens": 3}, 62 * 1152),
         ("deepseek-v3.2", {}, 61 * (1152 + 132)),
     ],
 )
@@ -40,10 +41,11 @@ def test_bytes_a_token(preset, options, nbytes):
 def test_each_preset_names_its_architecture_and_holds_a_role_once_a_layer(preset):
     geometry = load_geometry(preset)
     held = [(layer, cache.role) for group in geometry.groups for cache in group.caches for layer in cache.layers]
-    assert geometry.architecture and held and len(held) == len(set(held))
+    assert geometry.architecture
+    assert len(held) == len(set(held)) > 0
 
 
-def test_the_forms_that_published_configs_use():
+def test_patterns_intervals_and_lists_place_the_layers():
     assert layers_of(load_geometry("nemotron-h"), "key") == [7, 18, 29, 40]
     assert layers_of(load_geometry("kimi-linear"), "latent") == [3, 7, 11, 15, 19, 23, 26]
     assert layers_of(load_geometry("qwen3-next"), "key") == list(range(3, 48, 4))
@@ -73,11 +75,11 @@ def test_a_nested_text_config_and_a_quantised_checkpoint(tmp_path):
         (LLAMA | {"num_hidden_layers": 10**6}, "at most 1024"),
         (LLAMA | {"head_dim": "wide"}, "head_dim = 'wide'"),
         (LLAMA | {"num_key_value_heads": 0}, "positive whole number"),
-        (LLAMA | {"layer_types": ["conv"] * 32}, "layer type 'conv'"),
+        (LLAMA | {"layer_types": ["novel"] * 32}, "layer type 'novel'"),
         (LLAMA | {"layer_types": ["full_attention"]}, "1 layer types for 32"),
         (LLAMA | {"layer_types": [{}]}, "flat list"),
-        (LLAMA | {"layer_types": ["linear_attention"] * 32}, "not Mamba2"),
-        (LLAMA | {"is_encoder_decoder": True}, "cannot work out"),
+        (LLAMA | {"layer_types": ["linear_attention"] * 32}, "recurrent layers in layer_types"),
+        (LLAMA | {"is_encoder_decoder": True}, "cannot work out.*is_encoder_decoder"),
     ],
 )
 def test_a_config_that_is_not_understood_is_refused(config, words, tmp_path):

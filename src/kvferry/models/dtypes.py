@@ -41,6 +41,8 @@ def stored(cache: Cache) -> tuple[Cache, ...]:
 
 def stored_latent(layers: tuple[int, ...], rank: int, rope: int, dtype: str) -> tuple[Cache, ...]:
     """MLA's cache. The `_ds_mla` dtypes pack a token's quantised latent, its scales and its RoPE part in one record."""
+    if dtype.endswith("_ds_mla") and not rope:
+        raise UsageError(f"the cache dtype {dtype} has a RoPE part, and this model's qk_rope_head_dim is 0")
     if dtype == "fp8_ds_mla":  # A float32 scale for each 128 values, and RoPE in bfloat16.
         record = rank + 4 * -(-rank // 128) + 2 * rope
     elif dtype == "nvfp4_ds_mla":  # An FP8 scale for each 16 values, and RoPE in FP8.

@@ -1,75 +1,114 @@
 """Checked access to a config.json."""
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
 
 from kvferry.errors import UsageError
 
 _LARGEST = 2**24
-_DTYPES = ("bfloat16", "float16", "float32")
-# What transformers assumes where a published config leaves a key out.
-_DEFAULTS = {
-    "gemma2": {"sliding_window_pattern": 2},
-    "gemma3_text": {"sliding_window_pattern": 6, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
-    "gpt_oss": {"sliding_window_pattern": 2},
-    "qwen3_next": {"full_attention_interval": 4},
-    "deepseek_v32": {"index_head_dim": 128},
-}
+_NESTS = ("text_config", "llm_config", "language_config", "thinker_config")
+_DTYPES = {
+    "bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16", "fp16": "float16", "half": "float16",
+    "float32": "float32", "fp32": "float32", "float": "float32",
+}  # fmt: skip
 
 
 class ModelConfig:
-    """The language model's keys, also where a multimodal config nests them."""
+    """The language model's keys, also where a multimodal config nests them.
 
-    def __init__(self, name: str, document: object) -> None:
+    `quant_document` is the checkpoint's hf_quant_config.json, if it has one. Every error is a UsageError.
+    """
+
+    def __init__(
+        self, name: str, document: object, quant_document: object = None, notices: tuple[str, ...] = ()
+    ) -> None:
         self.name = name
+        self.quant_document = quant_document
+        self.notices = notices
         if not isinstance(document, dict):
             raise self.error("must be a JSON object")
-        text = document.get("text_config")
-        keys = document | text if isinstance(text, dict) else document
-        self.model_type = str(keys.get("model_type"))
-        self._keys: dict[str, Any] = _DEFAULTS.get(self.model_type, {}) | keys
-        architectures = document.get("architectures")
-        self.architecture = str(architectures[0]) if architectures and isinstance(architectures, list) else None
+        self.levels: list[dict[str, Any]] = [document]
+        """The language model's object, then each object around it."""
+        while nested := [self.levels[0][key] for key in _NESTS if isinstance(self.levels[0].get(key), dict)]:
+            self.levels.insert(0, nested[0])
+        self.keys = self.levels[0]
+        self._spellings: Mapping[str, str] = {}
+        self.model_type = str(self.inherited("model_type") or "")
+        self.architecture = _architecture(document)
+        typed = next((level for level in self.levels if level.get("model_type")), document)
+        self.language_architecture = _architecture(typed)
+        """The architecture that stands beside `model_type`."""
+
+    def with_keys(self, keys: dict[str, Any], spellings: Mapping[str, str] | None = None) -> Self:
+        """A copy with other keys. `spellings` maps a usual key to the one that this config has in its place."""
+        other = copy.copy(self)
+        other.keys = keys
+        other._spellings = self._spellings if spellings is None else spellings
+        return other
 
     def error(self, text: str) -> UsageError:
         return UsageError(f"the config.json of {self.name} {text}")
 
+    def inherited(self, *keys: str) -> Any:
+        """The first of the keys that is set for the language model or, failing that, further out."""
+        return next((level[key] for level in self.levels for key in keys if level.get(key) is not None), None)
+
     def get(self, *keys: str) -> Any:
         """The first of the keys that is set, or None. A dot reaches into a nested object."""
-        for key in keys:
-            value: Any = self._keys
-            for part in key.split("."):
-                value = value.get(part) if isinstance(value, dict) else None
-            if value is not None and value != "auto":
-                return value
-        return None
+        return next(iter(self._given(keys).values()), None)
 
-    def size(self, *keys: str, default: int | None = None) -> int:
-        value = self.get(*keys)
-        if value is None and default is None:
-            raise self.error(f"lacks {keys[0]}")
-        value = default if value is None else value
-        if type(value) is not int or not 0 < value <= _LARGEST:
-            raise self.error(f"has {keys[0]} = {value!r:.40}, where a positive whole number is needed")
-        return value
+    def size(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        """A whole number, under any of its names. Names that are set must agree."""
+        given = self._given(keys)
+        if not given and default is None:
+            raise self.error(f"lacks {self._spellings.get(keys[0], keys[0])}")
+        for key, value in given.items():
+            if type(value) is not int or not least <= value <= _LARGEST:
+                wanted = "a positive whole number" if least else "a whole number"
+                raise self.error(f"has {key} = {value!r:.40}, where {wanted} is needed")
+        if len(set(given.values())) > 1:
+            raise self.error(f"has {' and '.join(f'{key} = {value}' for key, value in given.items())}, which disagree")
+        size: int = next(iter(given.values()), default or 0)
+        return size
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key)
+        if value not in (None, True, False):
+            raise self.error(f"has {key} = {value!r:.40}, where true or false is needed")
+        return default if value is None else bool(value)
 
     def sequence(self, *keys: str) -> list[Any] | None:
         """A list of names or numbers, or a pattern's letters."""
-        value = self.get(*keys)
-        if value is None:
+        for key, value in self._given(keys).items():
+            if not isinstance(value, list | str) or not all(isinstance(item, str | int) for item in value):
+                raise self.error(f"has a {key} that is not a flat list")
+            return list(value)
+        return None
+
+    def float_dtype(self, *keys: str) -> str | None:
+        """The float dtype that one of the keys names, here or further out."""
+        value = self.inherited(*keys)
+        if value in (None, "auto"):
             return None
-        if not isinstance(value, list | str) or not all(isinstance(item, str | int) for item in value):
-            raise self.error(f"has a {keys[0]} that is not a flat list")
-        return list(value)
+        name = str(value).lower().removeprefix("torch.")
+        if name not in _DTYPES:
+            raise self.error(f"has {' or '.join(keys)} = {value!r:.40}, which is not bfloat16, float16 or float32")
+        return _DTYPES[name]
 
-    @property
-    def dtype(self) -> str:
-        """The dtype of activations, and so of an unquantised cache."""
-        dtype = self.get("dtype", "torch_dtype")
-        return str(dtype) if dtype in _DTYPES else "bfloat16"
+    def _given(self, keys: tuple[str, ...]) -> dict[str, Any]:
+        given = {}
+        for usual in keys:
+            for key in (self._spellings.get(usual, usual), usual):
+                value: Any = self.keys
+                for part in key.split("."):
+                    value = value.get(part) if isinstance(value, dict) else None
+                if value is not None and value != "auto":
+                    given[key] = value
+                    break
+        return given
 
-    @property
-    def cache_quantisation(self) -> str | None:
-        """`fp8` or `nvfp4`, where the checkpoint asks for a quantised cache."""
-        bits = self.get("quantization_config.kv_cache_scheme.num_bits")
-        name = str(self.get("quantization_config.kv_cache_quant_algo") or bits).lower()
-        return {"fp8": "fp8", "8": "fp8", "nvfp4": "nvfp4", "4": "nvfp4"}.get(name)
+
+def _architecture(level: dict[str, Any]) -> str | None:
+    names = level.get("architectures")
+    return str(names[0]) if names and isinstance(names, list) else None

@@ -1,24 +1,19 @@
 """From a preset's name, a folder or a hub id to a Geometry."""
 
-import difflib
-import json
-import re
-from collections import defaultdict
-from dataclasses import dataclass
-from importlib.resources import files
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from kvferry.errors import UsageError
-from kvferry.models.attention import attention_caches, compressed_groups
+from kvferry.models.checkpoint import PRESETS, load_config
 from kvferry.models.dtypes import canonical_dtype
-from kvferry.models.geometry import CacheGroup, Geometry
-from kvferry.models.layer_kinds import Kind, layer_kinds
+from kvferry.models.families import UNKNOWN, Family, family_of
+from kvferry.models.geometry import Cache, CacheGroup, Geometry
+from kvferry.models.layers import draft_kinds, layer_kinds, mtp_modules
 from kvferry.models.model_config import ModelConfig
-from kvferry.models.recurrent import recurrent_caches
+from kvferry.models.quantization import asked_dtype, has_unused_scales
+from kvferry.models.rule import Kind, Layer
+from kvferry.models.unknown_keys import refuse_unknown_keys
 
-PRESETS: dict[str, dict[str, Any]] = json.loads(files(__package__).joinpath("presets.json").read_text())
-_MAX_BYTES = 10_000_000
+__all__ = ["PRESETS", "CacheOptions", "geometry_of", "load_config", "load_geometry"]
 
 
 @dataclass(frozen=True)
@@ -42,80 +37,99 @@ def load_geometry(model: str, options: CacheOptions | None = None) -> Geometry:
     return geometry_of(load_config(model), options)
 
 
-def load_config(model: str) -> ModelConfig:
-    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
-    try:
-        if (path / "config.json").is_file():
-            path /= "config.json"
-        elif model.lower() in PRESETS:
-            return ModelConfig(model.lower(), PRESETS[model.lower()])
-        elif path.is_dir():
-            raise UsageError(f"the folder {model} has no config.json")
-        elif not path.is_file():
-            path = _download(model)
-        if path.stat().st_size > _MAX_BYTES:
-            raise UsageError(f"{path} is too large to be a config.json")
-        document = json.loads(path.read_bytes())
-    except UsageError:
-        raise
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read the config.json of {model[:200]}: {error}") from None
-    return ModelConfig(model, document)
-
-
 def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geometry:
+    """Raises UsageError, naming the keys, for a config whose cache is not understood."""
     options = options or CacheOptions()
-    dtype = config.dtype if options.dtype == "auto" else options.dtype
-    if options.kv_dtype != "auto":
-        kv_dtype, source = canonical_dtype(options.kv_dtype), "the settings"
-    elif config.cache_quantisation:
-        kv_dtype, source = config.cache_quantisation, "quantization_config in config.json"
-    else:
-        kv_dtype, source = dtype, "the model's dtype"
-    modules = config.get("num_nextn_predict_layers", "mtp_num_hidden_layers") or 1
-    num_drafts = options.draft_layers or min(options.draft_tokens, modules)
-    kinds = layer_kinds(config)
-    compressed = config.model_type == "deepseek_v4"
-    drafts = [Kind.SLIDING if compressed else Kind.FULL] * num_drafts
-    by_window: dict[int | None, list[int]] = defaultdict(list)
-    for layer, kind in enumerate(kinds + drafts):
-        limits = [options.windows[layer % len(options.windows)]] if options.windows else []
-        if Kind.SLIDING in kind:
-            limits.append(config.size("sliding_window", "attention_chunk_size"))
-        if kind & (Kind.FULL | Kind.SLIDING):
-            # The next token is the last of its own window, so one token fewer is cached.
-            by_window[max(1, min(limits) - 1) if limits else None].append(layer)
-    groups = [
-        CacheGroup(f"window{window + 1}" if window else "full", attention_caches(config, tuple(held), kv_dtype), window)
-        for window, held in by_window.items()
-    ]
-    if compressed:
-        groups += compressed_groups(config, len(kinds), kv_dtype)
-    if recurrent := tuple(layer for layer, kind in enumerate(kinds) if Kind.RECURRENT in kind):
-        ssm_dtype = "float32" if options.ssm_dtype == "auto" else options.ssm_dtype
-        groups.append(CacheGroup("state", recurrent_caches(config, recurrent, dtype, ssm_dtype), state=True))
+    family = family_of(config)
+    keys = {key: value for key, value in config.keys.items() if key not in family.ignores.split()}
+    config = config.with_keys({**family.defaults, **keys}, family.spellings)
+    refuse_unknown_keys(config, family)
+
+    dtype = options.dtype
+    if dtype == "auto":
+        dtype = config.float_dtype("dtype", "torch_dtype") or "bfloat16"
+    ssm_dtype = options.ssm_dtype
+    if ssm_dtype == "auto":
+        ssm_dtype = config.float_dtype("mamba_ssm_cache_dtype", "mamba_ssm_dtype") or "float32"
+    kv_dtype, source = _kv_dtype(config, options, dtype)
+
+    kinds = layer_kinds(config, family)
+    num_drafts = options.draft_layers
+    if options.draft_tokens and not num_drafts:
+        num_drafts = min(options.draft_tokens, mtp_modules(config))
+    groups: list[CacheGroup] = []
+    for number, kind in enumerate(kinds + draft_kinds(config, family, len(kinds), num_drafts)):
+        layer = Layer(number, kind, number >= len(kinds), dtype, kv_dtype, ssm_dtype)
+        groups += _groups_of_layer(config, family, layer, options.windows)
     if not groups:
         raise config.error("has no layer with a cache")
-    stand_in = bool(config.get("stand_in"))
-    return Geometry(config.name, len(kinds), tuple(groups), config.architecture, stand_in, kv_dtype, source)
+    return Geometry(
+        config.name,
+        len(kinds),
+        _merged(groups),
+        config.architecture,
+        bool(config.get("stand_in")),
+        kv_dtype,
+        source,
+        (*config.notices, *_notices(config, family, options, num_drafts)),
+    )
 
 
-def _download(model: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        raise _not_found(model, "it is not a preset, a folder or a hub id (owner/name)")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise _not_found(model, "it is not a folder, and hub ids need `pip install huggingface_hub`") from None
-    try:
-        return Path(hf_hub_download(model, "config.json"))
-    except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
-        raise _not_found(model, f"it is not a folder, and the hub gave no config ({type(error).__name__})") from None
+def _kv_dtype(config: ModelConfig, options: CacheOptions, dtype: str) -> tuple[str, str]:
+    """The attention caches' dtype, and what chose it."""
+    if options.kv_dtype != "auto":
+        return canonical_dtype(options.kv_dtype), "the settings"
+    return asked_dtype(config) or (dtype, "the model's dtype")
 
 
-def _not_found(model: str, why: str) -> UsageError:
-    letters = re.sub(r"[\W_]", "", model.lower())
-    inside = [name for name in PRESETS if re.sub(r"\W", "", name) in letters]
-    near = sorted(inside, key=len, reverse=True) or difflib.get_close_matches(model.lower().split("/")[-1], PRESETS, 1)
-    hint = f" Did you mean the preset {near[0]}?" if near else ""
-    return UsageError(f"cannot find the model {model!r}: {why}.{hint} The presets are {', '.join(PRESETS)}.")
+def _groups_of_layer(
+    config: ModelConfig, family: Family, layer: Layer, windows: tuple[int, ...]
+) -> Iterator[CacheGroup]:
+    if layer.kind & (Kind.FULL | Kind.SLIDING):
+        if family.paged is None:
+            raise config.error(f"has attention in layer {layer.number}, which {config.model_type} cannot have")
+        caches = tuple(family.paged.read(config, layer))
+        limits = [windows[layer.number % len(windows)]] if windows else []
+        if Kind.SLIDING in layer.kind:
+            limits.append(config.size("sliding_window"))
+        if limits:
+            window = max(1, min(limits) - 1)  # The next token is the last of its own window, so one fewer is cached.
+            yield CacheGroup(f"window{window + 1}", caches, window)
+        else:
+            yield CacheGroup("full", caches)
+        if family.history:
+            yield from family.history.read(config, layer)
+    if Kind.RECURRENT in layer.kind:
+        if family.state is None:
+            raise config.error(
+                f"has recurrent layers in layer_types, whose state is not known for model_type {config.model_type}"
+            )
+        if caches := tuple(family.state.read(config, layer)):
+            yield CacheGroup("state", caches, state=True)
+
+
+def _merged(groups: list[CacheGroup]) -> tuple[CacheGroup, ...]:
+    """One group for each name, the state last, with one cache for all the layers in which a role has one shape."""
+    merged = []
+    for name, first in {group.name: group for group in groups}.items():
+        alike: dict[str, Cache] = {}
+        for cache in (cache for group in groups if group.name == name for cache in group.caches):
+            shape = repr(replace(cache, layers=()))
+            earlier = alike[shape].layers if shape in alike else ()
+            alike[shape] = replace(cache, layers=earlier + cache.layers)
+        merged.append(replace(first, caches=tuple(alike.values())))
+    return tuple(sorted(merged, key=lambda group: group.state))
+
+
+def _notices(config: ModelConfig, family: Family, options: CacheOptions, num_drafts: int) -> Iterator[str]:
+    if family.notice:
+        yield f"warning: {family.notice}"
+    if family is UNKNOWN:
+        yield (
+            f"the model_type of {config.name} ({config.model_type or 'none is given'}) is not known, "
+            "so its cache follows from the usual meaning of its keys"
+        )
+    if options.draft_tokens and not num_drafts:
+        yield f"warning: MTP is on, but {config.name} names no MTP module, so no draft cache is checked"
+    if options.kv_dtype == "auto" and has_unused_scales(config):
+        yield f"{config.name} has Quark's scales for an FP8 cache, which engines use only if the dtype is set to fp8"

@@ -1,0 +1,61 @@
+"""Where a checkpoint asks for a quantised cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kvferry.errors import UsageError
+from kvferry.models.model_config import ModelConfig
+
+QUANT_FILE = "hf_quant_config.json"
+_KEYS = ("kv_cache_quant_algo", "kv_cache_scheme")
+_FLOAT_BITS = {8: "fp8", 4: "nvfp4"}
+_NOT_QUANTISED = ("none", "no_quant")
+_ADVICE = "so the cache's dtype must be set, not auto"
+
+
+def asked_dtype(config: ModelConfig) -> tuple[str, str] | None:
+    """`fp8` or `nvfp4`, and the key and file that ask for it. None if nothing does.
+
+    Raises UsageError if the request is not understood, or two of them disagree.
+    """
+    asked: dict[str, str] = {}
+    for where, section in _sections(config):
+        for key in _KEYS:
+            value = section.get(key)
+            if not value or str(value).lower() in _NOT_QUANTISED:
+                continue
+            dtype = _dtype(value)
+            if dtype is None:
+                raise UsageError(f"{config.name} has {key} = {value!r:.80} in {where}, which is not known, {_ADVICE}")
+            asked.setdefault(dtype, f"{key} in {where}")
+    if len(asked) > 1:
+        both = " and ".join(f"{dtype} by {source}" for dtype, source in asked.items())
+        raise UsageError(f"{config.name} asks for {both}, {_ADVICE}")
+    return next(iter(asked.items()), None)
+
+
+def has_unused_scales(config: ModelConfig) -> bool:
+    """Whether this is a Quark checkpoint with FP8 cache scales, which engines use only when told to."""
+    exports = [section.get("export") for _, section in _sections(config)]
+    return any(isinstance(export, dict) and export.get("kv_cache_group") for export in exports)
+
+
+def _sections(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+    places = [(QUANT_FILE, config.quant_document)]
+    for level in config.levels:
+        places += [(f"config.json's {key}", level.get(key)) for key in ("quantization_config", "compression_config")]
+    for where, section in places:
+        if section is None:
+            continue
+        if not isinstance(section, dict) or not isinstance(section.get("quantization", {}), dict):
+            raise UsageError(f"{where} of {config.name}, and any `quantization` in it, must be a JSON object")
+        yield where, section
+        yield where, section.get("quantization", {})
+
+
+def _dtype(value: Any) -> str | None:
+    if isinstance(value, dict):
+        is_float = value.get("type", "float") == "float"
+        return next((name for bits, name in _FLOAT_BITS.items() if is_float and value.get("num_bits") == bits), None)
+    name = str(value).strip().lower()
+    return name if name in _FLOAT_BITS.values() else None
