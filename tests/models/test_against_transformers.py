@@ -39,9 +39,9 @@ GEMMA4 = {
 TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 LFM2 = {"layer_types": ["conv", "conv", "full_attention"] * 2}
 # What a type needs to build at this size, or to show what is particular to it. None leaves a key out.
-OWN = dict.fromkeys(
-    ["bitnet", "gpt_neox_japanese", "helium", "mllama_text_model", "olmoe", "persimmon"], {"head_dim": 12}
-) | {
+OWN = {
+    **{name: {"head_dim": 12} for name in ("bitnet", "gpt_neox_japanese", "helium", "olmoe", "persimmon")},
+    "mllama_text_model": {"head_dim": 12, "cross_attention_layers": [1, 4]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4,
                                                                    "mrope_section": [2, 2, 2]}}, "head_dim": None},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}, "d_model": 48, "head_dim": None,

@@ -83,7 +83,8 @@ LFM2 = Family(
 BART_DECODER = replace(
     GPT,
     spellings={"num_hidden_layers": "decoder_layers", "num_attention_heads": "decoder_attention_heads"},
-    ignores="encoder_layers encoder_attention_heads share_encoder_decoder_embeddings use_weighted_layer_sum prompt_mid_dim",
+    ignores="""encoder_layers encoder_attention_heads share_encoder_decoder_embeddings use_weighted_layer_sum
+        prompt_mid_dim""",
 ).but(is_encoder_decoder=True)
 
 _TABLE: dict[str, Family] = {
