@@ -67,7 +67,7 @@ OWN = {
     "lfm2": {"full_attn_idxs": [2, 5]},
     "lfm2_moe": LFM2,
     "longcat_flash": {"num_hidden_layers": None, "num_layers": 3, "zero_expert_num": 1, "expert_ffn_hidden_size": 8,
-                      "head_dim": 4, "moe_topk": 2},
+                      "head_dim": 4, "moe_topk": 2, "num_experts_per_tok": 2},
     "mamba2": {"num_heads": 12},
     "minimax_m3_vl_text": {"dense_intermediate_size": 8, "index_block_size": 4,
                            "layer_types": ["full_attention", "minimax_m3_sparse"] * 3},
