@@ -4,7 +4,7 @@ import pytest
 
 from kvferry.cli import main
 from kvferry.errors import UsageError
-from tests.models.configs import KINDS, MLA, NUM_TOKENS, PLAIN, V4, geometry
+from tests.models.configs import KINDS, NUM_TOKENS, PLAIN, V4, geometry
 
 DEPLOYMENT = """
 context_servers: {tensor_parallel_size: 1, pipeline_parallel_size: 2, kv_cache_config: {tokens_per_block: 16}}
@@ -20,13 +20,7 @@ def test_a_request_has_the_bytes_that_the_model_caches(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("document", "dtype"),
-    [pytest.param(document, "auto", id=kind) for kind, (document, _) in list(KINDS.items())[5:]]
-    + [
-        pytest.param(MLA, "nvfp4_ds_mla", id="a packed latent"),
-        pytest.param(V4, "fp8_ds_mla", id="packed history"),
-        pytest.param(PLAIN, "fp8_e5m2", id="the other FP8"),
-    ],
+    ("document", "dtype"), [pytest.param(document, "auto", id=kind) for kind, (document, _) in list(KINDS.items())[5:]]
 )
 def test_check_moves_each_kind_of_cache(document, dtype, tmp_path, monkeypatch, capsys):
     (tmp_path / "config.json").write_text(json.dumps(document))

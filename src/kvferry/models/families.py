@@ -257,7 +257,6 @@ _TABLE: dict[str, Family] = {
     "nemotron_h": Family(
         patterns.only_layer_types,
         state=recurrent.mamba2,
-        draft=None,
         spellings={"head_dim": "attention_head_dim"},
         ignores="num_query_groups",
     ).but(heads=8, dim=128),
