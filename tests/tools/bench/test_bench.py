@@ -1,6 +1,7 @@
 """That bench measures, verifies and survives. How fast anything is, is not tested."""
 
 import os
+import re
 import subprocess
 from dataclasses import replace
 
@@ -26,10 +27,11 @@ def measured(*flags):
     return report["results"]
 
 
-def test_the_table_goes_to_stdout_without_json():
-    ended = kvferry("bench", "--row", "bandwidth", "--case", "mla", "--backend", "shm", *QUICK)
+def test_without_json_the_table_goes_to_stdout_with_each_default_backend_and_its_ceiling():
+    ended = kvferry("bench", "--row", "bandwidth", "--case", "same", *QUICK)
     assert (ended.returncode, ended.stderr) == (0, "")
-    assert ended.stdout.splitlines()[-1].split()[1:3] == ["GB/s", "mla"]
+    ceilings = re.findall(r"via (shm|tcp).*; the ceiling is ([a-z]+)", ended.stdout)
+    assert ceilings == [("shm", "memcpy"), ("tcp", "socket")]
 
 
 def test_json_has_its_released_keys_and_bounds():
@@ -41,13 +43,13 @@ def test_json_has_its_released_keys_and_bounds():
 
 
 def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
-    results = measured("--row", "bandwidth", *QUICK)
-    assert [(r["backend"], r["name"].split(",")[0]) for r in results] == [(b, c) for b in ("shm", "tcp") for c in CASES]
-    assert [r["detail"]["fragment_bytes"] for r in results[:6]] == [32768, 16384, 256, 256, 4096, 18432]
+    results = measured("--row", "bandwidth", "--backend", "shm", *QUICK)
+    assert [result["name"] for result in results] == [f"{case}, share of the ceiling" for case in CASES]
+    assert [result["detail"]["fragment_bytes"] for result in results] == [32768, 16384, 256, 256, 4096, 18432]
     for result in results:
         detail = result["detail"]
         assert result["value"] == pytest.approx(100 * detail["gb_s"] / detail["ceiling_gb_s"])
-        assert detail["ceiling"].startswith({"shm": "memcpy", "tcp": "socket"}[result["backend"]])
+        assert detail["ceiling"].startswith("memcpy")
         assert result["met"] is None, "no bound was set for this size"
 
 
