@@ -7,7 +7,8 @@ keys of a `dict` keep theirs. A null reads as if the key were absent. A dataclas
 - `ALIASES`: other spellings of its keys;
 - `INERT`: keys that are known, but have no field;
 - `SLIPS`: wrong keys that look like no right one, or like the wrong one, each with the key that is meant;
-- `OPEN = True`: unknown keys are inert too, unless they look like a slip for a known one.
+- `OPEN = True`: unknown keys are inert too, unless they look like a slip for a known one;
+- `SLIP_SIMILARITY`: how alike, from 0 to 1, an unknown key and a known one must be for that.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import difflib
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
@@ -46,17 +48,22 @@ class Reader:
         """Key path -> the value read, for every leaf that has a field."""
         self.inert: dict[str, object] = {}
         """Key path -> the text as written, for every accepted key that has no field."""
-        self.guessed: set[str] = set()
+        self.unknown: set[str] = set()
         """The paths in `inert` that nothing names: an OPEN dataclass let them in."""
 
     def error(self, path: str, text: str) -> None:
         self.errors.setdefault(path, text)
 
+    def adopt_errors(self, other: "Reader", prefix: str) -> None:
+        """Takes over the errors of a reader whose paths are relative to `prefix`."""
+        for path, text in other.errors.items():
+            self.error(prefix + path, text)
+
     def finish(self, source: object) -> None:
         """Raises one UsageError that lists all errors, if there are any."""
         lines = [f"  {path}: {text}" for path, text in self.errors.items()]
         if lines:
-            count = f"{len(lines)} problem{'s' * (len(lines) > 1)}"
+            count = "1 problem" if len(lines) == 1 else f"{len(lines)} problems"
             raise UsageError("\n".join([f"{source} has {count}:", *lines[:_MOST_ERRORS]]))
 
     def read(self, cls: type[T], mapping: Mapping[str, object], path: str = "") -> T:
@@ -65,9 +72,10 @@ class Reader:
         written = self.fold(mapping, path, getattr(cls, "ALIASES", {}))
         for key, value in written.items():
             if key not in hints:
-                self._unknown(cls, key, value, join(path, key))
-            elif value is not None and (read := self._value(hints[key], value, join(path, key))) is not None:
-                values[key] = read
+                self._without_field(cls, key, value, join(path, key))
+            elif value is not None:
+                values[key] = self._value(hints[key], value, join(path, key))
+        values = {key: value for key, value in values.items() if value is not None}
         for field in dataclasses.fields(cast(Any, cls)):
             required = field.default is field.default_factory is dataclasses.MISSING
             if required and field.name not in values:
@@ -85,23 +93,19 @@ class Reader:
             folded[key] = value
         return folded
 
-    def _unknown(self, cls: type, key: str, value: object, path: str) -> None:
-        hints, inert, is_open = _hints(cls), getattr(cls, "INERT", ()), getattr(cls, "OPEN", False)
-        if len(self.errors) > _MOST_ERRORS:
-            self.error(path, "unknown key")
-        elif key in inert:
+    def _without_field(self, cls: type, key: str, value: object, path: str) -> None:
+        if key in getattr(cls, "INERT", ()):
             self.inert[path] = value
-        elif meant := getattr(cls, "SLIPS", {}).get(key):
-            self.error(path, f"unknown key; did you mean {meant}?")
-        elif homes := [name for name, hint in hints.items() if key in _hints(_without_none(hint))]:
-            self.error(path, f"belongs under {' or '.join(homes)}")
-        elif near := nearest(key, [*hints, *inert, *getattr(cls, "ALIASES", ())], 0.85 if is_open else 0.7):
-            self.error(path, f"unknown key; did you mean {near}?")
-        elif is_open:
+            return
+        # Looking for a near miss is slow, and no more errors would be shown.
+        advice = "unknown key" if len(self.errors) > _MOST_ERRORS else _advice(cls, key)
+        if advice:
+            self.error(path, advice)
+        elif getattr(cls, "OPEN", False):
             self.inert[path] = value
-            self.guessed.add(path)
+            self.unknown.add(path)
         else:
-            self.error(path, f"unknown key; the keys here are {', '.join(hints)}")
+            self.error(path, f"unknown key; the keys here are {', '.join(_hints(cls))}")
 
     def _value(self, hint: Any, value: object, path: str) -> object:
         hint = _without_none(hint)
@@ -126,7 +130,8 @@ class Reader:
     def _scalar(self, hint: Any, value: object, path: str) -> object:
         origin, arguments = get_origin(hint), get_args(hint)
         if origin is Annotated:
-            number, limits = cast(float | None, self._scalar(arguments[0], value, path)), arguments[1]
+            number = cast(float | None, self._scalar(arguments[0], value, path))
+            limits = arguments[1]
             if number is None or limits.low <= number <= limits.high:
                 return number
             bound = f"at least {limits.low}" if number < limits.low else f"at most {limits.high}"
@@ -148,6 +153,11 @@ class Reader:
         self.error(path, f"must be {wanted}, but is {found}")
 
 
+def names(text: str) -> frozenset[str]:
+    """The words of a text, for a long `INERT`."""
+    return frozenset(text.split())
+
+
 def join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
@@ -162,6 +172,19 @@ def same(one: object, other: object) -> bool:
     return _canonical(one) == _canonical(other)
 
 
+def _advice(cls: type, key: str) -> str | None:
+    """What was meant, if an unknown key looks like a mistake."""
+    hints = _hints(cls)
+    meant = getattr(cls, "SLIPS", {}).get(key)
+    homes = [name for name, hint in hints.items() if key in _hints(_without_none(hint))]
+    if homes and not meant:
+        return f"belongs under {' or '.join(homes)}"
+    known = [*hints, *getattr(cls, "INERT", ()), *getattr(cls, "ALIASES", ())]
+    similarity = 0.85 if getattr(cls, "OPEN", False) else 0.7
+    meant = meant or nearest(key, known, getattr(cls, "SLIP_SIMILARITY", similarity))
+    return f"unknown key; did you mean {meant}?" if meant else None
+
+
 def _canonical(value: object) -> object:
     if isinstance(value, dict):
         return {key.lower(): _canonical(item) for key, item in value.items()}
@@ -174,8 +197,11 @@ def _canonical(value: object) -> object:
 
 
 def _hints(cls: Any) -> dict[str, Any]:
-    if not dataclasses.is_dataclass(cls):
-        return {}
+    return _field_hints(cast(Any, cls)) if dataclasses.is_dataclass(cls) else {}
+
+
+@cache
+def _field_hints(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 

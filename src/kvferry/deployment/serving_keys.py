@@ -1,18 +1,19 @@
-"""The keys of a TensorRT-LLM disaggregated-serving file, under their own names. `schema` reads them."""
+"""The keys of a TensorRT-LLM disaggregated-serving file, under their own names. `schema` reads them.
+
+Every other format and engine is read into these too. A key that changes what moves also belongs in
+`tools/check/unused_settings`, and one that a worker should get in `serve/vllm_engine` or `serve/transformers_engine`.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-from kvferry.deployment.schema import Count, Positive, Range
+from kvferry.deployment.schema import Count, Positive, Range, names
+from kvferry.models.dtypes import KvDtype
 
 Fraction = Annotated[float, Range(0, 1)]
 Ranks = Annotated[int, Range(1, 1024)]
 BlockSize = Annotated[int, Range(1, 65536)]
-CacheDtype = Literal["auto", "fp8", "nvfp4", "bfloat16", "float16", "float32"]
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+FloatDtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Router:
 @dataclass(frozen=True)
 class KvCache:
     tokens_per_block: BlockSize = 32
-    dtype: CacheDtype = "auto"
-    mamba_ssm_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    dtype: KvDtype = "auto"
+    mamba_ssm_cache_dtype: FloatDtype = "auto"
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     max_tokens: Positive | None = None
@@ -36,10 +37,11 @@ class KvCache:
 
     OPEN: ClassVar = True
     SLIPS: ClassVar = {"block_size": "tokens_per_block", "kv_cache_dtype": "dtype"}
-    INERT: ClassVar = _names("""
-        attention_dp_events_gather_period_ms copy_on_partial_reuse cross_kv_cache_fraction event_buffer_max_size
-        host_cache_size max_gpu_total_bytes max_util_for_resume onboard_blocks secondary_offload_min_priority
-        sink_token_length use_kv_cache_manager_v2 use_uvm""")
+    INERT: ClassVar = names("""
+        attention_dp_events_gather_period_ms avg_seq_len block_reuse_config copy_on_partial_reuse
+        cross_kv_cache_fraction event_buffer_max_size host_cache_size mamba_state_config max_gpu_total_bytes
+        max_util_for_resume onboard_blocks pool_ratio secondary_offload_min_priority sink_token_length
+        use_kv_cache_manager_v2 use_uvm""")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class CacheTransceiver:
     kv_cache_bounce_size_mb: Annotated[int, Range(0, 2**20)] = 0
     enable_pipelined_transfer: bool = False
 
-    INERT: ClassVar = _names("""
+    INERT: ClassVar = names("""
         agent_bounce_buffer_enable agent_bounce_params kv_transfer_poll_interval_ms
         kv_transfer_sender_future_timeout_ms max_num_tokens max_tokens_in_buffer""")
 
@@ -60,9 +62,10 @@ class Speculative:
     decoding_type: str
     num_nextn_predict_layers: Annotated[int, Range(0, 64)] | None = None
     max_draft_len: Annotated[int, Range(0, 1024)] | None = None
+    use_mtp_vanilla: bool = False
 
     OPEN: ClassVar = True
-    INERT: ClassVar = _names("max_total_draft_tokens speculative_model speculative_model_dir")
+    INERT: ClassVar = names("max_total_draft_tokens speculative_model speculative_model_dir")
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class CudaGraphs:
 class PytorchBackend:
     """Where older files keep engine keys."""
 
-    kv_cache_dtype: CacheDtype = "auto"
+    kv_cache_dtype: KvDtype = "auto"
 
     OPEN: ClassVar = True
 
@@ -99,7 +102,7 @@ class Servers:
     urls: tuple[str, ...] = ()
     router: Router = Router()
     backend: Literal["pytorch", "tensorrt", "trt", "_autodeploy"] = "pytorch"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    dtype: FloatDtype = "auto"
     tensor_parallel_size: Ranks = 1
     pipeline_parallel_size: Ranks = 1
     pp_partition: tuple[Positive, ...] = ()
@@ -109,8 +112,8 @@ class Servers:
     moe_expert_parallel_size: Annotated[int, Range(-1, 1024)] | None = None
     speculative_config: Speculative | None = None
     kv_cache_config: KvCache = KvCache()
-    kv_cache_dtype: CacheDtype = "auto"
-    """An old spelling, which `load_deployment` carries over to `kv_cache_config.dtype`."""
+    kv_cache_dtype: KvDtype = "auto"
+    """An old spelling, which `engines/trtllm` carries over to `kv_cache_config.dtype`."""
     pytorch_backend_config: PytorchBackend = PytorchBackend()
     cache_transceiver_config: CacheTransceiver = CacheTransceiver()
     enable_chunked_prefill: bool = False
@@ -120,7 +123,7 @@ class Servers:
     free_gpu_memory_fraction: Fraction | None = None
     cuda_graph_config: CudaGraphs | None = None
     use_cuda_graph: bool | None = None
-    """`load_deployment` also sets it from `cuda_graph_config`, where null means off. None: the file does not say."""
+    """`engines/trtllm` also sets it from `cuda_graph_config`, where null means off. None: the file does not say."""
     disable_overlap_scheduler: bool | None = None
     trust_remote_code: bool = False
 
@@ -133,16 +136,16 @@ class Servers:
         "ep_size": "moe_expert_parallel_size",
         "attention_dp": "enable_attention_dp",
     }
-    INERT: ClassVar = _names("""
+    INERT: ClassVar = names("""
         allreduce_strategy attention_dp_config attn_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters
         batch_wait_timeout_ms build_config checkpoint_format cuda_graph_batch_sizes cuda_graph_max_batch_size
-        cuda_graph_padding_enabled enable_autotuner enable_iter_perf_stats enable_iter_req_stats
-        enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency enable_overlap_scheduler
-        gpus_per_node guided_decoding_backend load_format lora_config max_beam_width max_input_len
-        moe_cluster_parallel_size moe_config moe_tensor_parallel_size num_postprocess_workers nvfp4_gemm_config
-        peft_cache_config perf_metrics_max_requests print_iter_log reasoning_parser return_perf_metrics revision
-        sampler_type scheduler_config served_model_name skip_tokenizer_init stream_interval
-        tokenizer tokenizer_mode torch_compile_config""")
+        cuda_graph_padding_enabled custom_tokenizer enable_autotuner enable_iter_perf_stats enable_iter_req_stats
+        enable_layerwise_nvtx_marker enable_lm_head_tp_in_adp enable_lora enable_min_latency
+        enable_overlap_scheduler gpus_per_node guided_decoding_backend load_format lora_config max_beam_width
+        max_input_len moe_cluster_parallel_size moe_config moe_tensor_parallel_size num_postprocess_workers
+        num_serve_frontends nvfp4_gemm_config peft_cache_config perf_metrics_max_requests print_iter_log
+        reasoning_parser return_perf_metrics revision sampler_type scheduler_config served_model_name
+        skip_tokenizer_init stream_interval tokenizer tokenizer_mode torch_compile_config""")
 
     @property
     def ranks(self) -> int:
@@ -153,12 +156,14 @@ class Servers:
         return self.cp_config.tokens_per_block or self.kv_cache_config.tokens_per_block
 
     @property
-    def mtp_layers(self) -> int:
+    def mtp_draft_len(self) -> int:
         """The draft length under multi-token prediction, else 0."""
         config = self.speculative_config
         if config is None or str(config.decoding_type).upper() != "MTP":
             return 0
-        return next((n for n in (config.num_nextn_predict_layers, config.max_draft_len) if n is not None), 1)
+        if config.num_nextn_predict_layers is not None:
+            return config.num_nextn_predict_layers
+        return 1 if config.max_draft_len is None else config.max_draft_len
 
 
 @dataclass(frozen=True)
@@ -178,7 +183,7 @@ class Service:
     bounded_replay_on_generation: bool = False
     conditional_disagg_config: Conditional | None = None
 
-    INERT: ClassVar = _names("""
+    INERT: ClassVar = names("""
         allow_request_chat_template conversation_affinity_header_for_subagents disagg_cluster disagg_coordinator_url
         gen_strip_message_history gen_tokids_ctxbytes internal_request_auth_key node_id num_workers otlp_config
         perf_metrics_max_requests perf_metrics_output_dir return_perf_metrics server_keep_alive_timeout

@@ -1,4 +1,4 @@
-"""Reads a YAML file that nobody has vetted.
+"""Reads a YAML file that may be malformed or huge.
 
 Every scalar stays text, or is None, and `schema` converts it. So `1:00:00`, `on` and `007` reach a text field as
 they were written. Tags build nothing.
@@ -58,7 +58,8 @@ class _Builder:
 
     def documents(self) -> Iterator[object]:
         for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 0)) is not None:
+            value = self._value(event, 0) if isinstance(event, yaml.NodeEvent) else None
+            if value is not None:
                 yield value
 
     def _value(self, event: yaml.NodeEvent, depth: int) -> object:
@@ -114,8 +115,11 @@ class _Builder:
 
 
 def _depth(value: object) -> int:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return max((1 + _depth(child) for child in children), default=0)
+    if isinstance(value, dict):
+        return _depth(list(value.values()))
+    if isinstance(value, list):
+        return max((1 + _depth(child) for child in value), default=0)
+    return 0
 
 
 def _problem(event: yaml.NodeEvent, text: str) -> yaml.MarkedYAMLError:

@@ -1,20 +1,24 @@
 """What the command line adds to a serving file."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 
-from kvferry.deployment.deployment import Deployment
+from kvferry.deployment.description import ROLES, Deployment, Setting, Side
+from kvferry.deployment.model import Model
 from kvferry.deployment.serving_keys import Servers
 from kvferry.engines.transformers.settings import Source
+from kvferry.errors import UsageError
+from kvferry.models.model_config import ModelConfig
+from kvferry.models.resolve import load_config
 
-ROLES = ("context", "generation")
-_OLD_DTYPE_KEYS = ("kv_cache_dtype", "pytorch_backend_config.kv_cache_dtype")
+__all__ = ["ROLES", "Options"]
 
 
 @dataclass(frozen=True)
 class Options:
     deployment: Deployment
-    config: Path | None
+    deployment_arguments: tuple[str, ...]
+    """The flags from which it was read, for workers to read it again. Empty for the defaults."""
     model: str
     engine: str
     device: str
@@ -25,8 +29,7 @@ class Options:
     @property
     def sections(self) -> dict[str, Servers]:
         """Role -> its servers, for the roles that have any."""
-        both = zip(ROLES, (self.deployment.context, self.deployment.generation), strict=True)
-        return {role: servers for role, servers in both if servers.num_instances}
+        return {side.role: side.servers for side in self.deployment.running_sides}
 
     @property
     def disaggregated(self) -> bool:
@@ -38,23 +41,29 @@ class Options:
         names = (self.value(role, "served_model_name") for role in reversed(ROLES))
         return str(next(filter(None, names), self.model))
 
-    def written(self, role: str) -> dict[str, tuple[str, object]]:
-        """Key -> its path in the file and its value, for what the file says that applies to one role."""
-        others = tuple(f"{other}_servers" for other in ROLES if other != role)
-        keys = (self.deployment.given | self.deployment.inert).items()
-        written = {
-            path.removeprefix(f"{role}_servers.").partition("[")[0]: (path.partition("[")[0], value)
-            for path, value in keys
-            if not path.startswith(others)
-        }
-        for key in _OLD_DTYPE_KEYS:
-            if (old := written.pop(key, None)) and old[1] != "auto":
-                written["kv_cache_config.dtype"] = old
-        return written
+    @cached_property
+    def model_config(self) -> ModelConfig | None:
+        """The model's config.json, read on first use. None if it cannot be had, as on a host that only prints."""
+        try:
+            return load_config(self.model)
+        except UsageError:
+            return None
+
+    def model_of(self, side: Side) -> Model | None:
+        """None if there is no config, or if kvferry cannot work out its cache, which the engine may still run."""
+        try:
+            return side.model(self.model_config) if self.model_config else None
+        except UsageError:
+            return None
+
+    def settings(self, role: str) -> dict[str, Setting]:
+        """By key, all that the user wrote and that applies to one role."""
+        return self.deployment.settings | self.deployment.sides[role].settings
 
     def value(self, role: str, key: str) -> object:
-        """None where the file does not say."""
-        return self.written(role).get(key, ("", None))[1]
+        """None where the user does not say."""
+        setting = self.settings(role).get(key)
+        return setting.value if setting else None
 
     def source(self, role: str) -> Source:
         revision = self.value(role, "revision")

@@ -14,6 +14,8 @@ from kvferry.serve.options import Options
 
 @dataclass(frozen=True)
 class Planned:
+    """One worker. As text, it is the line that starts it in a shell."""
+
     role: str
     address: str
     command: list[str] = field(default_factory=list)
@@ -28,31 +30,33 @@ class Planned:
 
 
 def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Planned]:
+    """Every worker. It adds to `notices`, and reserves ports, but in a dry run not those that the user named."""
     if options.attach:
         return [Planned(role, url) for role, servers in options.sections.items() for url in servers.urls]
     engine = vllm_engine if options.engine == "vllm" else transformers_engine
-    ranks = sum(servers.ranks * servers.num_instances for servers in options.sections.values())
+    sides = options.deployment.running_sides
+    num_ranks = sum(side.num_ranks * side.servers.num_instances for side in sides)
     gpus = _gpus() if options.device in ("auto", "cuda") else []
-    if gpus and ranks > len(gpus):
+    if gpus and num_ranks > len(gpus):
         advice = ": give each its share with -- --gpu-memory-utilization" if options.engine == "vllm" else ""
-        notices.append(f"{ranks} ranks share {len(gpus)} GPU(s){advice}")
+        notices.append(f"{num_ranks} ranks share {len(gpus)} GPU(s){advice}")
     shared = {}
     if "OMP_NUM_THREADS" not in os.environ and options.engine == "transformers":
-        shared["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // (ranks + 1)))
+        shared["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // (num_ranks + 1)))
     workers = []
-    for role, servers in options.sections.items():
-        for url in servers.urls or ["127.0.0.1:0"] * servers.num_instances:
+    for side in sides:
+        for url in side.servers.urls or ["127.0.0.1:0"] * side.servers.num_instances:
             host, port = split_host_port(url)
             reservation = None
             if not (dry_run and port):
                 reservation = bind(host, port, ". For a worker on another host, start it there and use --attach")
                 host, port = reservation.getsockname()[:2]
-            variables, command = engine.command(options, role, host, port)
+            variables, command = engine.command(options, side.role, host, port)
             if gpus:  # its own come first; the others stay visible, so that it can read from them
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-                turn = servers.ranks % len(gpus)
+                turn = side.num_ranks % len(gpus)
                 gpus = gpus[turn:] + gpus[:turn]
-            workers.append(Planned(role, join_host_port(host, port), command, shared | variables, reservation))
+            workers.append(Planned(side.role, join_host_port(host, port), command, shared | variables, reservation))
     return workers
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvferry import Topology
-from kvferry.deployment.serving_keys import Servers
+from kvferry.deployment.description import Side
 from kvferry.engines.transformers.settings import Settings
 from kvferry.serve.options import Options
 
@@ -13,7 +13,12 @@ _CHUNK_TOKENS = 512
 _VLLM = "or use --engine vllm"
 
 
-def problems(servers: Servers) -> Iterator[tuple[str, str]]:
+def refused_keys(side: Side) -> Iterator[tuple[str, str]]:
+    """The keys that the engine cannot honour, each with the way out."""
+    servers = side.servers
+    if side.num_dp_groups > 1:
+        for key in ("data_parallel_size", "enable_attention_dp"):
+            yield key, f"the transformers engine has no data-parallel groups; start more workers, {_VLLM}"
     if servers.pipeline_parallel_size > 1:
         yield "pipeline_parallel_size", f"the transformers engine has no pipeline parallelism; set it to 1, {_VLLM}"
     if (servers.moe_expert_parallel_size or 1) > 1:
@@ -25,8 +30,9 @@ def problems(servers: Servers) -> Iterator[tuple[str, str]]:
         yield "kv_cache_config.mamba_ssm_cache_dtype", f"transformers chooses this itself; set it to auto, {_VLLM}"
 
 
-def applied(options: Options, servers: Servers) -> set[str]:
+def applied_keys(options: Options, side: Side) -> set[str]:
     """The keys that take effect, or that are refused unless they ask for what happens anyway."""
+    servers = side.servers
     keys = {
         "dtype", "tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "enable_attention_dp",
         "moe_expert_parallel_size", "max_seq_len", "max_batch_size", "enable_chunked_prefill", "kv_cache_config.dtype",
@@ -42,8 +48,9 @@ def applied(options: Options, servers: Servers) -> set[str]:
 
 
 def settings(options: Options, role: str, host: str) -> Settings:
-    servers = options.sections[role]
-    transfer = replace(options.deployment.transceiver_config(servers), host=host) if options.disaggregated else None
+    side = options.deployment.sides[role]
+    servers = side.servers
+    transfer = replace(options.deployment.transceiver_config(side), host=host) if options.disaggregated else None
     return Settings(
         options.source(role),
         device=options.device,
@@ -60,6 +67,6 @@ def settings(options: Options, role: str, host: str) -> Settings:
 
 def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str, str], list[str]]:
     """The environment variables and the arguments that start one worker."""
-    config = ["-c", str(options.config)] if options.config else []
+    deployment = [*options.deployment_arguments, "--model", options.model, "--engine", "transformers"]
     worker = ["--role", role, "--host", host, "--port", str(port), "--device", options.device]
-    return {}, [sys.executable, "-m", "kvferry", "serve", *config, "--model", options.model, *worker]
+    return {}, [sys.executable, "-m", "kvferry", "serve", *deployment, *worker]

@@ -14,6 +14,8 @@ from kvferry.errors import KVFerryError, UsageError
 if TYPE_CHECKING:
     from kvferry.serve.options import Options
 
+_SIDE_HELP = "The {} workers' own file, or their `vllm serve ...` or `sglang serve ...` line in quotes."
+
 
 class EngineName(StrEnum):
     transformers = "transformers"
@@ -29,10 +31,15 @@ def command(
     config: Annotated[
         Path | None, typer.Option("--config", "-c", help="The serving file. Without one: a worker of each kind.")
     ] = None,
+    context: Annotated[str | None, typer.Option(help=_SIDE_HELP.format("context"))] = None,
+    generation: Annotated[str | None, typer.Option(help=_SIDE_HELP.format("generation"))] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Overrides the file's.")] = None,
     host: Annotated[str | None, typer.Option(help="Overrides the file's hostname, by default localhost.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Overrides the file's, by default 8000.")] = None,
-    engine: Annotated[EngineName, typer.Option(help="What the workers run.")] = EngineName.transformers,
+    engine: Annotated[
+        EngineName | None,
+        typer.Option(help="What the workers run: by default transformers, or vllm for vLLM's own flags."),
+    ] = None,
     device: Annotated[str, typer.Option(help="For transformers: auto, cpu, cuda or cuda:N.")] = "auto",
     attach: Annotated[bool, typer.Option("--attach", help="Use the workers that run at the file's urls.")] = False,
     role: Annotated[Role | None, typer.Option(help="Run just one worker, for a front end to attach to.")] = None,
@@ -47,15 +54,19 @@ def command(
     from kvferry.engines import require
 
     require("serve", "aiohttp", "prometheus_client", "torch", "transformers")
-    from kvferry.deployment.deployment import load_deployment, read_deployment
+    from kvferry.deployment.load import load_deployment
     from kvferry.engines.transformers.settings import check_device
     from kvferry.serve.http import bind, run_until_signalled
     from kvferry.serve.launcher import LAUNCHED, run_service
     from kvferry.serve.options import Options
     from kvferry.serve.plan import plan
-    from kvferry.serve.review import review
+    from kvferry.serve.validation import validate
 
     check_device(device)
+    deployment = load_deployment(config, context=context, generation=generation)
+    if engine is None:
+        is_vllm = any(side.ENGINE == "vLLM" for side in deployment.running_sides)
+        engine = EngineName.vllm if is_vllm else EngineName.transformers
     if vllm_arguments and (engine != "vllm" or attach):
         raise UsageError(f"{vllm_arguments[0]!r} is not expected: further arguments are for --engine vllm. See --help")
     if device != "auto" and (engine == "vllm" or attach):
@@ -66,16 +77,17 @@ def command(
         raise UsageError("--max-requests is for the front end, which --role does not start")
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
         raise UsageError("the API key must be printable ASCII, and not empty")
-    one_of_each: dict[str, object] = {"context_servers": {}, "generation_servers": {}}
-    deployment = load_deployment(config) if config else read_deployment(one_of_each, "the defaults")
-    if not (model := model or deployment.service.model):
+    model = model or deployment.service.model
+    if not model:
         raise UsageError("no model is named: pass --model, or -c with a file that has `model`")
-    options = Options(deployment, config, model, engine, device, attach, api_key, tuple(vllm_arguments or ()))
-    notices = review(options)
+    given = {"-c": config, "--context": context, "--generation": generation}
+    arguments = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
+    options = Options(deployment, arguments, model, engine, device, attach, api_key, tuple(vllm_arguments or ()))
+    notices = validate(options)
     workers = [] if role else plan(options, notices, dry_run)
     if LAUNCHED not in os.environ:
         for notice in notices:
-            print(f"notice: {notice}", file=sys.stderr)
+            print(notice if notice.startswith("warning:") else f"notice: {notice}", file=sys.stderr)
     if engine == "vllm" and not (attach or dry_run or shutil.which("vllm")):
         raise KVFerryError("--engine vllm needs the vllm command on PATH: pip install 'kvferry[vllm]'")
 
@@ -98,9 +110,10 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
         raise UsageError(f"--role {role}: the configuration has no {role} servers")
     urls = options.sections[role].urls
     listed = split_host_port(urls[0]) if len(urls) == 1 else ("127.0.0.1", 0)
-    if not (port := port or listed[1]):
+    host, port = host or listed[0], port or listed[1]
+    if not port:
         raise UsageError(f"--role needs --port, unless {role}_servers.urls has exactly one entry")
-    if (host := host or listed[0]) in ("0.0.0.0", "::") and options.disaggregated:
+    if host in ("0.0.0.0", "::") and options.disaggregated:
         raise UsageError(f"other workers cannot dial {host}: give --host the address at which they reach this one")
     engine = vllm_engine if options.engine == "vllm" else transformers_engine
     variables, arguments = engine.command(options, role, host, port)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from kvferry.deployment.description import ROLES
 from kvferry.tools.check.scenario import Scenario
 from kvferry.tools.synthetic.rank_host import Instance
 
@@ -25,7 +26,9 @@ class Read:
 
 
 @dataclass
-class Findings:
+class CheckResult:
+    """The check passed if `errors` is empty. `moved` is false if the request was only planned."""
+
     scenario: Scenario
     moved: bool
     reads: list[Read] = field(default_factory=list)
@@ -33,8 +36,8 @@ class Findings:
 
     def summary(self) -> dict[str, Any]:
         """Bytes and fragments are those of one trip, summed over its receiving ranks."""
-        first, request = [read for read in self.reads if not read.trip], self.scenario.request
-        nbytes = sum(read.bytes for read in first)
+        first = [read for read in self.reads if read.trip == 0]
+        request = self.scenario.request
         return {
             "format": FORMAT,
             "ok": not self.errors,
@@ -42,8 +45,9 @@ class Findings:
             "model": self.scenario.sending.geometry.name,
             "tokens": request.tokens,
             "reused_tokens": request.start,
-            "streamed": self.scenario.chunk is not None,
-            "bytes_moved": nbytes,
+            "engines": dict(zip(ROLES, self.scenario.engines, strict=True)),
+            "streamed": self.scenario.chunk_tokens is not None,
+            "bytes_moved": sum(read.bytes for read in first),
             "fragments": sum(read.fragments for read in first),
             "backend": _joined([read.backend for read in self.reads]),
             "planner": _joined([read.planner for read in self.reads]),
@@ -55,8 +59,8 @@ class Findings:
     def lines(self) -> Iterator[str]:
         scenario, summary = self.scenario, self.summary()
         yield f"model       {summary['model']}, {scenario.sending.geometry.layers} layers"
-        yield f"context     {_describe(scenario.sending)}"
-        yield f"generation  {_describe(scenario.receiving)}"
+        yield f"context     {scenario.engines[0]}: {_describe(scenario.sending)}"
+        yield f"generation  {scenario.engines[1]}: {_describe(scenario.receiving)}"
         yield f"request     {_describe_request(scenario)}"
         if self.reads:
             yield f"\n{'generation rank':>15} {'bytes':>15} {'fragments':>10}  reads from context ranks"
@@ -85,14 +89,18 @@ def _describe(instance: Instance) -> str:
 
 
 def _describe_request(scenario: Scenario) -> str:
-    request, trips = scenario.request, len(scenario.routes)
-    facts = {
-        f"{request.tokens} tokens": True,
-        f"the first {request.start} already cached": request.start,
-        f"the last {request.tokens - (request.stop or 0)} replayed": request.stop,
-        f"streamed in chunks of {scenario.chunk}": scenario.chunk,
-        "generation first": scenario.generation_first,
-        f"{trips} trips to reach every DP group": trips > 1,
-        f"then once more with the first {scenario.second_hit} already cached": scenario.second_hit,
-    }
-    return ", ".join(text for text, holds in facts.items() if holds)
+    request, num_trips = scenario.request, len(scenario.routes)
+    facts = [f"{request.tokens} tokens"]
+    if request.start:
+        facts.append(f"the first {request.start} already cached")
+    if request.stop:
+        facts.append(f"the last {request.tokens - request.stop} replayed")
+    if scenario.chunk_tokens:
+        facts.append(f"streamed in chunks of {scenario.chunk_tokens}")
+    if scenario.generation_first:
+        facts.append("generation first")
+    if num_trips > 1:
+        facts.append(f"{num_trips} trips to reach every DP group")
+    if scenario.second_hit:
+        facts.append(f"then once more with the first {scenario.second_hit} already cached")
+    return ", ".join(facts)

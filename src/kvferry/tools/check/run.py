@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 from kvferry.errors import UsageError
-from kvferry.tools.check.result import Findings, Read
+from kvferry.tools.check.result import CheckResult, Read
 from kvferry.tools.check.scenario import Scenario
 from kvferry.tools.synthetic.memory import free_host_bytes
 from kvferry.tools.synthetic.pool import pool_bytes
@@ -25,27 +25,35 @@ class _Processes:
     """One side. Each rank has a process of its own, until there are too many and they share."""
 
     def __init__(self, name: str, instance: Instance, stack: ExitStack) -> None:
-        self._instance, count = instance, min(len(instance.side.ranks), _PROCESSES)
-        self._workers = [stack.enter_context(Worker(name)) for _ in range(count)]
+        self._instance = instance
+        num_processes = min(len(instance.side.ranks), _PROCESSES)
+        self._workers = [stack.enter_context(Worker(name)) for _ in range(num_processes)]
 
     def open(self) -> str:
-        count = len(self._workers)
-        first, *others = ((w, list(self._instance.side.ranks[n::count])) for n, w in enumerate(self._workers))
-        leader = first[0].call(RankHost.open, self._instance, first[1])
-        for opened in [worker.start(RankHost.open, self._instance, ranks, leader) for worker, ranks in others]:
-            opened()
+        """Starts every rank, and returns the leader's address."""
+        ranks, step = self._instance.side.ranks, len(self._workers)
+        leader = self._workers[0].call(RankHost.open, self._instance, list(ranks[::step]))
+        pending = [
+            self._workers[index].start(RankHost.open, self._instance, list(ranks[index::step]), leader)
+            for index in range(1, step)
+        ]
+        for wait in pending:
+            wait()
         return leader
 
     def each(self, function: Callable[Concatenate[RankHost, P], R], *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        return [answer() for answer in [worker.start(function, *args, **kwargs) for worker in self._workers]]
+        """Calls a function in all processes at once."""
+        pending = [worker.start(function, *args, **kwargs) for worker in self._workers]
+        return [wait() for wait in pending]
 
 
-def rehearse(scenario: Scenario) -> Findings:
+def transfer_and_verify(scenario: Scenario) -> CheckResult:
+    """Makes every trip, up to the first that fails. Raises UsageError if this machine cannot hold the ranks."""
     sides = (scenario.sending, scenario.receiving)
     if any(side.device == "cpu" and side.config.backend == "cuda_ipc" for side in sides):
         raise UsageError("backend cuda_ipc needs the pools on a GPU: add --device cuda, or pass --backend shm")
     _require_room(scenario)
-    findings = Findings(scenario, moved=True)
+    result = CheckResult(scenario, moved=True)
     with ExitStack() as stack:
         context = _Processes("context", scenario.sending, stack)
         generation = _Processes("generation", scenario.receiving, stack)
@@ -56,14 +64,14 @@ def rehearse(scenario: Scenario) -> Findings:
             generation.each(RankHost.choose, receivers)
             trip_scenario = replace(scenario, request=request)
             _post(trip_scenario, f"check-{trip}", context, generation, source)
-            _collect(trip_scenario, f"check-{trip}", context, generation, findings)
-            if findings.errors:
+            _collect(trip_scenario, f"check-{trip}", context, generation, result)
+            if result.errors:
                 break
-    return findings
+    return result
 
 
 def _post(scenario: Scenario, id: str, context: _Processes, generation: _Processes, source: str) -> None:
-    sent, chunk = scenario.sent, scenario.chunk
+    sent, chunk = scenario.sent, scenario.chunk_tokens
     generation.each(RankHost.clear)
     if not chunk:
         context.each(RankHost.fill, sent)
@@ -83,19 +91,22 @@ def _post(scenario: Scenario, id: str, context: _Processes, generation: _Process
         context.each(RankHost.advance, id, sent.tokens, _AUX)
 
 
-def _collect(scenario: Scenario, id: str, context: _Processes, generation: _Processes, findings: Findings) -> None:
+def _collect(scenario: Scenario, id: str, context: _Processes, generation: _Processes, result: CheckResult) -> None:
+    trip = scenario.request.seed
     received = [outcome for _, outcomes in generation.each(RankHost.finish, id) for outcome in outcomes]
     for got in sorted(received, key=lambda outcome: outcome.rank):
-        if got.error or got.aux != _AUX:
-            findings.errors.append(f"generation rank {got.rank}: {got.error or f'aux arrived as {got.aux}'}")
-        elif (trip := scenario.request.seed) < len(scenario.routes):
-            findings.reads.append(Read(trip, got.rank, got.peers, got.nbytes, got.fragments, got.planner, got.backend))
-    if findings.errors:
+        if got.error:
+            result.errors.append(f"generation rank {got.rank}: {got.error}")
+        elif got.aux != _AUX:
+            result.errors.append(f"generation rank {got.rank}: aux arrived as {got.aux}")
+        elif trip < len(scenario.routes):
+            result.reads.append(Read(trip, got.rank, got.peers, got.nbytes, got.fragments, got.planner, got.backend))
+    if result.errors:
         return
     for _, outcomes in context.each(RankHost.finish, id):
-        findings.errors += [f"context rank {outcome.rank}: {outcome.error}" for outcome in outcomes if outcome.error]
+        result.errors += [f"context rank {outcome.rank}: {outcome.error}" for outcome in outcomes if outcome.error]
     for faults in generation.each(RankHost.faults, scenario.request):
-        findings.errors += [f"generation {fault}" for fault in faults]
+        result.errors += [f"generation {fault}" for fault in faults]
 
 
 def _require_room(scenario: Scenario) -> None:
@@ -104,6 +115,7 @@ def _require_room(scenario: Scenario) -> None:
         raise UsageError(f"{len(ranks)} ranks are more than the {MAX_RANKS} that one machine runs; {_TOO_LARGE}")
     if scenario.sending.device == "cpu":
         needed = sum(pool_bytes(instance.geometry, instance.side, rank, instance.tokens) for instance, rank in ranks)
-        if needed > 0.8 * (free := free_host_bytes()):
+        free = free_host_bytes()
+        if needed > 0.8 * free:
             sizes = f"the pools need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
             raise UsageError(f"{sizes}; use fewer --tokens, or {_TOO_LARGE}")

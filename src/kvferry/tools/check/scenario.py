@@ -1,28 +1,21 @@
 """The request, and the two instances, that stand for a deployment."""
 
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import inf
 
-from kvferry.deployment.deployment import SECTIONS, Deployment
+from kvferry.deployment.description import Deployment, Side
+from kvferry.deployment.model import Model
 from kvferry.deployment.schema import Reader
-from kvferry.deployment.serving_keys import Servers
 from kvferry.errors import KVFerryError, UsageError
-from kvferry.models.geometry import CacheGroup
-from kvferry.models.model_config import ModelConfig
-from kvferry.models.resolve import CacheOptions, geometry_of, load_config
+from kvferry.models.geometry import CacheGroup, Geometry
+from kvferry.models.resolve import load_config
+from kvferry.tools.check.unused_settings import unused_settings
 from kvferry.tools.synthetic.pool import Request
 from kvferry.tools.synthetic.rank_host import Instance
 from kvferry.tools.synthetic.sharding import ShardingSpec
 
 _LEAST_CHUNKS = 3
-_AFFECTING = re.compile(
-    r"""model | dtype | schedule_style | bounded_replay_on_generation | num_instances | enable_chunked_prefill
-    | (tensor|pipeline|context)_parallel_size | pp_partition | enable_attention_dp | (.*\.)?kv_cache_dtype
-    | (cp|speculative|cache_transceiver)_config\..* | kv_cache_config\.(?!max_tokens|free_gpu).*""",
-    re.VERBOSE,
-)
-_NO_CACHE_KEYS = ("router.", "cuda_graph_config.", "pytorch_backend_config.")
 
 
 @dataclass(frozen=True)
@@ -30,12 +23,17 @@ class Scenario:
     sending: Instance
     receiving: Instance
     request: Request
-    chunk: int | None
+    chunk_tokens: int | None
     """The tokens in a prefill chunk, if the transfer streams."""
     generation_first: bool
     notices: tuple[str, ...]
-    second_hit: int = 0
+    second_hit: int
     """The tokens already cached when the request travels once more. 0: it does not."""
+    engines: tuple[str, str]
+    """Whose layout and rules the context and the generation side follow."""
+    num_sending_instances: int
+    """How many instances like `sending` the deployment has."""
+    num_receiving_instances: int
 
     @property
     def trips(self) -> list[tuple[Request, list[int], list[int]]]:
@@ -50,8 +48,9 @@ class Scenario:
     def routes(self) -> list[tuple[list[int], list[int]]]:
         """The sending and the receiving ranks of each trip. The request travels until every DP group has had it."""
         sender, receiver = self.sending.side, self.receiving.side
-        sources, sinks = (side.tp if side.attention_dp else 1 for side in (sender, receiver))
-        return [(sender.holders(n % sources), receiver.holders(n % sinks)) for n in range(max(sources, sinks))]
+        num_senders, num_receivers = sender.topology.dp, receiver.topology.dp
+        trips = range(max(num_senders, num_receivers))
+        return [(sender.holders(trip % num_senders), receiver.holders(trip % num_receivers)) for trip in trips]
 
     @property
     def sent(self) -> Request:
@@ -59,99 +58,128 @@ class Scenario:
         return Request(self.request.tokens, self.request.seed)
 
 
-def build_scenario(deployment: Deployment, model: str | None, tokens: int, device: str) -> Scenario:
-    if not (model := model or deployment.service.model):
-        raise UsageError("the file names no model: pass --model with a preset, a folder or a hub id")
-    config, notices = load_config(model), list(deployment.notices)
-    context, generation = deployment.context, deployment.generation
-    if not context.num_instances:
-        notices.append("there are no context servers, so a one-rank sender stands in")
-        context = replace(
-            generation,
-            tensor_parallel_size=1,
-            pipeline_parallel_size=1,
-            context_parallel_size=1,
-            pp_partition=(),
-            enable_attention_dp=False,
-        )
-    reader = Reader()
-    sending, receiving = (
-        _instance(reader, deployment, name, servers, config, tokens, device)
-        for name, servers in zip(SECTIONS, (context, generation), strict=True)
-    )
-    reader.finish(f"with {config.name}, the file")
-    if sending.geometry.stand_in:
-        notices.append(f"the preset {config.name} has stand-in dimensions: its family is right, its sizes may not be")
-    if max(context.num_instances, generation.num_instances) > 1:
-        notices.append("the instances of a section are alike, so one of each is checked")
-    for name, servers in zip(SECTIONS, (context, generation), strict=True):
-        if servers.speculative_config and (kind := servers.speculative_config.decoding_type).upper() != "MTP":
-            notices.append(f"{name} speculates with {kind}; a draft cache is checked only for MTP")
+def build_scenario(deployment: Deployment, model_name: str | None, num_tokens: int, device: str) -> Scenario:
+    """Raises UsageError if a side cannot start, and KVFerryError if the two can exchange no cache."""
+    model_name = model_name or deployment.service.model
+    if not model_name:
+        raise UsageError("the deployment names no model: pass --model with a preset, a folder or a hub id")
+    config = load_config(model_name)
+    notices = [*deployment.notices, *deployment.backend_notices]
+    if deployment.missing_settings:
+        notices.insert(0, deployment.missing_settings)
+    context, generation = deployment.sides.values()
 
-    layers = sending.geometry.layers
-    # Block reuse is on by default. A file that does not ask for it gets the whole request moved first, and then a hit.
-    hit = _prefix_hit(generation, tokens)
-    asked = any(f"{path}kv_cache_config.enable_block_reuse" in deployment.given for path in ("", f"{SECTIONS[1]}."))
-    request = Request(
-        tokens,
-        start=hit if asked else 0,
-        absent_layers=tuple(range(layers + context.mtp_layers, layers + generation.mtp_layers)),
-    )
-    if asked and not hit and generation.kv_cache_config.enable_block_reuse:
-        notices.append(f"a third of {tokens} tokens is too short for a prefix hit, so block reuse needs more --tokens")
-    if context.mtp_layers != generation.mtp_layers:
-        counts = f"{context.mtp_layers} on context, {generation.mtp_layers} on generation"
-        notices.append(f"MTP layers differ ({counts}), so those that one side lacks do not move")
+    reader = Reader()
+    instances = {}
+    for side in deployment.running_sides:
+        model = side.model(config)
+        instance = _instance(reader, side, model, num_tokens)
+        instances[side.role] = replace(instance, device=device, config=deployment.transceiver_config(side))
+        notices += [f"warning: {path}: {text}" for path, text in side.warnings(model)]
+    reader.finish(f"with {config.name}, {deployment.source}")
+    receiving = instances["generation"]
+    if "context" not in instances:
+        notices.append("there are no context servers, so a one-rank sender stands in")
+        one_rank = replace(receiving.side, tp=1, pp=1, cp=1, attention_dp=False, cp_interleave=None, stages=())
+        context, sending = generation, replace(receiving, side=one_rank)
+    else:
+        sending = instances["context"]
+        mismatches = [*context.mismatches(generation, config), *generation.mismatches(context, config)]
+        if mismatches:
+            raise KVFerryError("\n  ".join(["the sides can exchange no cache:", *mismatches]))
+    notices += _model_notices(context, generation, sending.geometry, receiving.geometry)
+
+    # Block reuse is on by default. A side that does not ask for it gets the whole request moved first, and then a hit.
+    hit = _prefix_hit(generation, receiving.side.block, num_tokens)
+    asks_for_reuse = "kv_cache_config.enable_block_reuse" in generation.settings
+    if asks_for_reuse and not hit and generation.servers.kv_cache_config.enable_block_reuse:
+        notices.append(
+            f"a third of {num_tokens} tokens is too short for a prefix hit, so block reuse needs more --tokens"
+        )
+    absent_layers = tuple(n for n in receiving.geometry.draft_layers if n not in sending.geometry.draft_layers)
+    request = Request(num_tokens, start=hit if asks_for_reuse else 0, absent_layers=absent_layers)
     if deployment.service.bounded_replay_on_generation:
         request = _replayed(request, receiving.geometry.groups)
         if all(group.window for group in receiving.geometry.groups):
             notices.append("warning: every cache has a window, so bounded_replay_on_generation leaves nothing to move")
-    _refuse_short_windows(sending, receiving, request, context.max_seq_len)
-    streams = context.enable_chunked_prefill or context.cache_transceiver_config.enable_pipelined_transfer
-    chunk = min(context.max_num_tokens or tokens, -(-tokens // _LEAST_CHUNKS)) if streams else None
-    unknown = {key for key in map(_bare, deployment.guessed) if not key.startswith(_NO_CACHE_KEYS)}
-    if unused := [key for key in _keys_without_effect(deployment, streams) if key not in unknown]:
-        notices.append(f"these keys do not affect the transfer: {', '.join(unused)}")
-    if unknown:
-        notices.append(f"the check does not know these keys, and leaves them out: {', '.join(sorted(unknown))}")
-    generation_first = deployment.service.schedule_style == "generation_first"
-    second_hit = hit if not asked and hit < (request.stop or tokens) else 0
-    return Scenario(sending, replace(receiving, salt=1), request, chunk, generation_first, tuple(notices), second_hit)
+    _refuse_short_windows(sending, receiving, request, context.servers.max_seq_len)
 
-
-def _instance(
-    reader: Reader, deployment: Deployment, name: str, servers: Servers, config: ModelConfig, tokens: int, device: str
-) -> Instance:
-    cache = servers.kv_cache_config
-    options = CacheOptions(
-        servers.dtype, cache.dtype, cache.mamba_ssm_cache_dtype, servers.mtp_layers, cache.max_attention_window
+    chunk_tokens = None
+    if context.streams:
+        chunk_tokens = min(context.servers.max_num_tokens or num_tokens, -(-num_tokens // _LEAST_CHUNKS))
+    notices += unused_settings(deployment, config, context.streams)
+    return Scenario(
+        sending=sending,
+        receiving=replace(receiving, salt=1),
+        request=request,
+        chunk_tokens=chunk_tokens,
+        generation_first=deployment.service.schedule_style == "generation_first",
+        notices=tuple(dict.fromkeys(notices)),
+        second_hit=hit if not asks_for_reuse and hit < (request.stop or num_tokens) else 0,
+        engines=(context.ENGINE, generation.ENGINE),
+        num_sending_instances=_num_instances(context),
+        num_receiving_instances=_num_instances(generation),
     )
+
+
+def _num_instances(side: Side) -> int:
+    return side.servers.num_instances * side.num_dp_groups
+
+
+def _instance(reader: Reader, side: Side, model: Model, num_tokens: int) -> Instance:
+    """One instance of a side. What would keep it from starting goes to `reader`."""
+    servers, layout = side.servers, side.layout(model)
     tp, cp = servers.tensor_parallel_size, servers.context_parallel_size
     if servers.cp_config.cp_type == "ULYSSES":  # Its ranks split heads, as tensor parallelism does.
         tp, cp = tp * cp, 1
-    side = ShardingSpec(
-        tp,
-        servers.pipeline_parallel_size,
-        cp,
-        servers.enable_attention_dp,
-        stages=servers.pp_partition,
-        block=servers.tokens_per_block,
-        block_major=True,
+    sharding = ShardingSpec(
+        tp=tp,
+        pp=servers.pipeline_parallel_size,
+        cp=cp,
+        attention_dp=servers.enable_attention_dp,
+        cp_interleave=layout.cp_interleave,
+        stages=layout.stages,
+        block=layout.tokens_per_block,
+        layout=layout.order,
+        block_major=layout.block_major,
     )
-    geometry = geometry_of(config, options)
+    for path, text in side.errors(model):
+        reader.error(path, text)
     try:
-        side.check(geometry)
+        sharding.check(model.geometry)
     except UsageError as error:
-        reader.error(f"{name}.{'pp_partition' if servers.pp_partition else 'pipeline_parallel_size'}", str(error))
-    return Instance(geometry, side, tokens, device, deployment.transceiver_config(servers))
+        key = "pp_partition" if "pp_partition" in side.settings else "pipeline_parallel_size"
+        reader.error(side.path_of(key), str(error))
+    return Instance(model.geometry, sharding, num_tokens)
 
 
-def _prefix_hit(generation: Servers, tokens: int) -> int:
+def _model_notices(context: Side, generation: Side, sent: Geometry, received: Geometry) -> Iterator[str]:
+    """What the check simplifies, or takes from the checkpoint."""
+    yield from (*sent.notices, *received.notices)
+    if sent.stand_in:
+        yield f"the preset {sent.name} has stand-in dimensions: its family is right, its sizes may not be"
+    if max(_num_instances(context), _num_instances(generation)) > 1:
+        yield "the instances of a section are alike, so one of each is checked"
+    for side, geometry in ((context, sent), (generation, received)):
+        speculative = side.servers.speculative_config
+        if speculative and speculative.decoding_type.upper() != "MTP":
+            yield f"{side.role} speculates with {speculative.decoding_type}; a draft cache is checked only for MTP"
+        if side.servers.kv_cache_config.dtype == "auto" and geometry.kv_dtype.startswith(("fp8", "nvfp4")):
+            yield f"the cache's dtype auto means {geometry.kv_dtype}, from {geometry.kv_dtype_source}"
+    if sent.draft_layers != received.draft_layers:
+        counts = f"{len(sent.draft_layers)} on context, {len(received.draft_layers)} on generation"
+        yield f"MTP layers differ ({counts}), so those that one side lacks do not move"
+
+
+def _prefix_hit(generation: Side, tokens_per_block: int, num_tokens: int) -> int:
     """A third of the prompt, where block reuse is on. Partial reuse ends it inside a block."""
-    if not generation.kv_cache_config.enable_block_reuse:
+    cache = generation.servers.kv_cache_config
+    if not cache.enable_block_reuse:
         return 0
-    hit, block = tokens // 3, generation.tokens_per_block
-    return min(hit | 1, tokens - 1) if generation.kv_cache_config.enable_partial_reuse else hit // block * block
+    hit = num_tokens // 3
+    if cache.enable_partial_reuse:
+        return min(hit | 1, num_tokens - 1)
+    return hit - hit % tokens_per_block
 
 
 def _replayed(request: Request, groups: tuple[CacheGroup, ...]) -> Request:
@@ -164,26 +192,22 @@ def _replayed(request: Request, groups: tuple[CacheGroup, ...]) -> Request:
 
 def _refuse_short_windows(sending: Instance, receiving: Instance, request: Request, max_seq_len: int | None) -> None:
     """A request that fits in every window would pass, and hide that longer ones cannot."""
-    kept = {(layer, c.role): g.window for g in sending.geometry.groups for c in g.caches for layer in c.layers}
-    for group in receiving.geometry.groups:
-        for cache in (cache for cache in group.caches if (group.name, cache.role) not in request.exclude):
-            for layer in cache.layers:
-                window = kept.get((layer, cache.role))
-                if window and window < min(group.window or inf, (max_seq_len or inf) - 1):
-                    raise KVFerryError(
-                        f"prompts of over {window} tokens cannot arrive: context keeps only that window of layer "
-                        f"{layer}, and generation wants {group.window or 'all'}; "
-                        "give both the same kv_cache_config.max_attention_window"
-                    )
+    kept, wanted = _windows(sending.geometry, ()), _windows(receiving.geometry, request.exclude)
+    longest_prompt = (max_seq_len or inf) - 1
+    for (layer, role), wanted_window in wanted.items():
+        window = kept.get((layer, role))
+        if window and window < min(wanted_window or inf, longest_prompt):
+            raise KVFerryError(
+                f"prompts of over {window} tokens cannot arrive: context keeps only that window of layer {layer}, and "
+                f"generation wants {wanted_window or 'all'}; give both the same kv_cache_config.max_attention_window"
+            )
 
 
-def _bare(path: str) -> str:
-    return re.sub(rf"^({'|'.join(SECTIONS)})\.|\[\d+\]", "", path)
-
-
-def _keys_without_effect(deployment: Deployment, streams: bool) -> list[str]:
-    typed = {key for key in map(_bare, deployment.given) if not _AFFECTING.fullmatch(key)}
-    if any(servers.use_cuda_graph is not None for servers in (deployment.context, deployment.generation)):
-        typed.add("use_cuda_graph" if "use_cuda_graph" in typed else "cuda_graph_config")
-    typed = {key for key in typed if not key.startswith("cuda_graph_config.")}
-    return sorted({*map(_bare, deployment.inert), *typed} - ({"max_num_tokens"} if streams else set()))
+def _windows(geometry: Geometry, exclude: tuple[tuple[str, str], ...]) -> dict[tuple[int, str], int | None]:
+    """By layer and role."""
+    windows: dict[tuple[int, str], int | None] = {}
+    for group in geometry.groups:
+        for cache in group.caches:
+            if (group.name, cache.role) not in exclude:
+                windows |= {(layer, cache.role): group.window for layer in cache.layers}
+    return windows

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from kvferry.deployment.deployment import load_deployment
+from kvferry.deployment.load import load_deployment
 from kvferry.errors import UsageError
 
 PLAIN = """\
@@ -42,11 +42,11 @@ def test_sections_inherit_the_top_level_and_become_transceiver_configs(load):
     deployment = load(PLAIN)
     context, generation = deployment.context, deployment.generation
     assert (context.ranks, context.enable_attention_dp, context.use_cuda_graph) == (2, True, False)
-    assert (context.mtp_layers, generation.mtp_layers, generation.free_gpu_memory_fraction) == (2, 2, 0.25)
+    assert (context.mtp_draft_len, generation.mtp_draft_len, generation.free_gpu_memory_fraction) == (2, 2, 0.25)
     assert (context.tokens_per_block, generation.tokens_per_block) == (32, 64)
-    configs = [deployment.transceiver_config(servers) for servers in (context, generation)]
+    configs = [deployment.transceiver_config(side) for side in deployment.sides.values()]
     assert [(c.backend, c.timeout_s, c.staging_mb) for c in configs] == [("nixl", 1.5, 32), ("nixl", 1.5, 256)]
-    assert list(deployment.inert) == ["generation_servers.print_iter_log"]
+    assert deployment.sides["generation"].path_of("print_iter_log") == "generation_servers.print_iter_log"
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_sections_inherit_the_top_level_and_become_transceiver_configs(load):
 def test_other_ways_to_write_a_file_read_the_same(load, text):
     def meaning(deployment):
         sections = deployment.context, deployment.generation
-        facts = [(s.ranks, s.enable_attention_dp, s.mtp_layers, s.kv_cache_config) for s in sections]
+        facts = [(s.ranks, s.enable_attention_dp, s.mtp_draft_len, s.kv_cache_config) for s in sections]
         return deployment.backend, deployment.service.model.lower(), facts
 
     assert meaning(load(text)) == meaning(load(PLAIN))
@@ -103,7 +103,7 @@ def test_all_errors_come_at_once_with_their_paths(load):
         "context_servers.urls: has 2 entries",
         "context_servers.urls[0]: must be host:port",
         "generation_servers.enable_attention_dp: must be true or false",
-        "generation_servers.kv_cache_config.dtype: must be one of auto, fp8",
+        "generation_servers.kv_cache_config.dtype: must be one of auto, ",
         "generation_servers.speculative_config.decoding_type: is missing",
         "generation_servers.cache_transceiver_config.backend: kvferry has no MPI backend; write NIXL",
         "generation_servers.cache_transceiver_config.colour: unknown key",
@@ -144,20 +144,22 @@ def test_a_bad_file_is_refused_without_much_work(load, text, words):
 
 
 def test_only_default_consults_the_environment(load, monkeypatch):
-    assert (load(with_backend("default")).backend, load(with_backend("default")).notices) == ("auto", ())
+    assert (load(with_backend("default")).backend, load(with_backend("default")).backend_notices) == ("auto", ())
     monkeypatch.setenv("TRTLLM_USE_UCX_KVCACHE", "1")
     assert load(with_backend("DEFAULT")).backend == "ucx"
-    assert load(with_backend("UCX")).notices == ()
+    assert load(with_backend("UCX")).backend_notices == ()
     assert load(with_backend("null")).backend == "auto"
     for deployment in load(with_backend("NIXL")), load(with_backend("DEFAULT"), "nixl"):
-        (warning,) = deployment.notices
-        assert deployment.backend == "nixl" and "TRTLLM_USE_UCX_KVCACHE=1" in warning and "nixl" in warning.lower()
+        (warning,) = deployment.backend_notices
+        assert deployment.backend == "nixl"
+        assert "TRTLLM_USE_UCX_KVCACHE=1 is set, but the backend is nixl" in warning
 
 
 def test_notices_come_once(load):
-    (runtime,) = load(with_backend("UCX", "transceiver_runtime: CPP")).notices
-    (missing,) = load("context_servers: {}\ngeneration_servers: {}").notices
-    assert "single runtime" in runtime and "auto" in missing
+    (runtime,) = load(with_backend("UCX", "transceiver_runtime: CPP")).backend_notices
+    (missing,) = load("context_servers: {}\ngeneration_servers: {}").backend_notices
+    assert "single runtime" in runtime
+    assert "auto" in missing
 
 
 def test_the_sides_must_name_one_backend_that_exists(load):

@@ -1,0 +1,201 @@
+"""A side given as the flags of `vllm serve`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal, cast
+
+from kvferry.deployment.description import PoolLayout, Problems, Side
+from kvferry.deployment.engines import vllm_rules
+from kvferry.deployment.engines.flags import float_dtype, layer_partition, path_of_flag, read_flags
+from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
+from kvferry.deployment.model import Model
+from kvferry.deployment.schema import Count, Range, Reader
+from kvferry.deployment.section import Section
+from kvferry.deployment.serving_keys import CacheTransceiver, KvCache, Servers, Speculative
+from kvferry.models.dtypes import KvDtype
+from kvferry.models.model_config import ModelConfig
+from kvferry.models.resolve import CacheOptions
+
+_LAYOUT_VARIABLE = "VLLM_KV_CACHE_LAYOUT"
+_LAYOUTS = ("NHD", "HND", "LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC")
+"""The order of layer, block, head, token (N) and content, outermost first."""
+
+
+@dataclass(frozen=True)
+class _ConnectorSettings:
+    """The part of KVFerryConnector's `kv_connector_extra_config` that a serving file also has."""
+
+    backend: str = "auto"
+    timeout_s: Annotated[float, Range(0.001)] = 60
+    staging_mb: Count = 0
+
+    OPEN: ClassVar = True
+    SLIP_SIMILARITY: ClassVar = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSide(Side):
+    ENGINE = "vLLM"
+
+    flags: VllmFlags
+    section: Section
+
+    @property
+    def streams(self) -> bool:
+        return False
+
+    @property
+    def uses_kvferry(self) -> bool:
+        """Whether the side runs KVFerryConnector. So it does if it names no other; a recipe's default is NIXL's."""
+        transfer = self.flags.kv_transfer_config
+        if transfer is None:
+            return not self.section.in_recipe
+        return transfer.kv_connector == CONNECTOR
+
+    def layout(self, model: Model) -> PoolLayout:
+        name = self.environment.get(_LAYOUT_VARIABLE, "NHD")
+        order: Literal["HND", "NHD"] = "HND" if name.index("H") < name.index("N") else "NHD"
+        return PoolLayout(
+            self.flags.block_size or vllm_rules.block_multiple(model),
+            order,
+            block_major=name.startswith("B"),
+            stages=self.servers.pp_partition or _stages(model.geometry.layers, self.flags.pipeline_parallel_size),
+            cp_interleave=self.flags.cp_kv_cache_interleave_size if self.servers.context_parallel_size > 1 else None,
+        )
+
+    def cache_options(self, config: ModelConfig) -> CacheOptions:
+        options = super().cache_options(config)
+        dtype = options.dtype
+        if dtype == "auto":  # vLLM runs a float32 checkpoint in half precision.
+            dtype = "bfloat16" if config.dtype == "float32" else config.dtype
+        ssm_dtype = options.ssm_dtype
+        if ssm_dtype == "auto":
+            ssm_dtype = _models_ssm_dtype(config) or self.flags.mamba_cache_dtype
+        return replace(options, dtype=dtype, ssm_dtype=dtype if ssm_dtype == "auto" else ssm_dtype)
+
+    def errors(self, model: Model) -> Problems:
+        yield from self._located(vllm_rules.cache_problems(self.flags, model))
+        if not self.section.in_recipe:
+            yield from self._located(vllm_rules.startup_problems(self.flags, self.environment, model))
+        if self.uses_kvferry:
+            yield from self._located(vllm_rules.connector_problems(self.flags, self.role, model))
+
+    def warnings(self, model: Model) -> Problems:
+        if self.section.in_recipe:  # It names its own container, whose vLLM may be another version.
+            yield from self._located(vllm_rules.startup_problems(self.flags, self.environment, model))
+        if not self.uses_kvferry:
+            yield from self._located(vllm_rules.connector_problems(self.flags, self.role, model))
+
+    def mismatches(self, peer: Side, config: ModelConfig) -> Iterator[str]:
+        if not isinstance(peer, VllmSide) or self.role != "generation" or not self.uses_kvferry:
+            return
+        if peer._identity != self._identity and "" not in (peer._served_name, self._served_name):
+            yield (
+                f"the model is {peer._identity} on context and {self._identity} on generation; "
+                "give both the same --served-model-name and --revision"
+            )
+        if peer.flags.draft_len != self.flags.draft_len and self.model(config).has_state:
+            yield (
+                "vLLM widens the convolution state by the draft length, which is "
+                f"{peer.flags.draft_len} on context and {self.flags.draft_len} on generation; give both the same"
+            )
+
+    @property
+    def _served_name(self) -> str:
+        names = self.flags.served_model_name or self.section.model or ""
+        return str(names[0] if isinstance(names, list) else names)
+
+    @property
+    def _identity(self) -> str:
+        return f"{self._served_name}@{self.flags.revision or 'main'}"
+
+    def _located(self, problems: Problems) -> Problems:
+        for name, text in problems:
+            yield self.path if name == "model" else path_of_flag(self.section, name), text
+
+
+def read(reader: Reader, section: Section) -> VllmSide:
+    flags, settings = read_flags(reader, section, VllmFlags)
+    tp, dcp = flags.tensor_parallel_size, flags.decode_context_parallel_size
+    if tp % dcp:
+        reader.error(
+            path_of_flag(section, "decode_context_parallel_size"), f"must divide the {tp} tensor-parallel ranks"
+        )
+    if flags.prefill_context_parallel_size > 1:
+        text = f"kvferry does not know how vLLM divides the cache under it, and {CONNECTOR} refuses it"
+        reader.error(path_of_flag(section, "prefill_context_parallel_size"), text)
+    if section.environment.get(_LAYOUT_VARIABLE, "NHD") not in _LAYOUTS:
+        reader.error(f"{section.path} {_LAYOUT_VARIABLE}", f"must be one of {', '.join(_LAYOUTS)}")
+    servers = Servers(
+        num_instances=1 if section.num_instances is None else section.num_instances,
+        dtype=float_dtype(flags.dtype),
+        # Decode context parallelism adds no ranks: it divides the tensor-parallel ones.
+        tensor_parallel_size=max(1, tp // dcp),
+        context_parallel_size=dcp,
+        pipeline_parallel_size=flags.pipeline_parallel_size,
+        pp_partition=layer_partition(reader, section, "VLLM_PP_LAYER_PARTITION", flags.pipeline_parallel_size),
+        moe_expert_parallel_size=tp * flags.data_parallel_size if flags.enable_expert_parallel else None,
+        speculative_config=_speculative(flags),
+        kv_cache_config=KvCache(
+            tokens_per_block=flags.block_size or vllm_rules.block_multiple(None),
+            dtype=cast(KvDtype, flags.kv_cache_dtype),  # `geometry_of` refuses one whose size is not known.
+            mamba_ssm_cache_dtype=flags.mamba_ssm_cache_dtype,
+            enable_block_reuse=flags.enable_prefix_caching,
+            enable_partial_reuse=False,
+        ),
+        cache_transceiver_config=_transceiver(reader, section, flags),
+        enable_chunked_prefill=flags.enable_chunked_prefill,
+        max_batch_size=flags.max_num_seqs,
+        max_num_tokens=flags.max_num_batched_tokens,
+        max_seq_len=flags.max_model_len,
+        use_cuda_graph=not flags.enforce_eager,
+        disable_overlap_scheduler=flags.async_scheduling is False,
+        trust_remote_code=flags.trust_remote_code,
+    )
+    return VllmSide(
+        role=section.role,
+        path=section.path,
+        servers=servers,
+        settings=settings,
+        environment=section.environment,
+        num_dp_groups=flags.data_parallel_size,
+        flags=flags,
+        section=section,
+    )
+
+
+def _speculative(flags: VllmFlags) -> Speculative | None:
+    flag = flags.speculative_config
+    if flag is None:
+        return None
+    kind = "MTP" if flag.is_mtp else flag.method or "a draft model"
+    return Speculative(kind, max_draft_len=flags.draft_len)
+
+
+def _transceiver(reader: Reader, section: Section, flags: VllmFlags) -> CacheTransceiver:
+    transfer = flags.kv_transfer_config
+    if transfer is None or transfer.kv_connector != CONNECTOR:
+        return CacheTransceiver(backend="auto")
+    relative = Reader()
+    extra = relative.read(_ConnectorSettings, transfer.kv_connector_extra_config)
+    block = relative.read(CacheTransceiver, {"backend": extra.backend})
+    reader.adopt_errors(relative, path_of_flag(section, "kv_transfer_config.kv_connector_extra_config."))
+    return replace(
+        block, kv_transfer_timeout_ms=round(extra.timeout_s * 1000), kv_cache_bounce_size_mb=extra.staging_mb
+    )
+
+
+def _stages(num_layers: int, num_stages: int) -> tuple[int, ...]:
+    """The stages before the last one take the remainder, from the back."""
+    each, remainder = divmod(num_layers, num_stages)
+    return (each,) * (num_stages - remainder - 1) + (each + 1,) * remainder + (each,)
+
+
+def _models_ssm_dtype(config: ModelConfig) -> str | None:
+    """For the families in which vLLM does not keep recurrent state in the dtype of the convolution's."""
+    if config.model_type.startswith("nemotron_h"):
+        return str(config.get("mamba_ssm_cache_dtype") or "float32")
+    if config.get("linear_attn_config"):
+        return "float32"
+    named = config.get("mamba_ssm_dtype")
+    return str(named) if named else None

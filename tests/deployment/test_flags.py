@@ -1,0 +1,80 @@
+import re
+
+import pytest
+
+from kvferry.deployment.load import load_deployment
+from kvferry.errors import UsageError
+from tests.deployment.support import write_yaml
+
+
+def load(line):
+    return load_deployment(None, context=line, generation=line)
+
+
+def shape(line):
+    deployment = load(line)
+    servers = deployment.generation
+    caches_prefixes = servers.kv_cache_config.enable_block_reuse
+    return deployment.service.model, servers.ranks, servers.max_seq_len, caches_prefixes, servers.mtp_draft_len
+
+
+MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'"""
+REST = f"--max-model-len 2048 --no-enable-prefix-caching {MTP}"
+DOTTED = "--speculative-config.method mtp --speculative-config.num_speculative_tokens=2"
+EAGLE = "--context-length 2048 --speculative-algorithm EAGLE --speculative-num-steps 2"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"vllm serve m --tensor-parallel-size 4 {REST}",
+        f"vllm serve m --tensor_parallel_size=4 {REST}",
+        f"vllm serve m --tensor-parallel 4 {REST}",
+        f"vllm serve m -tp 2 --tensor-parallel-size 8 -tp 4 {REST}",
+        f"A=1 B='2 3' /opt/bin/vllm serve m \\\n  -tp 4 \\\r\n  {REST} > log 2>&1 &",
+        f"python3 -m vllm.entrypoints.openai.api_server --model m -tp 4 {REST}",
+        f"vllm serve m -tp 4 --max-model-len 2K --enable-prefix-caching --no-enable-prefix-caching {DOTTED}",
+        f"sglang serve --model-path m --tp 4 {EAGLE}",
+        f"python -m sglang.launch_server --model m --tp-size 8 --attn-dp-size 2 {EAGLE}",
+        f"sglang serve --model-path m --tp 8 --dp 2 --enable-dp-attention {EAGLE}",
+    ],
+)
+def test_other_ways_to_type_a_command_read_the_same(line):
+    assert shape(line) == ("m", 4, 2048, False, 2)
+
+
+def test_a_commands_config_file_is_read_and_its_flags_win(tmp_path):
+    path = write_yaml(tmp_path, {"model": "m", "tensor-parallel-size": 2, "max-model-len": 99})
+    assert shape(f"vllm serve --config {path} -tp 4")[:3] == ("m", 4, 99)
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("--tensor-parallel-size 4", "begins `vllm serve` or `sglang serve`"),
+        ("missing.yaml", "cannot read missing.yaml"),
+        ("vllm serve m 'unclosed", "No closing quotation"),
+        ("vllm serve m extra", "'extra' where a flag should be"),
+        ("vllm serve m --port 1 \N{EN DASH}tp 4", "typographic dash"),
+        ("vllm serve m --tensor-paralel-size 4", "unknown flag; did you mean --tensor-parallel-size?"),
+        ("vllm serve m --tp 4", "did you mean --tensor-parallel-size?"),
+        ("vllm serve m -tp $TP", "--context --tensor-parallel-size: must be a whole number, but is '$TP'"),
+        ('vllm serve m --speculative-config {"method":"mtp"}', "put it in single quotes"),
+        ("vllm serve m -tp 4 -dcp 3", "must divide the 4 tensor-parallel ranks"),
+        ("VLLM_PP_LAYER_PARTITION=3 vllm serve m -pp 2", "for each of the 2 stages"),
+        ("VLLM_KV_CACHE_LAYOUT=XYZ vllm serve m", "must be one of NHD"),
+        ("sglang serve --model m --block-size 16", "did you mean --page-size?"),
+        ("sglang serve --model m --tp 4 --attn-dp-size 3", "must be a multiple of 3"),
+        ("sglang serve --model m --disaggregation-mode prefill", "--generation --disaggregation-mode: must be decode"),
+    ],
+)
+def test_a_mistake_in_a_command_is_named(line, error):
+    with pytest.raises(UsageError, match=re.escape(error)):
+        load(line)
+
+
+def test_the_connectors_own_settings_configure_the_transfer():
+    connector = '{"kv_connector": "KVFerryConnector", "kv_connector_extra_config": {"backend": "tcp", "timeout_s": 5}}'
+    deployment = load(f"vllm serve m --kv-transfer-config '{connector}'")
+    config = deployment.transceiver_config(deployment.sides["context"])
+    assert (config.backend, config.timeout_s) == ("tcp", 5)

@@ -1,0 +1,133 @@
+"""A side given as the flags of vLLM or SGLang gets that engine's layout and rules."""
+
+import pytest
+
+from kvferry.deployment.load import load_deployment
+from kvferry.tools.check.run import transfer_and_verify
+from kvferry.tools.check.scenario import build_scenario
+from tests.deployment.support import DENSE, HYBRID, MLA, SPARSE, kvferry, recipe, write_model, write_yaml
+
+VLLM, SGLANG = "vllm serve", "sglang serve"
+MTP = "--speculative-config.method mtp --speculative-config.num_speculative_tokens"
+FERRY = "--kv-transfer-config.kv_connector KVFerryConnector --kv-transfer-config.kv_role"
+
+
+@pytest.fixture
+def scenario(tmp_path):
+    def build(context, generation, model=DENSE):
+        deployment = load_deployment(None, "shm", context, generation)
+        return build_scenario(deployment, write_model(tmp_path, model), 200, "cpu")
+
+    return build
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(context, generation, model=DENSE):
+        sides = ["--context", context, "--generation", generation]
+        return kvferry("check", *sides, "--model", write_model(tmp_path, model), "--plan-only")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "layout"),
+    [
+        (f"{VLLM} -pp 4", DENSE, (16, "NHD", False, (2, 2, 2, 1))),
+        (f"{VLLM} -pp 3 --block-size 64", DENSE, (64, "NHD", False, (2, 3, 2))),
+        (f"VLLM_KV_CACHE_LAYOUT=BLHNC VLLM_PP_LAYER_PARTITION=6,1 {VLLM} -pp 2", DENSE, (16, "HND", True, (6, 1))),
+        (VLLM, SPARSE, (64, "NHD", False, (4,))),
+        (f"{SGLANG} --pp-size 3", DENSE, (1, "NHD", False, (2, 2, 3))),
+        (f"{SGLANG} --attention-backend flashmla", MLA, (64, "NHD", False, (4,))),
+        (f"{SGLANG} --page-size 16", SPARSE, (64, "NHD", False, (4,))),
+    ],
+)
+def test_pools_are_laid_out_as_the_engine_does(scenario, line, model, layout):
+    side = scenario(line, line, model).sending.side
+    assert (side.block, side.layout, side.block_major, side.stages) == layout
+
+
+@pytest.mark.parametrize(("line", "dtype"), [(VLLM, "bfloat16"), (SGLANG, "float32")])
+def test_recurrent_state_has_the_engines_default_dtype(scenario, line, dtype):
+    groups = scenario(line, line, HYBRID).sending.geometry.groups
+    assert [cache.dtype for group in groups for cache in group.caches if cache.role == "ssm"] == [dtype]
+
+
+@pytest.mark.parametrize(("line", "streams"), [(VLLM, False), (SGLANG, True)])
+def test_chunks_are_streamed_only_where_the_engine_does(scenario, line, streams):
+    assert (scenario(line, line).chunk_tokens is not None) == streams
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "words"),
+    [
+        (f"{VLLM} -tp 8", DENSE, "12 attention heads do not divide among 8"),
+        (f"{VLLM} -tp 3", DENSE, "4 KV heads neither divide"),
+        (f"{VLLM} -pp 8", DENSE, "7 layers cannot fill"),
+        (f"{VLLM} --block-size 8", DENSE, "a multiple of 16"),
+        (f"{VLLM} --block-size 32", SPARSE, "a multiple of 64"),
+        (f"{VLLM} --kv-cache-dtype nvfp4", MLA, "no such cache for MLA"),
+        (f"{VLLM} --kv-cache-dtype int8_per_token_head", DENSE, "is not known"),
+        (f"{VLLM} --no-enable-chunked-prefill --max-num-batched-tokens 128", DENSE, "a request of 4096 tokens"),
+        (f"{VLLM} --no-enable-chunked-prefill", HYBRID, "recurrent state"),
+        (f"{VLLM} --max-num-batched-tokens 128 --max-num-seqs 256", DENSE, "at least --max-num-seqs"),
+        (f"{VLLM} --max-model-len 5000", DENSE, "the model's 4096 tokens"),
+        (f"{VLLM} -ep", DENSE, "no experts"),
+        (f"{VLLM} {MTP} 1", DENSE, "no MTP module"),
+        (f"{VLLM} {MTP} 3", MLA | {"num_nextn_predict_layers": 2}, "checkpoint's 2 MTP modules"),
+        (f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True {VLLM} {FERRY} kv_both", DENSE, "--enable-cumem-allocator"),
+        (f"{VLLM} --enable-sleep-mode", DENSE, "does not support sleep mode"),
+        (f"{VLLM} -tp 2 -dcp 2", MLA, "does not support context parallelism"),
+        (f"{VLLM} {FERRY} kv_producer", DENSE, "a generation worker cannot be kv_producer"),
+        (f"{SGLANG} --tp 3", DENSE, "4 KV heads neither divide"),
+        (f"{SGLANG} --tp 2 --dcp-size 2", DENSE, "only for MLA"),
+        (f"{SGLANG} --tp 2 --attn-cp-size 2", MLA, "1 on decode"),
+    ],
+)
+def test_what_would_keep_a_worker_from_starting_is_a_wrong_flag(check, line, model, words):
+    finished = check(line, line, model)
+    assert finished.returncode == 2
+    assert words in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("context", "generation", "model", "words"),
+    [
+        (f"{VLLM} --kv-cache-dtype fp8", f"{VLLM} --kv-cache-dtype fp8_e5m2", DENSE, "dtype differs"),
+        (f"{VLLM} m", f"{VLLM} m --revision v2", DENSE, "m@main on context and m@v2 on generation"),
+        (VLLM, f"{VLLM} --speculative-config.method ngram", HYBRID, "widens the convolution state"),
+        (SGLANG, f"{SGLANG} --page-size 16", DENSE, "same --page-size"),
+        (SGLANG, f"{SGLANG} --disaggregation-transfer-backend nixl", DENSE, "mooncake on prefill and nixl on decode"),
+        (SGLANG, f"{SGLANG} --pp-size 2", DENSE, "1 or prefill's"),
+        (f"{SGLANG} --tp 2", f"{SGLANG} --tp 3", DENSE | {"num_key_value_heads": 6}, "to divide the other's"),
+        (VLLM, SGLANG, DENSE, "only with SGLang"),
+    ],
+)
+def test_sides_that_each_start_but_cannot_exchange_a_cache_fail(check, context, generation, model, words):
+    finished = check(context, generation, model)
+    assert finished.returncode == 1
+    assert words in finished.stderr
+
+
+def test_vllm_may_differ_in_what_sglang_may_not(check):
+    assert check(f"{VLLM} -tp 2", f"{VLLM} -pp 2 --block-size 64").returncode == 0
+
+
+def test_a_recipe_for_another_connector_or_version_gets_warnings_and_is_still_checked(tmp_path):
+    flags = {"enable-sleep-mode": True, "block-size": 1, "tensor-parallel-size": 4, "decode-context-parallel-size": 2}
+    path = write_yaml(tmp_path, recipe("vllm", {}, flags))
+    finished = kvferry("check", path, "--model", write_model(tmp_path, MLA), "--plan-only")
+    assert finished.returncode == 0
+    assert "warning: backend.vllm_config.decode.enable-sleep-mode: KVFerryConnector does not" in finished.stderr
+    assert "warning: backend.vllm_config.decode.block-size: " in finished.stderr
+
+
+def test_a_flag_that_may_change_the_cache_is_not_called_harmless(check):
+    harmless, unknown = check(VLLM, f"{VLLM} --port 1 --hf-overrides {{}}").stderr.splitlines()
+    assert harmless.endswith("do not affect the transfer: --port")
+    assert unknown.endswith("leaves them out: --hf-overrides")
+
+
+def test_a_request_arrives_whole_in_vllms_layout(scenario):
+    result = transfer_and_verify(scenario(f"{VLLM} -tp 2", f"{VLLM} -dp 4 --block-size 48"))
+    assert result.errors == []
