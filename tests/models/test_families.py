@@ -51,6 +51,14 @@ def test_a_nested_config_has_its_familys_defaults():
     assert geometry(document).nbytes(5000) == 32 * 2 * 8 * 128 * 2 * 4095
 
 
+def test_a_prefix_that_attends_both_ways_leaves_the_cache_as_it_is():
+    document = {
+        "model_type": "paligemma",
+        "text_config": PLAIN | {"model_type": "gemma", "use_bidirectional_attention": True},
+    }
+    assert geometry(document).groups == geometry(PLAIN).groups
+
+
 def test_the_checkpoint_chooses_the_dtype_of_its_state():
     document = KINDS["Mamba1 with attention"][0] | {"mamba_ssm_cache_dtype": "float16"}
     assert geometry(document).groups[-1].caches[-1].dtype == "float16"

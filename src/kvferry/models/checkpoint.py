@@ -37,6 +37,8 @@ def _read(path: Path, model: str) -> Any:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it has over {_MAX_BYTES:,} bytes")
         return json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise UsageError(f"cannot read the {path.name} of {model[:200]}: it is not valid JSON ({error})") from None
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"cannot read the {path.name} of {model[:200]}: {error}") from None
 

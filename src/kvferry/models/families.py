@@ -91,7 +91,7 @@ _TABLE: dict[str, Family] = {
     # Plain attention
     "llama": LLAMA.but(**_7B),
     "apertus arcee aria_text cohere diffllama flex_olmo granite granitemoe granitemoeshared hyperclovax": LLAMA,
-    "jais2 nanochat olmo olmo2 olmoe phi": LLAMA,
+    "chameleon jais2 nanochat olmo olmo2 olmoe phi": LLAMA,
     "baichuan bailing_moe deepseek exaone internlm internlm2 internlm3 minicpm orion": LLAMA,
     "nemotron qwen": Family(spellings={"head_dim": "kv_channels"}),
     "phi3 phi3_v phi4mm": Family(only={"full_attn_mod": 1}),
@@ -99,7 +99,7 @@ _TABLE: dict[str, Family] = {
     "doge": Family(ignores="keep_window_size"),
     "ernie4_5 glm glm4": LLAMA.but(heads=2, dim=128),
     "ernie4_5_moe ernie4_5_vl_moe_text qwen3_omni_moe_text": LLAMA.but(heads=4),
-    "gemma": LLAMA.but(heads=16, dim=256),
+    "gemma": Family(ignores="use_bidirectional_attention").but(heads=16, dim=256),
     "glm4_moe": LLAMA.but(heads=8, **_ONE_MTP),
     "glm4v_text": LLAMA.but(heads=2),
     "helium": LLAMA.but(heads=20, dim=128),
@@ -151,7 +151,7 @@ _TABLE: dict[str, Family] = {
     "exaone4 exaone_moe": Family(full_every(4, "sliding_window_pattern"), draft=None, ignores="sliding_windows").but(
         heads=32, window=4096
     ),
-    "gemma2 vaultgemma": Family(full_every(2), ignores="sliding_window_size").but(
+    "gemma2 vaultgemma": Family(full_every(2), ignores="sliding_window_size use_bidirectional_attention").but(
         heads=4, dim=256, window=4096, **_GEMMA_2B
     ),
     "gemma3 gemma3_text": Family(full_every(6, "sliding_window_pattern")).but(
