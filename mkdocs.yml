@@ -69,6 +69,8 @@ nav:
       - check: check.md
       - sweep: sweep.md
       - bench: bench.md
+      - Deployment files: deployment-files.md
+      - Models: models.md
   - Project:
       - Performance: performance.md
       - Contributing: contributing.md
