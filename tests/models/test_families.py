@@ -4,8 +4,14 @@ import pytest
 
 from kvferry.cli import main
 from kvferry.errors import UsageError
-from tests.models.configs import KINDS, NUM_TOKENS, PLAIN, V4, geometry
+from tests.models.configs import KINDS, MLA, NUM_TOKENS, PLAIN, V4, geometry
 
+MOVED = [
+    "narrow values and more heads in sliding layers", "heads that differ by layer", "shared caches",
+    "two attentions in a layer", "an indexer beside keys and values", "a pooled indexer", "Mamba1 alone",
+    "convolutions that differ by layer",
+]  # fmt: skip
+"""Kinds that are laid out or sharded unlike any preset."""
 DEPLOYMENT = """
 context_servers: {tensor_parallel_size: 1, pipeline_parallel_size: 2, kv_cache_config: {tokens_per_block: 16}}
 generation_servers: {tensor_parallel_size: 2, kv_cache_config: {tokens_per_block: 8}}
@@ -20,7 +26,11 @@ def test_a_request_has_the_bytes_that_the_model_caches(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("document", "dtype"), [pytest.param(document, "auto", id=kind) for kind, (document, _) in list(KINDS.items())[5:]]
+    ("document", "dtype"),
+    [
+        *(pytest.param(KINDS[kind][0], "auto", id=kind) for kind in MOVED),
+        pytest.param(MLA, "nvfp4_ds_mla", id="packed"),
+    ],
 )
 def test_check_moves_each_kind_of_cache(document, dtype, tmp_path, monkeypatch, capsys):
     (tmp_path / "config.json").write_text(json.dumps(document))

@@ -86,6 +86,11 @@ class ModelConfig:
             return list(value)
         return None
 
+    @property
+    def dtype(self) -> str:
+        """The dtype of activations, and so of an unquantised cache."""
+        return self.float_dtype("dtype", "torch_dtype") or "bfloat16"
+
     def float_dtype(self, *keys: str) -> str | None:
         """The float dtype that one of the keys names, here or further out."""
         value = self.inherited(*keys)

@@ -45,9 +45,7 @@ def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geo
     config = config.with_keys({**family.defaults, **keys}, family.spellings)
     refuse_unknown_keys(config, family)
 
-    dtype = options.dtype
-    if dtype == "auto":
-        dtype = config.float_dtype("dtype", "torch_dtype") or "bfloat16"
+    dtype = config.dtype if options.dtype == "auto" else options.dtype
     ssm_dtype = options.ssm_dtype
     if ssm_dtype == "auto":
         ssm_dtype = config.float_dtype("mamba_ssm_cache_dtype", "mamba_ssm_dtype") or "float32"
