@@ -21,7 +21,7 @@ from typing import Any
 
 import kvferry as kf
 from kvferry.models.geometry import Geometry, plain_geometry
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance, RankHost, outcome_of, require_done
 from kvferry.tools.synthetic.sharding import ShardingSpec
 

@@ -1,16 +1,20 @@
-"""Random deployments, and what their memory must hold, worked out byte by byte without the planner."""
+"""Random deployments in any memory layout, filled from the oracle and compared with it byte by byte."""
 
 import math
 import random
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import kvferry as kf
+from kvferry.models.geometry import Cache, CacheGroup
 from kvferry.planning import RankInfo
+from kvferry.tools.synthetic import oracle
+from kvferry.tools.synthetic.sharding import ShardingSpec
 
 POISON = 0xEE
+_DTYPES = {1: "uint8", 2: "float16", 4: "float32"}
 
 
 @dataclass
@@ -24,14 +28,18 @@ class Kind:
     window: int | None = None
     ratio: int = 1
 
+    @property
+    def group(self):
+        return CacheGroup(self.name, tuple(map(self.cache, self.roles)), self.window, self.ratio, self.state)
 
-@dataclass
-class Request:
-    tokens: int
-    start: int = 0
-    stop: int | None = None
-    exclude: tuple = ()
-    seed: int = 0
+    def cache(self, role):
+        itemsize, axes = self.roles[role]
+        split = next((axis for axis in axes if axis in ("head", "channel")), None)
+        return Cache(role, tuple(self.layers), axes, _DTYPES[itemsize], split)
+
+
+@dataclass(frozen=True)
+class Request(oracle.Request):
     holes: float = 0.0  # the share of the receiver's blocks that are -1
 
 
@@ -42,6 +50,11 @@ class Side:
     block: int = 8
     seed: int = 0  # of axis orders, splits, packing and padding; 0 is the plain layout
     replicated: tuple = ()  # kinds with cp_sharded=False
+
+    @property
+    def sharding(self):
+        ways = self.topology
+        return ShardingSpec(ways.tp, ways.pp, ways.cp, ways.attention_dp, ways.cp_interleave, block=self.block)
 
 
 def random_model(rng):
@@ -78,9 +91,8 @@ def random_request(rng, model):
     start, stop = sorted(rng.randint(0, tokens) for _ in range(2))
     views = [(kind.name, role) for kind in model for role in kind.roles]
     exclude = tuple(view for view in views if rng.random() < 0.1)
-    return Request(
-        tokens, rng.choice([0, start]), rng.choice([None, None, stop]), exclude, rng.randrange(99), rng.choice([0, 0.3])
-    )
+    start, stop = rng.choice([0, start]), rng.choice([None, None, stop])
+    return Request(tokens, rng.randrange(99), start, exclude, stop=stop, holes=rng.choice([0, 0.3]))
 
 
 def random_world(seed):
@@ -127,18 +139,18 @@ class Rank:
         )
         self.info = RankInfo(self.table.layout, model="m", topology=side.topology, rank=rank, name=f"rank {rank}")
 
+    def _token_sharding(self, kind):
+        return replace(self.side.sharding, cp=1) if kind.name in self.side.replicated else self.side.sharding
+
+    def _part(self, kind, role):
+        return self.side.sharding.part(kind.group, kind.cache(role), self.rank)
+
     def _shape(self, kind, role, rng):
         """[(axis, count)] outer to inner, and the shard."""
-        topology, dims, shards = self.side.topology, dict(kind.roles[role][1]), {}
-        index, ways = (0, 1) if topology.attention_dp else (topology.tp_rank(self.rank), topology.tp)
-        if kind.state:
-            index, ways = index * topology.cp + topology.cp_rank(self.rank), ways * topology.cp
-        for axis in dims.keys() & {"head", "channel"}:
-            first = index * dims[axis] // ways
-            shards[axis] = (first, dims[axis])
-            dims[axis] = max(1, (index + 1) * dims[axis] // ways - first)
+        cache, part = kind.cache(role), self._part(kind, role)
+        shards = {cache.split: (part[cache.split].start, cache.axes[cache.split])} if cache.split else {}
         digits = [] if kind.state else [("token", self.side.block // kind.ratio)]
-        digits += dims.items()
+        digits += [(axis, len(held)) for axis, held in part.items()]
         if self.side.seed and rng.random() < 0.8:
             for axis, count in list(digits):
                 if rng.random() < 0.3 and count % 2 == 0:
@@ -171,53 +183,42 @@ class Rank:
     def load(self):
         return self.host.copy() if self.device == "cpu" else self.pool.cpu().numpy()
 
-    def entries(self, kind, request):
-        """The global numbers of the entries that live on this rank, in local order."""
-        topology, numbers = self.side.topology, np.arange(request.tokens // kind.ratio)
-        if kind.name in self.side.replicated:
-            return numbers
-        run = topology.cp_interleave or self.side.block
-        return numbers[numbers * kind.ratio // run % topology.cp == topology.cp_rank(self.rank)]
-
     def blocks(self, request, receiving):
         rng = random.Random(f"{request.seed} {self.rank} {receiving}")
         free, tables = rng.sample(range(self.slots), self.slots), {}
         for kind in self.model:
-            count = 1 if kind.state else -(-len(self.entries(kind, request)) // (self.side.block // kind.ratio)) + 1
+            sharding = self._token_sharding(kind)
+            num_entries = len(sharding.entries(kind.group, self.rank, request.tokens))
+            count = 1 if kind.state else math.ceil(num_entries / sharding.rows(kind.group)) + 1
             tables[kind.name] = [-1 if receiving and rng.random() < request.holes else free.pop() for _ in range(count)]
         return tables
 
     def cells(self, request, blocks, receiving):
         """Yields (pool offsets of wanted bytes, their values, pool offsets of bytes that may hold anything)."""
-        for kind, layer, role, offset, digits, shards in self.pieces:
+        if not receiving:
+            request = replace(request, start=0, stop=None)
+        for kind, layer, role, offset, digits, _ in self.pieces:
             if (kind.name, role) in request.exclude:
                 continue
-            size, dims = kind.roles[role]
-            names = ([] if kind.state else ["token"]) + list(dims)
-            order = [n for name in names for n, (axis, _) in enumerate(digits) if axis == name]
-            inside = np.arange(size * math.prod(count for _, count in digits)).reshape(*(c for _, c in digits), size)
-            rows = 1 if kind.state else self.side.block // kind.ratio
-            inside = offset + inside.transpose(*order, len(digits)).reshape(rows, -1)
-            shape = (max(request.tokens, 1), *dims.values(), size)
-            values = np.random.default_rng([request.seed, layer, *role.encode()]).integers(0, 256, shape, np.uint8)
-            for axis, (first, _) in shards.items():
-                held = math.prod(count for name, count in digits if name == axis)
-                values = values.take(range(first, first + held), 1 + list(dims).index(axis))
-            values, slots = values.reshape(len(values), -1), np.array(blocks[kind.name])
-            if kind.state:
-                yield from [(slots[0] * self.slot_bytes + inside[0], values[0], [])] * int(slots[0] >= 0)
-                continue
-            entries = self.entries(kind, request)
-            local = np.arange(len(slots) * rows)
-            number = np.concatenate([entries, np.full(len(local) - len(entries), 1 << 30)])
-            start, stop = (request.start, request.stop) if receiving else (0, None)
-            oldest = max(0, request.tokens - kind.window) if kind.window else 0
-            stop = request.tokens if stop is None else stop
-            wanted = (number >= max(start, oldest) // kind.ratio) & (number < stop // kind.ratio)
-            wanted &= slots[local // rows] >= 0
-            loose = wanted.reshape(-1, rows).any(axis=1).repeat(rows) & ~wanted & (number >= start // kind.ratio)
-            where = slots[local // rows, None] * self.slot_bytes + inside[local % rows]
-            yield where[wanted].ravel(), values[number[wanted]].ravel(), where[loose].ravel()
+            where = (request, kind.group, self._token_sharding(kind), self.rank)
+            positions, entries = oracle.wanted(*where)
+            slack = np.setdiff1d(oracle.writable(*where), positions)
+            table = oracle.entry_table("cpu", request.seed, kind.cache(role), layer, self._part(kind, role))
+            values = np.ascontiguousarray(table[oracle.entry_offsets(request.seed, entries)]).view(np.uint8)
+
+            row_bytes = offset + self._row_bytes(kind, role, digits)
+            slots = np.repeat(blocks[kind.name], len(row_bytes))  # of each position
+            offsets = slots[:, None] * self.slot_bytes + np.tile(row_bytes, (len(blocks[kind.name]), 1))
+            held, slack = slots[positions] >= 0, slack[slots[slack] >= 0]
+            yield offsets[positions[held]].ravel(), values[held].ravel(), offsets[slack].ravel()
+
+    def _row_bytes(self, kind, role, digits):
+        """Where in a block each byte of each row lies, in the oracle's order of axes."""
+        size, dims = kind.roles[role]
+        order = [n for name in ("token", *dims) for n, (axis, _) in enumerate(digits) if axis == name]
+        counts = [count for _, count in digits]
+        offsets = np.arange(size * math.prod(counts)).reshape(*counts, size)
+        return offsets.transpose(*order, len(digits)).reshape(self.side.sharding.rows(kind.group), -1)
 
     def fill(self, request, blocks):
         data = self.load()

@@ -1,6 +1,5 @@
 """A rank in a process of its own, which a test can kill or freeze."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -9,9 +8,8 @@ from functools import cached_property
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+from kvferry.process import die_with
 from tests.transfer.rig import PATIENCE_S, Rank
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Process:
@@ -58,7 +56,7 @@ class Process:
 
 def start_child():
     """The child's pipe and rank. It dies with its parent, even while it is frozen."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with(os.getppid(), signal.SIGKILL)
     pipe = Connection(int(sys.argv[1]))
     rank = Rank(**pipe.recv())
     pipe.send(rank.address)

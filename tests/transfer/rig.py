@@ -1,5 +1,6 @@
-"""A rank with a small pool whose every word says which request, layer, token and head it belongs to."""
+"""A rank with a small pool of one plain layout, which it fills from the oracle and compares with it."""
 
+import math
 import os
 import time
 import zlib
@@ -8,6 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import kvferry as kf
+from kvferry.models.geometry import plain_geometry
+from kvferry.tools.synthetic import oracle
+from kvferry.tools.synthetic.sharding import ShardingSpec
 
 LAYERS, BLOCK, HEADS = 2, 4, 4
 POISON = 0xEEEEEEEE
@@ -22,14 +26,15 @@ class Rank:
     def __init__(self, backend="shm", topology=None, rank=0, leader=None, slots=8, dim=8, model="m", **config):
         shareable = config.pop("shareable", backend != "staged")
         topology = topology or kf.Topology()
-        ways = topology.tp // topology.dp
-        first, heads = topology.tp_rank(rank) % ways * HEADS // ways, HEADS // ways
-        words = np.arange(slots * LAYERS * BLOCK * HEADS * dim, dtype=np.uint32)
-        self._words = words.reshape(slots, LAYERS, BLOCK, HEADS, dim)[:, :, :, first : first + heads].swapaxes(0, 1)
-        memory = kf.allocate(self._words.nbytes) if shareable else np.empty(self._words.nbytes, np.uint8)
-        self.pool = memory.view(np.uint32).reshape(self._words.shape)
+        [group] = plain_geometry(model, LAYERS, HEADS, dim, "float32").groups
+        self._cache = group.caches[0]
+        self._part = ShardingSpec(topology.tp, attention_dp=topology.attention_dp).part(group, self._cache, rank)
+        shape = (LAYERS, slots, BLOCK, len(self._part["head"]), dim)
+        nbytes = 4 * math.prod(shape)
+        memory = kf.allocate(nbytes) if shareable else np.empty(nbytes, np.uint8)
+        self.pool = memory.view(np.uint32).reshape(shape)
         self.pool[:] = POISON
-        shards = {"head": (first, HEADS)}
+        shards = {"head": (self._part["head"].start, HEADS)}
         buffers = [kf.Buffer(self.pool[n], "block token head dim", n, "key", shards) for n in range(LAYERS)]
         self.table = kf.PageTable([kf.LayerGroup("full", buffers)])
         settings = {"backend": "shm" if backend == "staged" else backend, "timeout_s": 60, "heartbeat_s": 60}
@@ -38,7 +43,10 @@ class Rank:
         self.address = self.ferry.address
 
     def values(self, request, blocks):
-        return self._words[:, :blocks] ^ np.uint32(zlib.crc32(request.encode()))
+        seed = zlib.crc32(request.encode())
+        offsets = oracle.entry_offsets(seed, np.arange(blocks * BLOCK).reshape(blocks, BLOCK))
+        layers = [oracle.entry_table("cpu", seed, self._cache, layer, self._part)[offsets] for layer in range(LAYERS)]
+        return np.stack(layers).view(np.uint32)
 
     def fill(self, request, slots=SENT):
         self.pool[:, list(slots)] = self.values(request, len(slots))

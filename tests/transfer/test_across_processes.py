@@ -7,7 +7,7 @@ import pytest
 
 import kvferry as kf
 from kvferry.models.geometry import Cache, CacheGroup, Geometry, key_value, plain_geometry
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance, RankHost
 from kvferry.tools.synthetic.sharding import ShardingSpec as Sharding
 from kvferry.tools.synthetic.worker import Worker

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from kvferry.models.geometry import Cache, CacheGroup, Geometry, key_value
-from kvferry.tools.synthetic.pool import Pool, Request, pool_bytes
+from kvferry.tools.synthetic.oracle import Request
+from kvferry.tools.synthetic.pool import Pool, pool_bytes
 from kvferry.tools.synthetic.sharding import ShardingSpec
 
 STATE = Cache("ssm", (2,), {"head": 4, "dim": 3, "state": 2}, "float32", "head")

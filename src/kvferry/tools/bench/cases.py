@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kvferry.models.geometry import Geometry, plain_geometry
 from kvferry.models.resolve import load_geometry
 from kvferry.tools.synthetic.dry_plan import DryRank
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance
 from kvferry.tools.synthetic.sharding import ShardingSpec
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from kvferry.tools.bench.cases import SMALL
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import ProcessPair
-from kvferry.tools.synthetic.pool import Pool, Request
+from kvferry.tools.synthetic.oracle import Request
+from kvferry.tools.synthetic.pool import Pool
 from kvferry.tools.synthetic.rank_host import RankHost
 from kvferry.tools.synthetic.remote import remote
 

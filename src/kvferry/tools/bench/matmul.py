@@ -10,7 +10,7 @@ from kvferry.errors import KVFerryError
 from kvferry.tools.bench.cases import SAME
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import ProcessPair, finish
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import RankHost, require_done
 from kvferry.tools.synthetic.remote import remote
 

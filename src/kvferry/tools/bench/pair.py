@@ -11,7 +11,7 @@ from kvferry import KVFerryError, TransceiverConfig, Transfer
 from kvferry.tools.bench import listener
 from kvferry.tools.bench.cases import CASES, Case
 from kvferry.tools.synthetic.memory import memory_on
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance, Outcome, RankHost, require_done
 from kvferry.tools.synthetic.remote import remote
 from kvferry.tools.synthetic.worker import Worker

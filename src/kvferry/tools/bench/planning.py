@@ -10,7 +10,7 @@ from kvferry.tools.bench.cases import DEEPSEEK, Case
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import ProcessPair
 from kvferry.tools.synthetic.dry_plan import DryPlan
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.sharding import ShardingSpec
 
 _REQUEST = Request(32768)

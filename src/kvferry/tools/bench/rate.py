@@ -9,7 +9,7 @@ import kvferry as kf
 from kvferry.tools.bench.cases import SMALL
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import ProcessPair, is_sender
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import RankHost, outcome_of, require_done
 from kvferry.tools.synthetic.remote import remote
 

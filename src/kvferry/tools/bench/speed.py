@@ -12,7 +12,7 @@ from kvferry.tools.bench.cases import CASES, SAME
 from kvferry.tools.bench.ceilings import ceiling
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import LULL_S, MIB, ProcessPair, finish, post
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import POLL_S, RankHost
 from kvferry.tools.synthetic.remote import remote
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from kvferry.planning import DryRun, RankInfo, TransferPlan
 from kvferry.tools.synthetic.memory import NOWHERE
-from kvferry.tools.synthetic.pool import Pool, Request
+from kvferry.tools.synthetic.oracle import Request
+from kvferry.tools.synthetic.pool import Pool
 from kvferry.tools.synthetic.rank_host import Instance
 
 

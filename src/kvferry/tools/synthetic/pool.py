@@ -1,7 +1,6 @@
-"""One rank's synthetic cache: its memory, its page table, and what a request must leave in it."""
+"""One rank's synthetic cache: its memory and its page table, filled from the oracle and compared with it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
@@ -11,26 +10,12 @@ from numpy.typing import NDArray
 import kvferry as kf
 from kvferry.models.geometry import ITEM_BYTES, Cache, CacheGroup, Geometry
 from kvferry.tools.synthetic.memory import Array, memory_on
-from kvferry.tools.synthetic.pattern import entry_offsets, entry_table
+from kvferry.tools.synthetic.oracle import Request, entry_offsets, entry_table, wanted, writable
 from kvferry.tools.synthetic.sharding import ShardingSpec
 
 _SPARE_SLOTS = 1
 _ALIGNMENT = 4
 _REGION_ALIGNMENT = 512
-
-
-@dataclass(frozen=True)
-class Request:
-    """`seed` picks both the data and the shuffle of the slots. `start` is a receiver's prefix hit."""
-
-    tokens: int
-    seed: int = 0
-    start: int = 0
-    exclude: tuple[tuple[str, str], ...] = ()
-    """The (group, role) pairs that a receiver leaves alone."""
-    absent_layers: tuple[int, ...] = ()
-    """The draft layers that the sender lacks."""
-    stop: int | None = None
 
 
 class _Region(NamedTuple):
@@ -110,14 +95,9 @@ class Pool:
     def strays(self, request: Request) -> str | None:
         """In a pool that was clear before it received just this request, finds a write where none is allowed."""
         for group, regions in self._groups:
-            slots, positions, entries = self._wanted(group, regions, request)
+            positions = writable(request, group, self.side, self.rank)
             allowed = np.zeros(regions[0].shape[:2], bool)
-            allowed[slots] = True
-            if len(entries) and not group.state:
-                local = self.side.entries(group, self.rank, request.tokens)
-                prefix_end = np.searchsorted(local, request.start // group.tokens_per_entry)
-                block_start = positions[0] - positions[0] % self.side.rows(group)
-                allowed[slots[0], : max(0, prefix_end - block_start)] = False
+            allowed[self._locate(group, regions, request, positions)] = True
             forbidden = tuple(self._memory.put(index) for index in np.nonzero(~allowed))
             for region in regions:
                 view = self._view(region)
@@ -128,22 +108,17 @@ class Pool:
     def _walk(self, request: Request) -> Iterator[tuple[_Region, Array, Array, Array]]:
         """Each buffer, with the slot, the row and the pattern's offset of each wanted entry."""
         for group, regions in self._groups:
-            slots, positions, entries = self._wanted(group, regions, request)
-            indexes = slots, positions % self.side.rows(group), entry_offsets(request.seed, entries)
+            positions, entries = wanted(request, group, self.side, self.rank)
+            indexes = *self._locate(group, regions, request, positions), entry_offsets(request.seed, entries)
             slots, rows, offsets = (self._memory.put(index) for index in indexes)
             yield from ((r, slots, rows, offsets) for r in regions if not _left_alone(group, r, request))
 
-    def _wanted(self, group: CacheGroup, regions: list[_Region], request: Request) -> tuple[NDArray[np.int64], ...]:
-        """The slot, the local position and the global number of each wanted entry."""
-        local = self.side.entries(group, self.rank, request.tokens)
-        needed = group.entries(request.tokens)
-        first, stop = needed.start, needed.stop
-        if not group.state:
-            first = max(first, request.start // group.tokens_per_entry)
-            stop = (request.stop or request.tokens) // group.tokens_per_entry
-        positions = np.flatnonzero((local >= first) & (local < stop))
-        slots = self._slots(group, regions, request)[positions // self.side.rows(group)]
-        return slots, positions, local[positions]
+    def _locate(
+        self, group: CacheGroup, regions: list[_Region], request: Request, positions: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The slot and the row of each local position."""
+        blocks, rows = np.divmod(positions, self.side.rows(group))
+        return self._slots(group, regions, request)[blocks], rows
 
     def _slots(self, group: CacheGroup, regions: list[_Region], request: Request) -> NDArray[np.int64]:
         evicted, count = _block_span(group, self.side, self.rank, request.tokens)
@@ -212,9 +187,7 @@ def _lay_out(
 
 def _region(side: ShardingSpec, rank: int, group: CacheGroup, cache: Cache, layer: int, num_slots: int) -> _Region:
     """The region as it would be alone in a pool. In memory, NHD has the token axis first and HND last but one."""
-    part = {axis: range(size) for axis, size in cache.axes.items()}
-    if cache.split:
-        part[cache.split] = side.shard(group, rank, cache.axes[cache.split])
+    part = side.part(group, cache, rank)
     sizes, item = [len(span) for span in part.values()], ITEM_BYTES[cache.dtype]
     token_axis = 0 if side.layout == "NHD" else len(sizes) - 1
     in_memory = [*sizes[:token_axis], side.rows(group), *sizes[token_axis:]]

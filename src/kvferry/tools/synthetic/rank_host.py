@@ -9,7 +9,8 @@ import kvferry as kf
 from kvferry.backends.registry import names
 from kvferry.errors import UsageError
 from kvferry.models.geometry import Geometry
-from kvferry.tools.synthetic.pool import Pool, Request
+from kvferry.tools.synthetic.oracle import Request
+from kvferry.tools.synthetic.pool import Pool
 from kvferry.tools.synthetic.remote import remote
 from kvferry.tools.synthetic.sharding import ShardingSpec
 

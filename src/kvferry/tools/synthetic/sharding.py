@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvferry import Topology
 from kvferry.errors import UsageError
-from kvferry.models.geometry import CacheGroup, Geometry
+from kvferry.models.geometry import Cache, CacheGroup, Geometry
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,19 @@ class ShardingSpec:
         stage = rank // (self.tp * self.cp)
         return sum(sizes[:stage]) <= min(layer, geometry.layers - 1) < sum(sizes[: stage + 1])
 
-    def shard(self, group: CacheGroup, rank: int, total: int) -> range:
-        """The rank's part of a split axis. With fewer heads than ranks, several ranks hold the same one."""
+    def part(self, group: CacheGroup, cache: Cache, rank: int) -> dict[str, range]:
+        """What the rank holds of each axis. With fewer heads than ranks, several ranks hold the same one."""
         ways = 1 if self.attention_dp else self.tp
         index = rank // self.cp % ways
         if group.state:  # It has no tokens to share out, so context parallelism splits this axis too.
             ways *= self.cp
             index = rank % ways
-        first = index * total // ways
-        return range(first, max(first + 1, (index + 1) * total // ways))
+        part = {axis: range(size) for axis, size in cache.axes.items()}
+        if cache.split:
+            total = cache.axes[cache.split]
+            first = index * total // ways
+            part[cache.split] = range(first, max(first + 1, (index + 1) * total // ways))
+        return part
 
     def rows(self, group: CacheGroup) -> int:
         """The entries in a block."""

@@ -13,7 +13,7 @@ from kvferry.tools.bench.cases import Case
 from kvferry.tools.bench.pair import ProcessPair, is_sender
 from kvferry.tools.synthetic.dry_plan import DryPlan
 from kvferry.tools.synthetic.memory import Array
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import RankHost
 from kvferry.tools.synthetic.remote import remote
 

@@ -13,7 +13,7 @@ from kvferry.tools.sweep.launch.processes import RankId, RankProcesses
 from kvferry.tools.sweep.launch.rank import SweepRank
 from kvferry.tools.sweep.plan import ROLES, EnvironmentSet
 from kvferry.tools.sweep.store import Store
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.remote import Call, CallResult
 
 P = ParamSpec("P")

@@ -16,7 +16,7 @@ from kvferry.errors import UsageError
 from kvferry.process import die_with
 from kvferry.tools.sweep.plan import ROLES, Plan, Workload
 from kvferry.tools.synthetic.memory import num_torch_gpus
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance, RankHost
 from kvferry.tools.synthetic.remote import remote
 from kvferry.tools.synthetic.worker import serve
