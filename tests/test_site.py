@@ -14,7 +14,6 @@ from tests.release import surface
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-PRIVATE = {"kvferry.backends.Context.core"}
 # Objects that users reach through an attribute, and the heading that documents each.
 REACHED_THROUGH = {
     "kvferry.Transfer.stats": "kvferry.transfer.transfer.Stats",
@@ -49,7 +48,7 @@ def public():
     """The parameters of each public name. Attributes that a class only annotates count too."""
     described = surface.describe()
     paths = [path for path in described if path.startswith(("kvferry.", "context.")) and ".engines." not in path]
-    names = {path: described[path].get("parameters", []) for path in paths if path not in PRIVATE}
+    names = {path: described[path].get("parameters", []) for path in paths}
     for module in map(importlib.import_module, surface.MODULES):
         for name in module.__all__:
             if inspect.isclass(getattr(module, name)):

@@ -1,4 +1,4 @@
-// Wire protocol 2. docs/design.md has the order in which messages pass, and how a later release may add to them.
+// Wire protocol 2. docs/contributing.md has the order of the messages, and how a later release may add to them.
 #pragma once
 
 #include <variant>

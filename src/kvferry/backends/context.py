@@ -46,7 +46,7 @@ class Context:
     def __init__(self, config: TransceiverConfig, table: PageTable, copier: Copier, doorway: Doorway) -> None:
         self.config, self.table, self.copier, self.doorway = config, table, copier, doorway
         self.reactor = copier.reactor
-        self.core = copier.core  # private: only for the built-in backends
+        self._core = copier.core  # only for the built-in backends
         self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}
         self._rings_lock = threading.Lock()

@@ -36,7 +36,7 @@ class NativeInlet(Inlet):
         return self.context.copier.start(copy, done, self.mover)
 
     def close(self) -> None:
-        self.context.core.close_mover(self.mover)
+        self.context._core.close_mover(self.mover)
 
 
 class NativeOutlet(Outlet):
@@ -47,4 +47,4 @@ class NativeOutlet(Outlet):
         self.context, self.mover = context, mover
 
     def close(self) -> None:
-        self.context.core.close_mover(self.mover)
+        self.context._core.close_mover(self.mover)

@@ -34,8 +34,8 @@ class _TcpInlet(NativeInlet):
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
         self._socket = self.context.doorway.enter(peer, reply)
         self._socket.setblocking(True)
-        self.mover = self.context.core.add_stream(False)
-        self.context.core.attach_stream(self.mover, self._socket.fileno())
+        self.mover = self.context._core.add_stream(False)
+        self.context._core.attach_stream(self.mover, self._socket.fileno())
 
     def close(self) -> None:
         super().close()
@@ -47,14 +47,14 @@ class _TcpOutlet(NativeOutlet):
     def __init__(self, context: Context) -> None:
         self._socket: socket.socket | None = None
         ring = None if context.table.device is None else context.ring("send")
-        super().__init__(context, context.core.add_stream(True), context.doorway.expect(self._adopt), ring)
+        super().__init__(context, context._core.add_stream(True), context.doorway.expect(self._adopt), ring)
         if not ring:
             self.max_chunks = _MAX_CHUNKS
 
     def _adopt(self, connection: socket.socket) -> None:
         self._socket = connection
         connection.setblocking(True)
-        self.context.core.attach_stream(self.mover, connection.fileno())
+        self.context._core.attach_stream(self.mover, connection.fileno())
 
     def close(self) -> None:
         self.context.doorway.revoke(self.reply)

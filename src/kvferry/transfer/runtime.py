@@ -84,7 +84,7 @@ class Runtime:
         if self._claim.acquire(blocking=False):
             self._ended = True
         elif self._running and os.getpid() == self._pid:
-            self.core.close(self._farewell_fault)
+            self.core.close(self._close_fault)
 
     def wait_closed(self) -> bool:
         """False where this thread may hold what the reactor needs. The reactor then finishes by itself."""
@@ -140,9 +140,9 @@ class Runtime:
 
             network = self.network = Network(core, queue, reactor, config, self._greet)
             self.address = _own_address(config, network.port, leader)
-            self._farewell = PeerLostError(f"{self.address} has closed")
-            self._farewell_fault = to_fault(self._farewell)
-            undo.callback(network.close, self._farewell)
+            self._close_error = PeerLostError(f"{self.address} has closed")
+            self._close_fault = to_fault(self._close_error)
+            undo.callback(network.close, self._close_error)
             parse(str(self.address))
             identity = self.identity = Identity(replace(info, name=str(self.address)), describer, config)
 
@@ -177,13 +177,13 @@ class Runtime:
 
     def _on_closing(self, _: events.Closing) -> None:
         """The reactor goes on until the reads that cannot be stopped have ended."""
-        self.network.close(self._farewell)
+        self.network.close(self._close_error)
         self.reactor.watch(lambda: not self.core.in_flight(), lambda _: self.reactor.stop())
 
     def _take_apart(self) -> None:
         reactor = self.reactor
         try:
-            self.core.close(self._farewell_fault)  # in case the reactor ended of its own accord
+            self.core.close(self._close_fault)  # in case the reactor ended of its own accord
             reactor.join_workers()
             with reactor:
                 self._events.dispatch()

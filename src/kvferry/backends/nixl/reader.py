@@ -65,7 +65,7 @@ class NixlReader(NativeInlet, fabric.FabricInlet):
         agent.register([(scratch.address, scratch.nbytes)], scratch.device)
         self._peer = agent.connect(sender.metadata)
         spec = self._peer, scratch.device, sender.device, _CHUNKS_A_BATCH * context.chunk_bytes
-        self.mover = context.core.add_nixl_reader(agent.spec, spec, [])
+        self.mover = context._core.add_nixl_reader(agent.spec, spec, [])
         self.probe(sender.probe, scratch)
         transport = agent.transport(self._peer, on_gpu)
         if self.staged and not on_gpu and fabric.is_slow(transport):
@@ -80,8 +80,10 @@ class NixlReader(NativeInlet, fabric.FabricInlet):
         ours = [(self.ring.address, self.ring.nbytes)] if self.ring else pool_ranges(context.table)
         agent.register(ours, scratch.device)
         self.windows = sorted(((address, nbytes), address) for address, nbytes in sender.ranges)
-        context.core.close_mover(self.mover)
-        self.mover = context.core.add_nixl_reader(agent.spec, spec, [address for address, _ in (*ours, *sender.ranges)])
+        context._core.close_mover(self.mover)
+        self.mover = context._core.add_nixl_reader(
+            agent.spec, spec, [address for address, _ in (*ours, *sender.ranges)]
+        )
 
     def read(self, copy: Copy, tag: int, done: Done) -> Cancel:
         """Only the probe comes through Python."""

@@ -44,7 +44,7 @@ class MailInlet(NativeInlet, FabricInlet):
         agent = self._agents.get("mail", reply == b"loopback")
         self.ring = self.context.ring("receive")
         max_bytes = (2 * WINDOW + 1) * self.context.chunk_bytes  # a window, and one that was given up
-        self.mover = self.context.core.add_nixl_mail_inlet(agent.spec, self._key, max_bytes)
+        self.mover = self.context._core.add_nixl_mail_inlet(agent.spec, self._key, max_bytes)
 
 
 class MailOutlet(NativeOutlet):
@@ -54,7 +54,7 @@ class MailOutlet(NativeOutlet):
         ring = context.ring("send")
         self._agent = agents.get("send", agents.loopback)
         self._peer = self._agent.connect(peer.agents[loopback])
-        mover = context.core.add_nixl_mail_outlet(self._agent.spec, peer.key, self._peer)
+        mover = context._core.add_nixl_mail_outlet(self._agent.spec, peer.key, self._peer)
         super().__init__(context, mover, b"loopback" if loopback else b"", ring)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from kvferry.cache.layout import CacheLayout, Form
 from kvferry.tools.synthetic.dry_plan import DryRank
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance
 
 _Shards = dict[tuple[int, str], tuple[str, range]]
@@ -42,7 +42,7 @@ class DryRanks:
         for group in self._instance.geometry.groups:
             for each in group.caches:
                 if each.split:
-                    part = self._instance.side.shard(group, rank, each.axes[each.split])
+                    part = self._instance.side.part(group, each, rank)[each.split]
                     shards.update({(layer, each.role): (each.split, part) for layer in each.layers})
         return shards
 

@@ -11,7 +11,7 @@ from kvferry.errors import KVFerryError, UsageError
 from kvferry.models.geometry import CacheGroup, Geometry
 from kvferry.models.resolve import load_config
 from kvferry.tools.check.unused_settings import unused_settings
-from kvferry.tools.synthetic.pool import Request
+from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.rank_host import Instance
 from kvferry.tools.synthetic.sharding import ShardingSpec
 

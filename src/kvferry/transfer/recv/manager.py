@@ -26,7 +26,7 @@ class RecvManager:
         return self.instances[name]
 
     def _plan(self, need: events.NeedPlan) -> None:
-        core = self._backends.context.core
+        core = self._backends.context._core
         instance = self.instances.get(need.instance)
         target = instance.targets.get(need.connection) if instance else None
         lost = PeerLostError("the sender was lost while its offer was being planned")

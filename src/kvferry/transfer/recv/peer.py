@@ -111,7 +111,7 @@ class SenderConnection(Handler):
         if profile.address != self.name:
             raise ProtocolError(f"{self.name} calls itself {profile.address}")
         self.info = profile.rank_info()
-        self._context.core.add_sender(self.connection.number, (self.name, profile.rank, profile.timeout_s))
+        self._context._core.add_sender(self.connection.number, (self.name, profile.rank, profile.timeout_s))
         self.welcomed = True
         try:
             if welcome.refusal:
@@ -162,7 +162,7 @@ class SenderConnection(Handler):
         self.link, self._candidates = link, None
         chunks, self._close_inlet = self._backends.bind(inlet, self._context.chunk_bytes, self.connection.close)
         windows = inlet.windows if isinstance(inlet, NativeInlet) else None
-        self._context.core.open_link(self.connection.number, (backend, inlet.transport, inlet.staged, chunks, windows))
+        self._context._core.open_link(self.connection.number, (backend, inlet.transport, inlet.staged, chunks, windows))
         slower = f"; passed over {self._reasons()}" if self._passed_over else ""
         level = logging.WARNING if slower and inlet.staged else logging.INFO
         log.log(level, "reading from %s by %s (%s)%s", self.name, backend, inlet.transport, slower)

@@ -46,7 +46,7 @@ class RemoteInstance:
         self, name: str, identity: Identity, backends: Backends, network: Network, on_retire: Callable[[], object]
     ) -> None:
         self._name, self._identity, self._backends, self._network = name, identity, backends, network
-        self._core, self._reactor = backends.context.core, backends.context.reactor
+        self._core, self._reactor = backends.context._core, backends.context.reactor
         self._on_retire: Callable[[], object] | None = on_retire  # None once it has retired
         self.senders: dict[Address, SenderConnection] = {}
         self.targets: dict[int, Target] = {}  # by connection

@@ -26,4 +26,4 @@ class SendManager:
 
     def on_join_refused(self, error: KVFerryError) -> None:
         """No receiver will ever find this rank, so its sends fail."""
-        self._backends.context.core.refuse_sends(to_fault(error))
+        self._backends.context._core.refuse_sends(to_fault(error))

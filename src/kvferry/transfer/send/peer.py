@@ -27,7 +27,7 @@ class ReceiverConnection(Handler):
         left: Callable[["ReceiverConnection"], None],
     ) -> None:
         self._identity, self._backends, self._left = identity, backends, left
-        self._core, self._reactor = backends.context.core, backends.context.reactor
+        self._core, self._reactor = backends.context._core, backends.context.reactor
         self.connection, self._profile, self._info = connection, profile, profile.rank_info()
         self._refusal: Fault | None = None
         self._rings: set[Ring | None] = set()  # kept until `released`, since jobs may still write them
