@@ -1,6 +1,7 @@
 import pytest
 
 from kvferry.errors import UsageError
+from kvferry.models.resolve import load_geometry
 from tests.models.configs import KINDS, MLA, PLAIN, geometry
 
 STEP = PLAIN | {"model_type": "step3p5", "sliding_window": 16, "num_nextn_predict_layers": 2}
@@ -49,6 +50,10 @@ def test_a_draft_layer_is_of_the_kind_that_its_family_gives_it(document, caches)
         f"{group.name} {cache.role}" for group in found.groups for cache in group.caches if found.layers in cache.layers
     ]
     assert held == caches
+
+
+def test_a_family_whose_config_names_no_module_has_its_usual_one():
+    assert load_geometry("qwen3-next").num_mtp_modules == 1
 
 
 def test_a_draft_layer_of_unknown_kind_is_refused():

@@ -64,6 +64,8 @@ class Geometry:
     """What chose it, in words that follow "from": `the settings`, `the model's dtype`, or a file and its key."""
     notices: tuple[str, ...] = ()
     """What a user should be told about how the geometry was found."""
+    num_mtp_modules: int = 0
+    """The checkpoint's modules for multi-token prediction, whether or not they run."""
 
     @property
     def draft_layers(self) -> range:

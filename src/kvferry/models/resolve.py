@@ -70,6 +70,7 @@ def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geo
         kv_dtype,
         source,
         (*config.notices, *_notices(config, family, options, num_drafts)),
+        mtp_modules(config),
     )
 
 
