@@ -7,14 +7,14 @@ all but the command line and the supervision of workers.
 import asyncio
 from contextlib import AsyncExitStack, ExitStack
 
-from kvferry.deployment.deployment import load_deployment
+from kvferry.deployment.load import load_deployment
 from kvferry.engines.transformers.engine import Engine
 from kvferry.serve import transformers_engine
 from kvferry.serve.http import bind, serving
 from kvferry.serve.launcher import run_service
 from kvferry.serve.options import Options
 from kvferry.serve.plan import Planned
-from kvferry.serve.review import review
+from kvferry.serve.validation import validate
 from kvferry.serve.worker import WorkerServer
 from tests.serve.service import Service, eventually, fetch
 
@@ -23,8 +23,8 @@ HOST = "127.0.0.1"
 
 def serve_in_process(path, model, scenario):
     """Call `scenario(service)` in a thread while the file is served, and return the start-up notices."""
-    options = Options(load_deployment(path), path, model, "transformers", "cpu")
-    notices = review(options)
+    options = Options(load_deployment(path), ("-c", str(path)), model, "transformers", "cpu")
+    notices = validate(options)
     with ExitStack() as stack:
         engines = []
         for role, servers in options.sections.items():
