@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvferry.engines.transformers import pool
-from kvferry.engines.transformers.model import Model
+from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
 from kvferry.engines.transformers.runner import ModelRunner
 from kvferry.engines.transformers.settings import Settings, Source
@@ -80,7 +80,7 @@ def test_logits_match_and_a_zeroed_cache_does_not(family, device, dtype, folder_
 
 
 def views(family):
-    groups = TransferPool(Model(tiny.build(family)), 4, 8).table.groups
+    groups = TransferPool(CausalLM(tiny.build(family)), 4, 8).table.groups
     return {(buffer.layer, buffer.role): buffer for group in groups for buffer in group.buffers}
 
 
@@ -99,7 +99,7 @@ def test_an_unknown_cache_class_is_refused():
     model = tiny.build("deepseek_v4", head_dim=32, q_lora_rank=16, o_lora_rank=16, o_groups=2, n_routed_experts=8,
                        moe_intermediate_size=16, index_n_heads=2, index_head_dim=16, num_key_value_heads=1)  # fmt: skip
     with pytest.raises(UsageError, match=r"cache of deepseek_v4 .* is not understood: layer \d is a \w+"):
-        TransferPool(Model(model), 4, 8)
+        TransferPool(CausalLM(model), 4, 8)
 
 
 def test_a_cache_that_the_pool_would_not_restore_is_refused(monkeypatch):
@@ -113,4 +113,4 @@ def test_a_cache_that_the_pool_would_not_restore_is_refused(monkeypatch):
 
     monkeypatch.setattr(pool, "build_cache", lossy)
     with pytest.raises(UsageError, match="a copy of it gives other logits"):
-        TransferPool(Model(tiny.build("qwen3_next")), 4, 8)
+        TransferPool(CausalLM(tiny.build("qwen3_next")), 4, 8)

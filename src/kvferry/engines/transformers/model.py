@@ -32,7 +32,7 @@ def loading(source: Source) -> Iterator[dict[str, Any]]:
         raise UsageError(f"cannot load the model {source.name!r}: {cause}") from error
 
 
-class Model:
+class CausalLM:
     def __init__(self, module: Any) -> None:
         self.module = module.eval()
         self.config = module.config.get_text_config(decoder=True)
@@ -42,7 +42,7 @@ class Model:
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
 
     @classmethod
-    def load(cls, settings: Settings, rank: int = 0, rendezvous: str = "") -> "Model":
+    def load(cls, settings: Settings, rank: int = 0, rendezvous: str = "") -> "CausalLM":
         """Load a rank's share. Tensor-parallel ranks call it together, with one `rendezvous`: a new file's path."""
         device = _device(settings, rank)
         with loading(settings.source) as options:

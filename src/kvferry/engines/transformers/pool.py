@@ -9,7 +9,7 @@ import torch
 
 import kvferry as kf
 from kvferry.engines.transformers.cache import CacheTensor, build_cache, split_cache, unsupported_cache
-from kvferry.engines.transformers.model import Model
+from kvferry.engines.transformers.model import CausalLM
 
 NUM_STATE_SLOTS = 8
 """Recurrent state takes up to hundreds of megabytes a request, and needs its slot only during the hand-off."""
@@ -33,7 +33,7 @@ class TransferPool:
     Raises UsageError for a model whose cache it could not restore.
     """
 
-    def __init__(self, model: Model, num_blocks: int, tokens_per_block: int) -> None:
+    def __init__(self, model: CausalLM, num_blocks: int, tokens_per_block: int) -> None:
         self._model = model
         self._tokens_per_block = tokens_per_block
         _, cache = model.forward(_PROBE_PROMPT)

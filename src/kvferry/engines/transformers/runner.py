@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import kvferry as kf
-from kvferry.engines.transformers.model import Model
+from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
 from kvferry.engines.transformers.sampler import sample
 from kvferry.engines.transformers.settings import Sampling, Settings
@@ -61,7 +61,7 @@ class ModelRunner:
         self._rank = rank
         self._sequences: dict[str, _Sequence] = defaultdict(_Sequence)
         self._waiters = ThreadPoolExecutor(settings.max_batch_size)
-        self.model = Model.load(settings, rank, rendezvous)
+        self.model = CausalLM.load(settings, rank, rendezvous)
         if settings.transfer:
             self.pool = TransferPool(self.model, settings.num_pool_blocks, settings.tokens_per_block)
 
