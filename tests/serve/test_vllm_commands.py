@@ -44,6 +44,7 @@ REFUSED = {
     "no MTP module": (DENSE, MTP, [], "decoding_type: the checkpoint has no MTP module"),
     "MTP modules": (MLA | {"num_nextn_predict_layers": 2}, MTP, [], "max_draft_len: vLLM needs a multiple"),
     "NVFP4 under MLA": (MLA, {"kv_cache_dtype": "nvfp4"}, [], "kv_cache_dtype: vLLM has no such cache for MLA"),
+    "a packed cache": (DENSE, {"kv_cache_dtype": "fp8_ds_mla"}, [], "kv_cache_dtype: vLLM has that cache only for"),
     "interval": (DENSE, {"stream_interval": 0}, [], "--stream-interval: must be at least 1"),
     "further flags": (DENSE, {"max_num_tokens": 64}, ["--no-enable-chunked-prefill"], "a request of 4096 tokens"),
 }
@@ -172,7 +173,7 @@ def test_vllms_own_checks_accept_what_is_printed_and_reject_what_is_refused(tmp_
     assert {name: errors[name] for name in printed if errors[name]} == {}
     assert [line for line in refused if not errors[line]] == []
 
-    for flag in set(answer["flags"]) - {"--config", "--model"}:
+    for flag in set(answer["flags"]) - {"--config", "--model", "--dcp-kv-cache-interleave-size"}:
         line = f"vllm serve m {flag}"
         try:
             names = [

@@ -1,13 +1,15 @@
 """What the engines' rules ask about a model."""
 
+import re
 from dataclasses import dataclass
 
+from kvferry.models.families import family_of
 from kvferry.models.geometry import Cache, Geometry
+from kvferry.models.layers import mtp_modules
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import PRESETS
 
-_EXPERT_KEYS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts", "ffn_config.moe_num_experts")
-_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_EXPERTS = re.compile("expert|moe", re.IGNORECASE)
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _ROPES_THAT_EXTEND = ("linear", "dynamic")
 
@@ -50,13 +52,15 @@ class Model:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is known to have no experts. A preset holds only what shapes the cache, so it is never."""
-        return not self.is_preset and not self.config.get(*_EXPERT_KEYS)
+        """Whether it is known to have no experts. A preset does not say, and MLA's families have them by default."""
+        if self.is_preset or self.has_mla:
+            return False
+        names = [self.config.model_type, *(key for key, value in self.config.keys.items() if value)]
+        return not any(_EXPERTS.search(name) for name in names) and not self.config.get("ffn_config.moe_num_experts")
 
     @property
-    def num_mtp_modules(self) -> int | None:
-        """None for a preset, which does not say."""
-        return None if self.is_preset else self._count(*_MTP_KEYS) or 0
+    def num_mtp_modules(self) -> int:
+        return mtp_modules(self.config.with_keys({**family_of(self.config).defaults, **self.config.keys}))
 
     @property
     def is_preset(self) -> bool:

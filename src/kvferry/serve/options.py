@@ -1,5 +1,6 @@
 """What the command line adds to a serving file."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from kvferry.deployment.serving_keys import Servers
 from kvferry.engines.transformers.settings import Source
 from kvferry.errors import UsageError
 from kvferry.models.model_config import ModelConfig
-from kvferry.models.resolve import load_config
+from kvferry.models.resolve import geometry_of, load_config
 
 __all__ = ["ROLES", "Options"]
 
@@ -51,10 +52,13 @@ class Options:
 
     def model_of(self, side: Side) -> Model | None:
         """None if there is no config, or if kvferry cannot work out its cache, which the engine may still run."""
-        try:
-            return side.model(self.model_config) if self.model_config else None
-        except UsageError:
+        if self.model_config is None:
             return None
+        with suppress(UsageError):
+            return side.model(self.model_config)
+        with suppress(UsageError):  # The side's dtype may not suit the model, which the engine's rules then say.
+            return Model(self.model_config, geometry_of(self.model_config))
+        return None
 
     def settings(self, role: str) -> dict[str, Setting]:
         """By key, all that the user wrote and that applies to one role."""

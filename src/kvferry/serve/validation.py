@@ -1,7 +1,6 @@
 """Sorts a deployment's settings into those that are applied, those that only tune speed, and errors."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import cast, get_args
 
 from kvferry.deployment.description import Side
@@ -10,7 +9,7 @@ from kvferry.deployment.engines.trtllm import repeats_sparse_attention
 from kvferry.deployment.schema import Reader
 from kvferry.models.dtypes import KvDtype, canonical_dtype
 from kvferry.models.geometry import Geometry
-from kvferry.models.resolve import geometry_of
+from kvferry.models.resolve import CacheOptions, geometry_of
 from kvferry.serve import transformers_engine, vllm_engine
 from kvferry.serve.options import ROLES, Options
 
@@ -160,8 +159,8 @@ def _repeats_windows(options: Options, side: Side) -> bool:
     if model is None:
         return False
     longest = min(filter(None, (longest, model.max_length)), default=None)
-    own = geometry_of(model.config, replace(side.cache_options(model.config), windows=()))
-    return _windows(model.geometry, longest) == _windows(own, longest)
+    capped = geometry_of(model.config, CacheOptions(windows=side.servers.kv_cache_config.max_attention_window))
+    return _windows(capped, longest) == _windows(geometry_of(model.config), longest)
 
 
 def _windows(geometry: Geometry, longest: int | None) -> set[tuple[int, int]]:

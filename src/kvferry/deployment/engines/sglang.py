@@ -42,8 +42,6 @@ class SglangSide(Side):
         options = super().cache_options(config)
         if options.dtype == "auto" and config.dtype == "float32":
             options = replace(options, dtype="float16")
-        if options.ssm_dtype == "auto":
-            options = replace(options, ssm_dtype=str(config.get("mamba_ssm_dtype") or "float32"))
         if not self.flags.enable_multi_layer_eagle:
             options = replace(options, draft_tokens=min(options.draft_tokens, 1))
         return options
@@ -84,7 +82,7 @@ class SglangSide(Side):
     def _page_size(self, model: Model) -> int:
         if model.is_compressed:
             return 256
-        if model.has_indexer:
+        if model.has_indexer and model.has_mla:
             return 64
         flags = self.flags
         size = flags.page_size or 1

@@ -193,9 +193,7 @@ def _stages(num_layers: int, num_stages: int) -> tuple[int, ...]:
 
 def _models_ssm_dtype(config: ModelConfig) -> str | None:
     """For the families in which vLLM does not keep recurrent state in the dtype of the convolution's."""
-    if config.model_type.startswith("nemotron_h"):
-        return str(config.get("mamba_ssm_cache_dtype") or "float32")
-    if config.get("linear_attn_config"):
-        return "float32"
-    named = config.get("mamba_ssm_dtype")
-    return str(named) if named else None
+    named = config.float_dtype("mamba_ssm_cache_dtype", "mamba_ssm_dtype")
+    if config.model_type.startswith("nemotron_h") or config.get("linear_attn_config"):
+        return named or "float32"
+    return named

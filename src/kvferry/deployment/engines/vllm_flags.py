@@ -103,6 +103,7 @@ class VllmFlags:
     OPEN: ClassVar = True
     SLIP_SIMILARITY: ClassVar = 0.92
     ALIASES: ClassVar = {
+        "dcp_kv_cache_interleave_size": "cp_kv_cache_interleave_size",
         "-tp": "tensor_parallel_size",
         "-pp": "pipeline_parallel_size",
         "-dp": "data_parallel_size",

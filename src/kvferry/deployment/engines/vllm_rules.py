@@ -14,7 +14,9 @@ def block_multiple(model: Model | None) -> int:
     """What the block size must be a multiple of, for the attention kernels on NVIDIA GPUs. Also the default."""
     if model and model.is_compressed:
         return 256
-    return 64 if model and model.has_indexer else 16
+    if model and model.has_indexer:
+        return 64 if model.has_mla else 128
+    return 16
 
 
 def cache_problems(flags: VllmFlags, model: Model) -> Problems:
@@ -27,6 +29,8 @@ def cache_problems(flags: VllmFlags, model: Model) -> Problems:
         yield "decode_context_parallel_size", "may be at most the number of ranks that hold the same KV head"
     if model.has_mla and flags.kv_cache_dtype in ("nvfp4", "nvfp4_4over6"):
         yield "kv_cache_dtype", "vLLM has no such cache for MLA; use fp8, or nvfp4_ds_mla with sparse attention"
+    if flags.kv_cache_dtype.endswith("_ds_mla") and not (model.has_mla and model.has_indexer):
+        yield "kv_cache_dtype", "vLLM has that cache only for sparse MLA"
 
 
 def startup_problems(flags: VllmFlags, environment: Mapping[str, str], model: Model | None) -> Problems:
@@ -66,6 +70,8 @@ def connector_problems(flags: VllmFlags, role: str, model: Model | None) -> Prob
         yield "kv_cache_dtype", f"{CONNECTOR} does not know the layout of an NVFP4 cache"
     if model and model.is_compressed:
         yield "model", f"{CONNECTOR} does not know the layout of this model's compressed caches"
+    if model and model.has_indexer and not model.has_mla:
+        yield "model", f"{CONNECTOR} does not know the layout of this model's sparse attention"
     transfer = flags.kv_transfer_config
     if transfer is None or transfer.kv_connector != CONNECTOR:
         return
@@ -80,9 +86,9 @@ def allows_long_requests(environment: Mapping[str, str]) -> bool:
     return environment.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
 
 
-def _mtp_problems(draft_len: int, num_modules: int | None) -> Problems:
+def _mtp_problems(draft_len: int, num_modules: int) -> Problems:
     if num_modules == 0:
         yield "speculative_config.method", "the checkpoint has no MTP module"
-    elif num_modules and draft_len > num_modules and draft_len % num_modules:
+    elif draft_len > num_modules and draft_len % num_modules:
         text = f"vLLM needs a multiple of the checkpoint's {num_modules} MTP modules"
         yield "speculative_config.num_speculative_tokens", text
