@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvferry.engines import ticket as module
-from kvferry.engines.ticket import CLOCK_SLACK_S, FIELD, TicketError, TicketOffice
+from kvferry.engines.ticket import CLOCK_SLACK_S, FIELD, TicketError, TicketIssuer
 
 PROMPT = [5, 6, 7, 8]
 
@@ -17,14 +17,14 @@ class Clock:
 
 @pytest.mark.parametrize("source", ["127.0.0.1:7000/ab", "[::1]:7000/ab", "prefill-0.example:7000/ab"])
 def test_a_ticket_survives_a_proxy(source):
-    params = json.loads(json.dumps(TicketOffice("k", 60).issue("r", source, PROMPT, dp_rank=2)))
-    ticket = TicketOffice("k", 60).redeem(params | {"remote_host": "added by a proxy"})
+    params = json.loads(json.dumps(TicketIssuer("k", 60).issue("r", source, PROMPT, dp_rank=2)))
+    ticket = TicketIssuer("k", 60).redeem(params | {"remote_host": "added by a proxy"})
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
     assert (ticket.id, ticket.source, ticket.num_tokens, ticket.dp_rank) == ("r", source, 4, 2)
 
 
 def test_every_altered_character_is_refused():
-    office = TicketOffice("k", 60)
+    office = TicketIssuer("k", 60)
     text = office.issue("r", "here", PROMPT)[FIELD]
     for i, old in enumerate(text):
         with pytest.raises(TicketError, match="signature"):
@@ -34,25 +34,25 @@ def test_every_altered_character_is_refused():
 @pytest.mark.parametrize("text", [None, 7, ["a"], "", ".", "é.é", "\ud800.a", "a" * 5000])
 def test_junk_is_refused(text):
     with pytest.raises(TicketError):
-        TicketOffice("k", 60).redeem({FIELD: text})
+        TicketIssuer("k", 60).redeem({FIELD: text})
 
 
 def test_another_key_is_refused():
     with pytest.raises(TicketError, match="another key"):
-        TicketOffice("a", 60).redeem(TicketOffice("b", 60).issue("r", "here", PROMPT))
+        TicketIssuer("a", 60).redeem(TicketIssuer("b", 60).issue("r", "here", PROMPT))
 
 
 def test_another_format_is_named(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(module, "_FORMAT", "v9")
-        params = TicketOffice("k", 60).issue("r", "here", PROMPT)
+        params = TicketIssuer("k", 60).issue("r", "here", PROMPT)
     with pytest.raises(TicketError, match="format v9"):
-        TicketOffice("k", 60).redeem(params)
+        TicketIssuer("k", 60).redeem(params)
 
 
 def test_a_ticket_works_once_and_is_forgotten_only_when_stale():
     clock = Clock()
-    office = TicketOffice("k", 60, clock)
+    office = TicketIssuer("k", 60, clock)
     params = office.issue("r", "here", PROMPT)
     office.redeem(params)
     clock.now += 60 + CLOCK_SLACK_S
@@ -65,7 +65,7 @@ def test_a_ticket_works_once_and_is_forgotten_only_when_stale():
 
 
 def test_a_ticket_is_bound_to_its_prompt():
-    office = TicketOffice("k", 60)
+    office = TicketIssuer("k", 60)
     ticket = office.redeem(office.issue("r", "here", PROMPT, context=b"adapter"))
     ticket.check_prompt([*PROMPT, 9], b"adapter")
     for prompt, context in [([5, 6, 7, 9], b"adapter"), (PROMPT[:3], b"adapter"), (PROMPT, b"")]:

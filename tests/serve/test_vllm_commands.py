@@ -30,7 +30,7 @@ FITTED = {
     "blocks of one token": (DENSE, {"kv_cache_config": {"tokens_per_block": 1}}, "chooses the block size"),
     "no experts": (DENSE, {"tp_size": 2, "moe_expert_parallel_size": 2}, "has no experts"),
 }
-"""Settings that vLLM would refuse as they are, with the notice that tells of the change."""
+"""EngineSettings that vLLM would refuse as they are, with the notice that tells of the change."""
 UNCHANGED = {
     "unchunked": (DENSE, UNCHUNKED | {"max_num_tokens": 1024, "max_seq_len": 1024, "cuda_graph_config": None}),
     "stages": (DENSE, {"pp_size": 2, "pp_partition": [4, 3], "dtype": "float16", "stream_interval": 5}),

@@ -44,7 +44,7 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
             raise TicketError("the ticket was issued for another prompt")
 
 
-class TicketOffice:
+class TicketIssuer:
     """Issues tickets and redeems each one once. `ttl_s` is the sending Transceiver's `timeout_s`. Not thread-safe."""
 
     def __init__(self, key: str, ttl_s: float, clock: Callable[[], float] = time.time) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import hmac
 import logging
-import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +15,7 @@ from aiohttp.typedefs import Handler
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import join_host_port
+from kvferry.process import stop_signals
 
 log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 8 << 20
@@ -143,10 +143,7 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
             if not task.cancelling():
                 task.cancel()
 
-        signals = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
-            signals.append(signal.SIGHUP)
-        for number in signals:
+        for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, cancel_once)
         with suppress(asyncio.CancelledError):
             await task

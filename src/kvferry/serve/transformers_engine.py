@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvferry import Topology
 from kvferry.deployment.description import Side
-from kvferry.engines.transformers.settings import Settings
+from kvferry.engines.transformers.settings import EngineSettings
 from kvferry.serve.options import Options
 
 _CHUNK_TOKENS = 512
@@ -47,20 +47,20 @@ def applied_keys(options: Options, side: Side) -> set[str]:
     return keys
 
 
-def settings(options: Options, role: str, host: str) -> Settings:
+def settings(options: Options, role: str, host: str) -> EngineSettings:
     side = options.deployment.sides[role]
     servers = side.servers
     transfer = replace(options.deployment.transceiver_config(side), host=host) if options.disaggregated else None
-    return Settings(
+    return EngineSettings(
         options.source(role),
         device=options.device,
         dtype=servers.dtype,
         topology=Topology(tp=servers.tensor_parallel_size, attention_dp=servers.enable_attention_dp),
         transfer=transfer,
         tokens_per_block=servers.tokens_per_block,
-        pool_tokens=servers.kv_cache_config.max_tokens or servers.max_seq_len or Settings.pool_tokens,
+        pool_tokens=servers.kv_cache_config.max_tokens or servers.max_seq_len or EngineSettings.pool_tokens,
         max_seq_len=servers.max_seq_len,
-        max_batch_size=servers.max_batch_size or Settings.max_batch_size,
+        max_batch_size=servers.max_batch_size or EngineSettings.max_batch_size,
         chunk_tokens=(servers.max_num_tokens or _CHUNK_TOKENS) if servers.enable_chunked_prefill else None,
     )
 

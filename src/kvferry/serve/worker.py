@@ -10,9 +10,9 @@ from typing import Any
 from aiohttp import web
 
 from kvferry.config import resolve_key
-from kvferry.engines.ticket import TicketError, TicketOffice
+from kvferry.engines.ticket import TicketError, TicketIssuer
 from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
-from kvferry.engines.transformers.settings import Sampling, Settings
+from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.errors import UsageError
 from kvferry.serve import api
 from kvferry.serve.http import ApiError, EventStream, json_response, read_object, run_until_signalled, serving
@@ -32,7 +32,7 @@ class WorkerServer:
         self._engine = engine
         config = engine.settings.transfer
         if config:
-            self._tickets = TicketOffice(resolve_key(config.key), config.timeout_s)
+            self._tickets = TicketIssuer(resolve_key(config.key), config.timeout_s)
 
     @property
     def routes(self) -> list[web.RouteDef]:
@@ -102,7 +102,7 @@ class WorkerServer:
         return web.Response(text=render(await self._engine.metrics()))
 
 
-def run_worker(settings: Settings, listener: socket.socket, api_key: str | None) -> None:
+def run_worker(settings: EngineSettings, listener: socket.socket, api_key: str | None) -> None:
     """Serve until signalled. A rank that dies ends the worker."""
     engine = Engine(settings)
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvferry as kf
-from kvferry.engines.ticket import TicketOffice
+from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm.groups import read_groups
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.worker import ConnectorWorker
@@ -58,7 +58,7 @@ class StandInVllm:
             cache_config=SimpleNamespace(enable_prefix_caching=True),
             num_prefill_lookahead_tokens=lookahead,
         )
-        self.scheduler = ConnectorScheduler(vllm_config, groups, TicketOffice("key", 60))
+        self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer("key", 60))
         self.scheduler.address = self.worker.transceiver.address
         self.evicted, self.sent, self.received, self.failed = [], [], [], []
         self.scheduler.block_pool = SimpleNamespace(evict_blocks=self.evicted.extend)

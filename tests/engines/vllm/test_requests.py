@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvferry.engines.ticket import FIELD, TicketOffice
+from kvferry.engines.ticket import FIELD, TicketIssuer
 from tests.engines.vllm.engine import PREFILL, WINDOW, StandInVllm
 
 PROMPT = list(range(100, 118))
@@ -132,7 +132,7 @@ def test_a_request_that_never_loads_frees_prefill(start, prompt):
 
 def test_an_abort_ends_a_load_that_is_stuck(start):
     prefill, decode = start(), start()
-    params = TicketOffice("key", 60).issue("never sent", prefill.scheduler.address, PROMPT)
+    params = TicketIssuer("key", 60).issue("never sent", prefill.scheduler.address, PROMPT)
     request = decode.add("d", PROMPT, params)
     decode.admit(request)
     decode.step()
@@ -161,7 +161,7 @@ def test_a_full_transceiver_fails_one_request(start):
 
 def test_a_load_that_cannot_start_gives_up_the_offer_it_held(start):
     prefill, decode = start(), start(max_transfers=1)
-    decode.admit(decode.add("stuck", PROMPT, TicketOffice("key", 60).issue("x", prefill.scheduler.address, PROMPT)))
+    decode.admit(decode.add("stuck", PROMPT, TicketIssuer("key", 60).issue("x", prefill.scheduler.address, PROMPT)))
     request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
     decode.step()
     decode.admit(request)
@@ -176,9 +176,9 @@ def test_a_bad_ticket_fails_its_request_and_dials_nothing(start, fault, caplog):
         decode.admit(decode.add("first", PROMPT, params))
         assert decode.run_until("first") == "done"
     params, reason = {
-        "forged": (TicketOffice("another key", 60).issue("p", address, PROMPT), "signature"),
+        "forged": (TicketIssuer("another key", 60).issue("p", address, PROMPT), "signature"),
         "missing": ({"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 9}, f"no {FIELD}"),
-        "stale": (TicketOffice("key", 60, clock=lambda: 0).issue("p", address, PROMPT), "expired"),
+        "stale": (TicketIssuer("key", 60, clock=lambda: 0).issue("p", address, PROMPT), "expired"),
         "replayed": (params, "already used"),
         "role": (params, "kv_role"),
     }[fault]

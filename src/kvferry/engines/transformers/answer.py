@@ -6,7 +6,7 @@ from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field, replace
 
 from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
-from kvferry.engines.transformers.settings import Sampling, Settings
+from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.errors import UsageError
 
@@ -20,7 +20,7 @@ class Answer:
     """None if no cache moved: the run was aggregated, or it ended at its first token."""
 
 
-def answer(question: str, settings: Settings, max_tokens: int, show: Callable[[str], None]) -> Answer:
+def answer(question: str, settings: EngineSettings, max_tokens: int, show: Callable[[str], None]) -> Answer:
     """Generate greedily, calling `show` with each piece of text. Without `settings.transfer`, one engine does all."""
     tokenizer = Tokenizer(settings.source)
     if tokenizer.can_chat:

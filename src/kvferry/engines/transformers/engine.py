@@ -16,7 +16,7 @@ from kvferry.engines.transformers.pool import Allocation
 from kvferry.engines.transformers.process import RunnerProcess
 from kvferry.engines.transformers.replica import Replica
 from kvferry.engines.transformers.runner import ModelInfo, TransferResult
-from kvferry.engines.transformers.settings import Sampling, Settings
+from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.transfer.metrics import Metric
 
@@ -59,7 +59,7 @@ class Engine:
     The owner must call `kill`, whether or not `stop` has run.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.replicas: list[Replica] = []
         self._folder = tempfile.TemporaryDirectory(prefix="kvferry-") if settings.num_shards > 1 else None

@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError
 
 from kvferry.engines import require
-from kvferry.engines.transformers.settings import Settings, Source
+from kvferry.engines.transformers.settings import EngineSettings, Source
 from kvferry.errors import KVFerryError, UsageError
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -42,7 +42,7 @@ class CausalLM:
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
 
     @classmethod
-    def load(cls, settings: Settings, rank: int = 0, rendezvous: str = "") -> "CausalLM":
+    def load(cls, settings: EngineSettings, rank: int = 0, rendezvous: str = "") -> "CausalLM":
         """Load a rank's share. Tensor-parallel ranks call it together, with one `rendezvous`: a new file's path."""
         device = _device(settings, rank)
         with loading(settings.source) as options:
@@ -70,7 +70,7 @@ class CausalLM:
         return output.logits[0, -1], output.get(self._cache_argument)
 
 
-def _device(settings: Settings, rank: int) -> torch.device:
+def _device(settings: EngineSettings, rank: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     first = int(settings.device.partition(":")[2] or 0)

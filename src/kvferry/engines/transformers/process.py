@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from kvferry.engines.transformers.runner import ModelRunner
-from kvferry.engines.transformers.settings import Settings
+from kvferry.engines.transformers.settings import EngineSettings
 from kvferry.errors import KVFerryError
 from kvferry.process import die_with
 
@@ -27,7 +27,7 @@ _HEARTBEAT_S = 1.0
 class RunnerProcess:
     """Construct it on the main thread, before any event loop runs. Calls run in the order in which they were made."""
 
-    def __init__(self, settings: Settings, rank: int, rendezvous: str) -> None:
+    def __init__(self, settings: EngineSettings, rank: int, rendezvous: str) -> None:
         self._socket, child_socket = socket.socketpair()
         # A fork saves importing torch again, but CUDA does not survive one.
         context: Any = multiprocessing.get_context("fork" if torch.version.cuda is None else "spawn")
@@ -97,7 +97,9 @@ class RunnerProcess:
         return KVFerryError(f"the process of rank {self._rank} ended with status {self._process.exitcode}")
 
 
-def _serve(channel: socket.socket, parent: int, log_level: int, settings: Settings, rank: int, rendezvous: str) -> None:
+def _serve(
+    channel: socket.socket, parent: int, log_level: int, settings: EngineSettings, rank: int, rendezvous: str
+) -> None:
     """The child's main loop. The first call loads the model, so that a failure to load is that call's error."""
     die_with(parent, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -8,11 +8,11 @@ from typing import Any
 
 from kvferry.engines.transformers.pool import NUM_STATE_SLOTS, Allocation
 from kvferry.engines.transformers.process import RunnerProcess
-from kvferry.engines.transformers.settings import Settings
+from kvferry.engines.transformers.settings import EngineSettings
 
 
 class Replica:
-    def __init__(self, ranks: Sequence[RunnerProcess], settings: Settings, has_state: bool) -> None:
+    def __init__(self, ranks: Sequence[RunnerProcess], settings: EngineSettings, has_state: bool) -> None:
         self._ranks = ranks
         self._settings = settings
         self._free_blocks = list(range(settings.num_pool_blocks))

@@ -11,7 +11,7 @@ import kvferry as kf
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
 from kvferry.engines.transformers.sampler import sample
-from kvferry.engines.transformers.settings import Sampling, Settings
+from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.transfer.metrics import Metric
 
 _COMPLETED_EVENT = SimpleNamespace(query=lambda: True)
@@ -56,7 +56,7 @@ class ModelRunner:
     A request's state is made by the first call that names its id, and is kept until `drop`.
     """
 
-    def __init__(self, settings: Settings, rank: int, rendezvous: str = "") -> None:
+    def __init__(self, settings: EngineSettings, rank: int, rendezvous: str = "") -> None:
         self._settings = settings
         self._rank = rank
         self._sequences: dict[str, _Sequence] = defaultdict(_Sequence)

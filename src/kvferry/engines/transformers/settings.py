@@ -24,7 +24,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineSettings:
     """What an engine loads, where it runs, and its limits."""
 
     source: Source

@@ -11,7 +11,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvferry import Topology, Transceiver, allocate
 from kvferry.config import resolve_key
-from kvferry.engines.ticket import TicketOffice
+from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.groups import read_groups
 from kvferry.engines.vllm.layout import PageTableBuilder
@@ -52,7 +52,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._groups = read_groups(kv_cache_config)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
-            tickets = TicketOffice(resolve_key(self._config.key), self._config.timeout_s)
+            tickets = TicketIssuer(resolve_key(self._config.key), self._config.timeout_s)
             self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
             if self._kv_transfer_config.kv_buffer_device == "cpu" and not self._on_cpu:
                 logger.warning("kv_buffer_device has no effect: kvferry stages through host memory where it must")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvferry.engines.ticket import Ticket, TicketError, TicketOffice
+from kvferry.engines.ticket import Ticket, TicketError, TicketIssuer
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.worker import StepCommands, logger
 
@@ -29,7 +29,7 @@ class ConnectorScheduler:
     address: str  # rank 0's, known once the workers have started
     block_pool: Any
 
-    def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketOffice) -> None:
+    def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
         self._config = vllm_config.kv_transfer_config
         self._prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self._groups = groups
