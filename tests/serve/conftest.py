@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from kvferry.engines.transformers.settings import Source
+from kvferry.engines.transformers.settings import ModelSource
 from kvferry.engines.transformers.text import Tokenizer
 from tests.engines.transformers import tiny
 
@@ -16,7 +16,7 @@ class Reference:
     def __init__(self, family, folder):
         self.folder = tiny.save(family, folder)
         self.model = tiny.build(family)
-        self.tokenizer = Tokenizer(Source(self.folder))
+        self.tokenizer = Tokenizer(ModelSource(self.folder))
         self.text = functools.cache(self._text)
 
     def _text(self, prompt, count):

@@ -7,7 +7,7 @@ from functools import cached_property
 from kvferry.deployment.description import ROLES, Deployment, Setting, Side
 from kvferry.deployment.model import Model
 from kvferry.deployment.serving_keys import Servers
-from kvferry.engines.transformers.settings import Source
+from kvferry.engines.transformers.settings import ModelSource
 from kvferry.errors import UsageError
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import geometry_of, load_config
@@ -69,6 +69,6 @@ class Options:
         setting = self.settings(role).get(key)
         return setting.value if setting else None
 
-    def source(self, role: str) -> Source:
+    def source(self, role: str) -> ModelSource:
         revision = self.value(role, "revision")
-        return Source(self.model, str(revision) if revision else None, self.sections[role].trust_remote_code)
+        return ModelSource(self.model, str(revision) if revision else None, self.sections[role].trust_remote_code)

@@ -10,7 +10,7 @@ import pytest
 
 from kvferry import Topology, TransceiverConfig
 from kvferry.engines.transformers.engine import Engine, HandoffError, Offer, Token
-from kvferry.engines.transformers.settings import EngineSettings, Sampling, Source
+from kvferry.engines.transformers.settings import EngineSettings, ModelSource, Sampling
 from kvferry.errors import KVFerryError, UsageError
 from tests.engines.transformers import tiny
 
@@ -32,7 +32,7 @@ def run(scenario, name, *topologies, **settings):
     with contextlib.ExitStack() as stack:
         engines = []
         for topology in topologies:
-            engines.append(Engine(EngineSettings(Source(name), device="cpu", topology=topology, **settings)))
+            engines.append(Engine(EngineSettings(ModelSource(name), device="cpu", topology=topology, **settings)))
             stack.callback(engines[-1].kill)
         return asyncio.run(main())
 

@@ -9,7 +9,7 @@ from kvferry.engines.transformers import pool
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
 from kvferry.engines.transformers.runner import ModelRunner
-from kvferry.engines.transformers.settings import EngineSettings, Source
+from kvferry.engines.transformers.settings import EngineSettings, ModelSource
 from kvferry.errors import UsageError
 from tests.engines.transformers import tiny
 
@@ -17,7 +17,7 @@ from tests.engines.transformers import tiny
 @contextlib.contextmanager
 def pair(name, **settings):
     ranks = [
-        ModelRunner(EngineSettings(Source(name), pool_tokens=256, tokens_per_block=size, **settings), 0)
+        ModelRunner(EngineSettings(ModelSource(name), pool_tokens=256, tokens_per_block=size, **settings), 0)
         for size in (8, 12)
     ]
     try:

@@ -13,7 +13,7 @@ import torch
 from kvferry.cli.commands.generate import DEFAULT_MODEL, command
 from kvferry.engines.transformers.answer import answer
 from kvferry.engines.transformers.pool import TransferPool
-from kvferry.engines.transformers.settings import EngineSettings, Source
+from kvferry.engines.transformers.settings import EngineSettings, ModelSource
 from kvferry.engines.transformers.text import Tokenizer
 from kvferry.errors import UsageError
 from tests.engines.transformers import tiny
@@ -35,11 +35,11 @@ def as_json(*arguments):
 
 
 def in_process(name, **settings):
-    return answer(QUESTION, EngineSettings(Source(name), device="cpu", **settings), 10, lambda text: None)
+    return answer(QUESTION, EngineSettings(ModelSource(name), device="cpu", **settings), 10, lambda text: None)
 
 
 def chat_prompt(name):
-    tokenizer = Tokenizer(Source(name))
+    tokenizer = Tokenizer(ModelSource(name))
     return tokenizer.encode(tokenizer.render([{"role": "user", "content": QUESTION}]), special=False)
 
 
@@ -99,7 +99,7 @@ def test_a_reader_that_leaves_halfway_ends_the_answer_quietly(folder_of, caplog)
             raise BrokenPipeError
 
     with pytest.raises(BrokenPipeError):
-        answer(QUESTION, EngineSettings(Source(folder_of("llama")), device="cpu"), 10, show)
+        answer(QUESTION, EngineSettings(ModelSource(folder_of("llama")), device="cpu"), 10, show)
     assert not caplog.text
 
 
@@ -107,11 +107,11 @@ def test_a_truncated_checkpoint_is_named(folder_of, tmp_path):
     weights = shutil.copytree(folder_of("llama"), tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(UsageError, match=r"cannot load the model .*cut"):
-        answer(QUESTION, EngineSettings(Source(str(weights.parent)), device="cpu"), 1, print)
+        answer(QUESTION, EngineSettings(ModelSource(str(weights.parent)), device="cpu"), 1, print)
 
 
 def test_an_answer_of_one_token_moves_nothing(folder_of):
-    result = answer(QUESTION, EngineSettings(Source(folder_of("llama")), device="cpu"), 1, lambda text: None)
+    result = answer(QUESTION, EngineSettings(ModelSource(folder_of("llama")), device="cpu"), 1, lambda text: None)
     assert (len(result.token_ids), result.received) == (1, None)
 
 

@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvferry.engines.transformers.settings import Source
+from kvferry.engines.transformers.settings import ModelSource
 from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.errors import UsageError
 from tests.engines.transformers import tiny
@@ -14,7 +14,7 @@ ALPHABET = "ab é世🙂"
 
 @pytest.fixture(scope="module")
 def tokenizer(folder_of):
-    return Tokenizer(Source(folder_of("llama")))
+    return Tokenizer(ModelSource(folder_of("llama")))
 
 
 @given(
@@ -38,10 +38,10 @@ def test_half_a_character_at_the_end_is_not_lost(tokenizer):
 
 def test_a_folder_without_a_model_or_a_tokenizer_is_named(tmp_path):
     with pytest.raises(UsageError, match=f"cannot load the model '{tmp_path}'"):
-        Tokenizer(Source(str(tmp_path)))
+        Tokenizer(ModelSource(str(tmp_path)))
     tiny.build("llama").save_pretrained(tmp_path)
     with pytest.raises(UsageError, match="tokenizer"):
-        Tokenizer(Source(str(tmp_path)))
+        Tokenizer(ModelSource(str(tmp_path)))
 
 
 @pytest.mark.parametrize("prompt", ["a", "世界"])
@@ -52,6 +52,6 @@ def test_a_run_of_byte_fallback_tokens_keeps_its_characters(tmp_path, prompt):
     backend.decoder = tokenizers.decoders.ByteFallback()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
     transformers.LlamaConfig().save_pretrained(tmp_path)
-    tokenizer = Tokenizer(Source(str(tmp_path)))
+    tokenizer = Tokenizer(ModelSource(str(tmp_path)))
     stream, text = Detokenizer(tokenizer, tokenizer.encode(prompt)), "世界世a🙂\n\na"
     assert "".join(stream.push(token, None) for token in tokenizer.encode(text)) == text

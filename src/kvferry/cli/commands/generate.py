@@ -25,7 +25,7 @@ def command(
     from kvferry import TransceiverConfig
     from kvferry.backends.registry import names
     from kvferry.engines import require
-    from kvferry.engines.transformers.settings import EngineSettings, Source
+    from kvferry.engines.transformers.settings import EngineSettings, ModelSource
 
     if not prompt.strip():
         raise UsageError("the prompt is empty")
@@ -36,7 +36,7 @@ def command(
     if aggregated and backend != "auto":
         raise UsageError("--aggregated moves no cache, so it takes no --backend")
     transfer = None if aggregated else TransceiverConfig(backend=backend)
-    settings = EngineSettings(Source(model), device=device, transfer=transfer)
+    settings = EngineSettings(ModelSource(model), device=device, transfer=transfer)
     require("hf", "torch", "transformers")
     # On cores that anything else uses, torch is many times slower with a thread on every one.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))

@@ -12,14 +12,14 @@ import transformers
 from safetensors import SafetensorError
 
 from kvferry.engines import require
-from kvferry.engines.transformers.settings import EngineSettings, Source
+from kvferry.engines.transformers.settings import EngineSettings, ModelSource
 from kvferry.errors import KVFerryError, UsageError
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 @contextmanager
-def loading(source: Source) -> Iterator[dict[str, Any]]:
+def loading(source: ModelSource) -> Iterator[dict[str, Any]]:
     """Yield the arguments for `from_pretrained`, and turn its failures into a UsageError of one line."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

@@ -15,7 +15,7 @@ def check_device(device: str) -> None:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Where a model and its tokenizer come from: a hub id or a folder."""
 
     name: str
@@ -27,7 +27,7 @@ class Source:
 class EngineSettings:
     """What an engine loads, where it runs, and its limits."""
 
-    source: Source
+    source: ModelSource
     device: str = "auto"
     dtype: str = "auto"
     """`auto` is the checkpoint's on a GPU, and float32 on a CPU, where 16-bit arithmetic is often emulated."""

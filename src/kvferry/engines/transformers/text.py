@@ -7,7 +7,7 @@ import jinja2
 import transformers
 
 from kvferry.engines.transformers.model import loading
-from kvferry.engines.transformers.settings import Source
+from kvferry.engines.transformers.settings import ModelSource
 from kvferry.errors import UsageError
 
 _CONTEXT_TOKENS = 4
@@ -15,7 +15,7 @@ _MAX_HELD_TOKENS = 16
 
 
 class Tokenizer:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         with loading(source) as options:
             transformers.AutoConfig.from_pretrained(source.name, **options)  # its errors are the clearer ones
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source.name, **options)
