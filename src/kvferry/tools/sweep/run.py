@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvferry.process import SignalTrap
-from kvferry.tools.sweep.launch.launcher import Launcher
+from kvferry.tools.sweep.launch.commands import Launcher
 from kvferry.tools.sweep.launch.runner import Runner
 from kvferry.tools.sweep.launch.slurm import SlurmLauncher
 from kvferry.tools.sweep.launch.submit import submit

@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from kvferry.errors import KVFerryError
-from kvferry.tools.sweep.launch.launcher import Step
+from kvferry.tools.sweep.launch.commands import Step
 from kvferry.tools.sweep.store import Store
 from kvferry.tools.synthetic.remote import Call, CallResult, Inbox, frame
 

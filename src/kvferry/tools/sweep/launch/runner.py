@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 
 from kvferry.process import Interrupted, SignalTrap
 from kvferry.tools.sweep.cell import Cell
-from kvferry.tools.sweep.launch.launch import Launch
-from kvferry.tools.sweep.launch.launcher import Launcher
+from kvferry.tools.sweep.launch.commands import Launcher
+from kvferry.tools.sweep.launch.rank_group import RankGroup
 from kvferry.tools.sweep.plan import EnvironmentSet, label
 from kvferry.tools.sweep.report import text
 from kvferry.tools.sweep.store import Store
@@ -37,13 +37,13 @@ class Runner:
         while lengths and time.monotonic() < deadline:
             self._trap.check()
             say(f"Starting {label(backend)}, {env_set.name}: {text.variables(env_set)}")
-            with closing(Launch(self._launcher, self._store, self._trap, env_set, backend, deadline)) as launch:
-                launch.start()
-                self._note_devices(list(launch.devices.values()))
-                cannot_start = bool(launch.failures)  # Then every length gets this failure, with no further launch.
-                self._record(launch.run(lengths.pop(0)))
-                while lengths and (cannot_start or not launch.failures) and time.monotonic() < deadline:
-                    self._record(launch.run(lengths.pop(0)))
+            with closing(RankGroup(self._launcher, self._store, self._trap, env_set, backend, deadline)) as group:
+                group.start()
+                self._note_devices(list(group.devices.values()))
+                cannot_start = bool(group.failures)  # Then every length gets this failure, with no further launch.
+                self._record(group.run(lengths.pop(0)))
+                while lengths and (cannot_start or not group.failures) and time.monotonic() < deadline:
+                    self._record(group.run(lengths.pop(0)))
         reason = f"run.max_sweep_s ({self._plan.sweep_s:g} s) passed first"
         for length in lengths:
             self._record(Cell(env_set, backend, length, "NO_DATA", reason))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvferry.errors import KVFerryError
-from kvferry.tools.sweep.launch.launcher import Launcher, Step
+from kvferry.tools.sweep.launch.commands import Launcher, Step
 from kvferry.tools.sweep.plan import ROLES, Cluster, EnvironmentSet, Plan
 
 

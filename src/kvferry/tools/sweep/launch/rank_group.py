@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from kvferry.process import SignalTrap
 from kvferry.tools.sweep.cell import UCX_INITIATORS, Cell, Sample, Status, worst
-from kvferry.tools.sweep.launch.launcher import Launcher
+from kvferry.tools.sweep.launch.commands import Launcher
 from kvferry.tools.sweep.launch.processes import RankId, RankProcesses
 from kvferry.tools.sweep.launch.rank import SweepRank
 from kvferry.tools.sweep.plan import ROLES, EnvironmentSet
@@ -24,7 +24,7 @@ _GRACE_S = 1.0
 """Once a cell has failed, how long the other ranks get to report something worse."""
 
 
-class Launch:
+class RankGroup:
     """After a failure the processes are in an unknown state: `close` it, and make another."""
 
     def __init__(
