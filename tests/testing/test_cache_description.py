@@ -193,6 +193,7 @@ MISTAKES = {
     ),
     "window too wide": (in_group("window", window=9), "layer 2 'key', token 13, head 0, dim 0:"),
     "window too narrow": (in_group("window", window=2), "layer 2 'key', token 15, head 0, dim 0: `read` on rank 2"),
+    "window one short": (in_group("window", window=WINDOW - 1), "layer 2 'key', token 15,.* lies before the window"),
     "state described as paged": (
         in_group("state", axes="block head token state"),
         "layer 1 'ssm': for 22 tokens its token axis has 22 entries",
@@ -278,8 +279,9 @@ def foreign(b):
     ("arguments", "message"),
     [
         (with_tokens(BLOCK), "take 1 of its blocks of 4; the check needs at least 2"),
-        (with_tokens(BLOCK * SLOTS), "take 64 of its blocks of 4; the check needs at least 2, and has 62 free slots"),
+        (with_tokens(BLOCK * SLOTS), "take 64 of its blocks of 4, but it has 62 free slots"),
         ({"shapes": {}}, "nothing to check"),
+        ({"shapes": {0: {"token": TOKENS}}}, "keys are (layer, role) pairs"),
         ({"shapes": SHAPES | {(0, "key"): (TOKENS, HEADS, DIM)}}, "layer 0 'key': its shape must map"),
         ({"mistake": foreign}, "must be a numpy array or a torch tensor"),
     ],

@@ -140,6 +140,8 @@ class _Reference:
         for rank, blocks in rank_blocks.items():
             got = self._call("read", read, rank, blocks, unset)
             held = got != unset
+            # A transfer may fill the rest of the window's first block, so the values there can be right by luck.
+            self._require_none(held & ~self._wanted, f"`read` on rank {rank} fills it, but it lies before the window")
             self._require_none(held & (got != self._expected), f"`read` on rank {rank} differs from what was received")
             unread &= ~held
         self._require_none(unread, "`read` filled it on no rank")
@@ -180,6 +182,8 @@ def _references(
 ) -> list[_Reference]:
     groups = [group for table in tables for group in table.groups]
     described = {(buffer.layer, buffer.role): (buffer, group) for group in groups for buffer in group.buffers}
+    if not isinstance(shapes, Mapping) or not all(isinstance(key, tuple) and len(key) == 2 for key in shapes):
+        raise UsageError("shapes must be a dict whose keys are (layer, role) pairs")
     if not shapes:
         raise UsageError("shapes is empty, so there is nothing to check")
     for layer, role in shapes:
@@ -205,11 +209,11 @@ def _choose_blocks(table: PageTable, topology: Topology, num_tokens: int) -> Blo
         num_entries = math.ceil(num_tokens // group.tokens_per_entry / (num_stripes * stripe_entries)) * stripe_entries
         num_blocks = math.ceil(num_entries / group.rows)
         slots = list(range(first_slot, group.slots, len(paged_groups))[: 2 * num_blocks])
-        if not 2 <= num_blocks <= len(slots):
-            raise UsageError(
-                f"group {group.name!r}: {num_tokens} tokens take {num_blocks} of its blocks of {group.rows}; "
-                f"the check needs at least 2, and has {len(slots)} free slots"
-            )
+        usage = f"group {group.name!r}: {num_tokens} tokens take {num_blocks} of its blocks of {group.rows}"
+        if num_blocks < 2:
+            raise UsageError(f"{usage}; the check needs at least 2, so raise `tokens`")
+        if num_blocks > len(slots):
+            raise UsageError(f"{usage}, but it has {len(slots)} free slots; enlarge the pool or lower `tokens`")
         slots[:num_blocks] = reversed(slots[:num_blocks])
         blocks[group.name] = slots
     return blocks
