@@ -175,7 +175,8 @@ def test_a_sender_killed_in_mid_kernel_costs_only_its_own_requests():
             doomed = [receiver.receive(name, source=address, **whole(4096)) for name in "bcdefgh"]
             assert doomed[0].wait(0.02) is kf.Status.PENDING
             child.kill()
-            assert all(t.wait(30) is kf.Status.FAILED and isinstance(t.error, kf.PeerLostError) for t in doomed)
+            assert all(t.wait(30) is kf.Status.FAILED for t in doomed)
+            assert all(isinstance(t.error, kf.PeerLostError) for t in doomed)
         deadline = time.monotonic() + 20
         while torch.cuda.mem_get_info()[0] < free - (1 << 30):  # the dead sender's pool goes with the mapping
             assert time.monotonic() < deadline
