@@ -12,8 +12,6 @@ from kvferry.errors import UsageError
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import geometry_of, load_config
 
-__all__ = ["ROLES", "Options"]
-
 
 @dataclass(frozen=True)
 class Options:

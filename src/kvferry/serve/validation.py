@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import cast, get_args
 
-from kvferry.deployment.description import Side
+from kvferry.deployment.description import ROLES, Side
 from kvferry.deployment.engines.flags import ModelDtype, float_dtype
 from kvferry.deployment.engines.trtllm import repeats_sparse_attention
 from kvferry.deployment.schema import Reader
@@ -11,7 +11,7 @@ from kvferry.models.dtypes import KvDtype, canonical_dtype
 from kvferry.models.geometry import Geometry
 from kvferry.models.resolve import CacheOptions, geometry_of
 from kvferry.serve import transformers_engine, vllm_engine
-from kvferry.serve.options import ROLES, Options
+from kvferry.serve.options import Options
 
 _FRONT_END = {
     "model", "hostname", "port", "max_retries", "schedule_style", "num_instances", "urls", "router.type",

@@ -253,3 +253,9 @@ def test_the_manuals_examples_pass(tmp_path, page):
     for example in examples:
         (tmp_path / "example.yaml").write_text(example)
         assert plan(scenario(tmp_path / "example.yaml", None)).errors == []
+
+
+def test_the_manual_lists_every_preset_and_marks_the_stand_ins():
+    manual = (ROOT / "docs/models.md").read_text()
+    starred = {name: bool(config.get("stand_in")) for name, config in PRESETS.items()}
+    assert {name: f"`{name}`\\*" in manual for name in PRESETS if f"`{name}`" in manual} == starred
