@@ -15,6 +15,7 @@ MODELOPT = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"
         (PLAIN | {"quantization_config": {"kv_cache_scheme": None}}, MODELOPT, "hf_quant_config.json"),
         (PLAIN | {"quantization_config": MODELOPT}, None, "kv_cache_quant_algo in config.json's quantization_config"),
         (PLAIN | {"quantization_config": {"kv_cache_scheme": "FP8"}}, None, "quantization_config"),
+        (PLAIN | MODELOPT, None, "config.json's quantization"),
         (PLAIN | {"compression_config": FLOAT8}, None, "compression_config"),
         ({"text_config": PLAIN | {"quantization_config": FLOAT8}}, None, "quantization_config"),
         ({"text_config": PLAIN, "quantization_config": FLOAT8}, None, "quantization_config"),
@@ -33,7 +34,8 @@ def test_quantised_weights_alone_leave_the_cache_as_it_is(algorithm):
 
 
 def test_quarks_scales_are_pointed_out_but_not_followed():
-    found = geometry(PLAIN | {"quantization_config": {"export": {"kv_cache_group": ["*k_proj"]}}})
+    quark = {"export": {"kv_cache_group": ["*k_proj"]}, "kv_cache_quant_config": {"*k_proj": {}}}
+    found = geometry(PLAIN | {"quantization_config": quark})
     assert found.kv_dtype == "bfloat16"
     assert "Quark" in found.notices[0]
 
@@ -44,6 +46,8 @@ def test_quarks_scales_are_pointed_out_but_not_followed():
         ({}, {"quantization": {"kv_cache_quant_algo": "INT8"}}, "kv_cache_quant_algo = 'INT8'"),
         ({"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}}, None, "kv_cache_scheme"),
         ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, MODELOPT, "fp8 by .* and nvfp4 by"),
+        ({"quantization_config": {"kv_cache_dtype": "fp8"}}, None, "kv_cache_dtype = 'fp8'"),
+        ({"quantization_config": {"kv_cache_scheme": {"num_bits": 4, "group_size": 32}}}, None, "kv_cache_scheme"),
         ({}, [], "must be a JSON object"),
     ],
 )

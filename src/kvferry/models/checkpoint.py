@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+from http import HTTPStatus
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,8 @@ def _from_hub(model: str) -> ModelConfig:
     try:
         path = hf_hub_download(model, QUANT_FILE)
     except Exception as error:
-        # The client's cache records that a file does not exist, as soon as the hub has said so.
-        if try_to_load_from_cache(model, QUANT_FILE) is not None:
+        # The client's cache records that a file does not exist, so that is known offline too.
+        if _is_404(error) or try_to_load_from_cache(model, QUANT_FILE) is not None:
             return ModelConfig(model, document)
         notice = (
             f"warning: the hub did not say whether {model} has an {QUANT_FILE} ({type(error).__name__}); "
@@ -59,6 +60,12 @@ def _from_hub(model: str) -> ModelConfig:
         )
         return ModelConfig(model, document, notices=(notice,))
     return ModelConfig(model, document, _read(Path(path), model))
+
+
+def _is_404(error: Exception) -> bool:
+    """The client wraps the 404 of a mirror that lacks the hub's own headers in another error."""
+    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    return any(response is not None and response.status_code == HTTPStatus.NOT_FOUND for response in responses)
 
 
 def _download(model: str) -> Path:

@@ -1,5 +1,6 @@
 """Where a checkpoint asks for a quantised cache."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,12 @@ from kvferry.models.model_config import ModelConfig
 
 QUANT_FILE = "hf_quant_config.json"
 _KEYS = ("kv_cache_quant_algo", "kv_cache_scheme")
-_FLOAT_BITS = {8: "fp8", 4: "nvfp4"}
-_NOT_QUANTISED = ("none", "no_quant")
+_CONFIG_SECTIONS = ("quantization_config", "compression_config", "quantization")
+_ABOUT_THE_CACHE = re.compile(r"(^|_)kv(_|$)")
+_QUARK_KEYS = ("kv_cache_quant_config", "kv_cache_post_rope", "kv_cache_group", "min_kv_scale")
+_NAMES = ("fp8", "nvfp4")
+_NVFP4_GROUP = 16
+_NOT_QUANTISED = ("none", "no_quant", "auto")
 _ADVICE = "so the cache's dtype must be set, not auto"
 
 
@@ -20,11 +25,12 @@ def asked_dtype(config: ModelConfig) -> tuple[str, str] | None:
     """
     asked: dict[str, str] = {}
     for where, section in _sections(config):
-        for key in _KEYS:
-            value = section.get(key)
+        for key, value in section.items():
+            if not _ABOUT_THE_CACHE.search(key) or key in _QUARK_KEYS:
+                continue
             if not value or str(value).lower() in _NOT_QUANTISED:
                 continue
-            dtype = _dtype(value)
+            dtype = _dtype(value) if key in _KEYS else None
             if dtype is None:
                 raise UsageError(f"{config.name} has {key} = {value!r:.80} in {where}, which is not known, {_ADVICE}")
             asked.setdefault(dtype, f"{key} in {where}")
@@ -43,7 +49,7 @@ def has_unused_scales(config: ModelConfig) -> bool:
 def _sections(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
     places = [(QUANT_FILE, config.quant_document)]
     for level in config.levels:
-        places += [(f"config.json's {key}", level.get(key)) for key in ("quantization_config", "compression_config")]
+        places += [(f"config.json's {key}", level.get(key)) for key in _CONFIG_SECTIONS]
     for where, section in places:
         if section is None:
             continue
@@ -54,8 +60,14 @@ def _sections(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _dtype(value: Any) -> str | None:
-    if isinstance(value, dict):
-        is_float = value.get("type", "float") == "float"
-        return next((name for bits, name in _FLOAT_BITS.items() if is_float and value.get("num_bits") == bits), None)
-    name = str(value).strip().lower()
-    return name if name in _FLOAT_BITS.values() else None
+    if not isinstance(value, dict):
+        name = str(value).strip().lower()
+        return name if name in _NAMES else None
+    if value.get("type", "float") != "float":
+        return None
+    # Other groups of values, such as MXFP4's, have another number of scales.
+    if value.get("num_bits") == 8 and value.get("group_size") is None:
+        return "fp8"
+    if value.get("num_bits") == 4 and value.get("group_size") in (None, _NVFP4_GROUP):
+        return "nvfp4"
+    return None
