@@ -47,6 +47,24 @@ KINDS = {
                  "sliding_window": 16, "hybrid_layer_pattern": [0, 1, 1, 1]},
         2 * (32 + 16) * 2 * NUM_TOKENS + 3 * (4 * (32 + 8) * 2 * 15),
     ),
+    "other heads in the layers of one type": (
+        PLAIN | ALTERNATING | {"model_type": "step3p5", "attention_other_setting": {
+            "attention_type": "sliding_attention", "num_attention_groups": 4, "head_dim": 8}},
+        2 * PLAIN_LAYER + 2 * (2 * 4 * 8 * 2 * 15),
+    ),
+    "one wide KV head": (
+        SIZES | {"model_type": "step3_text", "num_attention_groups": 1, "head_dim": 64, "share_q_dim": 32},
+        4 * PLAIN_LAYER,
+    ),
+    "falcon's first spelling": (
+        {"model_type": "RefinedWeb", "n_layer": 3, "n_head": 4, "n_head_kv": 2, "hidden_size": 128},
+        3 * PLAIN_LAYER,
+    ),
+    "two attentions after an n-gram embedding": (
+        {"architectures": ["LongcatFlashNgramForCausalLM"], "num_layers": 3, "kv_lora_rank": 512,
+         "qk_rope_head_dim": 64, "ngram_vocab_size_ratio": 8},
+        6 * MLA_LAYER,
+    ),
     "heads that differ by layer": (
         SIZES | {"model_type": "nemotron-nas", "block_configs": [
             {"attention": {"n_heads_in_group": 2}}, {"attention": {"no_op": True}},

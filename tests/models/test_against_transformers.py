@@ -73,14 +73,16 @@ OWN = {
                            "layer_types": ["full_attention", "minimax_m3_sparse"] * 3},
     "modernbert-decoder": {"local_attention": 16, "head_dim": None},
     "nemotron_h": {"num_hidden_layers": None, "hybrid_override_pattern": "M-*EM*", "sliding_window": None},
+    "prophetnet": {"num_hidden_layers": None, "num_decoder_layers": 5, "num_decoder_attention_heads": 3,
+                   "add_cross_attention": False},
     "xmod": {"default_language": "en_XX"},
     "zamba2": {"layers_block_type": ["mamba", "hybrid", "mamba"] * 2},
     "zaya": {"layer_types": ["hybrid", "hybrid_sliding"] * 3, "cca_time0": 3},
 }  # fmt: skip
 NEED_PARTS = {"musicgen", "musicgen_melody"}  # These encoder-decoders have no config without their encoders'.
 REFUSED = {
-    "blt", "cpmant", "gemma4_assistant", "gemma4_unified_assistant", "openai-gpt", "prophetnet", "qwen4_exp",
-    "qwen4_exp_text", "recurrent_gemma", "reformer", "rwkv", "xlm", "xlnet", "xlstm",
+    "blt", "cpmant", "gemma4_assistant", "gemma4_unified_assistant", "openai-gpt", "qwen4_exp", "qwen4_exp_text",
+    "recurrent_gemma", "reformer", "rwkv", "xlm", "xlnet", "xlstm",
 }  # fmt: skip
 MAY_BE_LEFT_OUT = {
     "num_key_value_heads", "head_dim", "v_head_dim", "sliding_window", "use_sliding_window", "layer_types",

@@ -56,6 +56,11 @@ def test_a_nested_language_model_takes_no_size_from_around_it(nest):
     assert geometry(outer).nbytes(1) == 4 * 2 * 2 * 16 * 4
 
 
+def test_a_nested_architecture_names_the_family_where_only_the_wrapper_has_a_type():
+    inner = KINDS["two attentions in a layer"][0]
+    assert geometry({"model_type": "wrapper", "text_config": inner}).groups == geometry(inner).groups
+
+
 def test_a_nested_config_has_its_familys_defaults():
     document = {"model_type": "wrapper", "thinker_config": {"text_config": {"model_type": "mistral"}}}
     assert geometry(document).nbytes(5000) == 32 * 2 * 8 * 128 * 2 * 4095

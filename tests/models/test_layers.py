@@ -52,6 +52,25 @@ def test_a_draft_layer_is_of_the_kind_that_its_family_gives_it(document, caches)
     assert held == caches
 
 
+def test_modules_that_a_wrapper_counts_are_its_language_models():
+    document = {"num_nextn_predict_layers": 3, "text_config": MLA}
+    assert geometry(document, draft_tokens=3).draft_layers == range(4, 7)
+
+
+def test_a_wrappers_mtp_config_says_which_draft_layers_slide():
+    inkling = KINDS["convolutions that differ by layer"][0]
+    document = {"mtp_config": {"num_nextn_predict_layers": 2, "local_layer_ids": [1]}, "text_config": inkling}
+    sliding, full, _ = geometry(document, draft_tokens=3).groups
+    assert (sliding.caches[0].layers, full.caches[0].layers) == ((0, 1, 2, 5), (3, 4))
+
+
+@pytest.mark.parametrize("key", ["mtp_num_key_value_heads", "mtp_sliding_window", "mtp_transformer_layers"])
+def test_a_key_that_could_shape_a_draft_layer_is_refused_only_under_mtp(key):
+    assert geometry(MLA | {key: 2}).groups == geometry(MLA).groups
+    with pytest.raises(UsageError, match=key):
+        geometry(MLA | {key: 2}, draft_tokens=1)
+
+
 def test_a_family_whose_config_names_no_module_has_its_usual_one():
     assert load_geometry("qwen3-next").num_mtp_modules == 1
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvferry.errors import UsageError
-from tests.models.configs import ALTERNATING, KINDS, MLA, PLAIN, geometry
+from tests.models.configs import ALTERNATING, KINDS, MLA, PLAIN, V4, geometry
 
 NOVEL = PLAIN | {"model_type": "novel"}
 HARMLESS = {
@@ -27,6 +27,8 @@ HARMLESS = {
         ("num_memory_tokens", 128),
         ("attention_chunk_size", 64),
         ("hybrid_override_pattern", "*-*-"),
+        ("kv_sharing_start_layer", 0),
+        ("num_virtual_tokens", 8),
         ("mixers", ["a", "b", "a", "b"]),
         ("extras", {"kv_bits": 4}),
     ],
@@ -47,6 +49,70 @@ def test_only_an_unknown_family_is_refused_for_a_key_that_says_nothing():
         geometry(NOVEL | {"flavour": 3})
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("kv_head_multiplier", 2),
+        ("window_scale", 2),
+        ("head_dim_scale", 0.5),
+        ("width_ratio", 0.5),
+        ("ffn_only_layers", [1]),
+        ("rope_head_dim", 16),
+        ("num_soft_tokens", 8),
+        ("token_shift", True),
+        ("mla_scale_q_lora", True),
+        ("_share", 2),
+    ],
+)
+def test_an_innocent_word_or_value_does_not_excuse_a_key_of_an_unknown_family(key, value):
+    with pytest.raises(UsageError, match=key):
+        geometry(NOVEL | {key: value})
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model_type": "llava", "mm_hidden_size": 64, "mm_vision_select_layer": -2, "use_mm_proj": True},
+        {"model_type": "qwen2", "mm_spatial_pool_stride": 2},
+        {"model_type": "hunyuan_v1_moe", "anyres_pooling_size": 2, "use_cla": False, "cla_share_factor": 2},
+        {"model_type": "minicpmo", "query_num": 64, "tts_config": {"use_cache": True}},
+        {"model_type": "ernie4_5_moe_vl", "spatial_conv_size": 2, "freq_allocation": 20},
+        {"model_type": "phi3small", "blocksparse_num_local_blocks": 16, "dense_attention_every_n_layers": 2},
+        {"model_type": "telechat", "training_seqlen": 8192},
+    ],
+    ids=lambda keys: keys["model_type"],
+)
+def test_plain_attention_is_accepted_beside_a_towers_or_a_familys_own_keys(keys):
+    assert geometry(PLAIN | keys).groups == geometry(PLAIN).groups
+
+
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        (
+            KINDS["an indexer beside keys and values"][0] | {"layer_types": ["full_attention"] * 4},
+            "sparse_attention_freq and layer_types",
+        ),
+        (
+            KINDS["narrow values and more heads in sliding layers"][0] | ALTERNATING,
+            "hybrid_layer_pattern and layer_types",
+        ),
+        (
+            KINDS["Mamba1 with attention"][0] | {"layer_types": ["mamba"] * 4, "hybrid_override_pattern": "M*M*"},
+            "layer_types and hybrid_override_pattern",
+        ),
+        (V4 | {"layer_types": ["sliding_attention"] * 4}, "layer_types and compress_ratios"),
+        (
+            KINDS["one wide KV head"][0] | {"num_key_value_heads": 2},
+            "num_key_value_heads = 2 and num_attention_groups = 1",
+        ),
+    ],
+)
+def test_two_spellings_that_disagree_are_both_named(document, words):
+    with pytest.raises(UsageError, match=f"{words}, which disagree"):
+        geometry(document)
+
+
 @pytest.mark.parametrize("known", [PLAIN, PLAIN | ALTERNATING, MLA])
 def test_an_unknown_family_with_only_the_usual_keys_has_their_cache_and_a_notice(known):
     found = geometry(known | {"model_type": "novel"})
@@ -58,7 +124,11 @@ def test_an_unknown_family_with_only_the_usual_keys_has_their_cache_and_a_notice
     ("document", "words"),
     [
         (NOVEL | {"sliding_window": 16}, "sliding_window, but no layer_types"),
-        (NOVEL | {"architectures": ["NovelForMaskedLM"]}, "does not generate text"),
+        (NOVEL | {"architectures": ["NovelForMaskedLM"]}, "not known to generate text"),
+        (NOVEL | {"architectures": ["NovelModel"]}, "not known to generate text"),
+        (PLAIN | {"is_causal": False}, "is_causal"),
+        (PLAIN | {"cache_implementation": "quantized"}, "cache_implementation"),
+        ({"model_type": "wrapper", "rswa_window": 16, "language_config": PLAIN}, "rswa_window"),
         (PLAIN | {"kv_lora_rank": 512, "swa_head_dim": 8}, "kv_lora_rank, swa_head_dim"),
         (PLAIN | {"n_layer": 5}, "num_hidden_layers = 4 and n_layer = 5, which disagree"),
         (PLAIN | {"torch_dtype": "int8"}, "torch_dtype = 'int8'"),

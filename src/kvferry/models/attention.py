@@ -121,6 +121,16 @@ def per_layer(config: ModelConfig, layer: Layer) -> Iterator[Cache]:
     return grouped_query.read(config.with_keys(config.keys | own), layer)
 
 
+@understands(f"{per_layer.keys} attention_other_setting")
+def step(config: ModelConfig, layer: Layer) -> Iterator[Cache]:
+    """Step 3.5. `attention_other_setting` has the heads of the layers of one type."""
+    layer_type = "sliding_attention" if Kind.SLIDING in layer.kind else "full_attention"
+    if config.get("attention_other_setting.attention_type") != layer_type:
+        return per_layer.read(config, layer)
+    heads = config.size("attention_other_setting.num_attention_groups", default=kv_heads(config))
+    return _key_value(layer, heads, config.size("attention_other_setting.head_dim", default=head_dim(config)))
+
+
 @understands(f"{per_layer.keys} global_head_dim num_global_key_value_heads attention_k_eq_v")
 def gemma4(config: ModelConfig, layer: Layer) -> Iterator[Cache]:
     """Full layers have heads of their own. Keys and values are both cached even where one projection makes both."""
@@ -263,12 +273,23 @@ def compressed_history(config: ModelConfig, layer: Layer) -> Iterator[CacheGroup
 
 def _compression(config: ModelConfig, layer: Layer) -> tuple[int, int]:
     """The usual rate of the layer's type, and the rate that this config gives that type."""
-    entries = config.sequence("layer_types", "compress_ratios") or []
-    entry = entries[layer.number] if layer.number < len(entries) else ""
-    nominal = _V4_RATES.get(entry, entry)
-    if not isinstance(nominal, int) or nominal < 0:
-        raise config.error("needs compress_ratios or layer_types, with a known entry for each layer")
+    nominal = _nominal_rate(config, layer)
     if nominal not in _V4_RATE_KEYS:
         return nominal, nominal
     name = next(name for name, rate in _V4_RATES.items() if rate == nominal)
     return nominal, config.size(_V4_RATE_KEYS[nominal], f"compress_rates.{name}", default=nominal)
+
+
+def _nominal_rate(config: ModelConfig, layer: Layer) -> int:
+    rates = set()
+    for key in ("layer_types", "compress_ratios"):
+        entries = config.sequence(key) or []
+        if layer.number < len(entries):
+            entry = entries[layer.number]
+            rates.add(_V4_RATES.get(entry, entry))
+    if len(rates) > 1:
+        raise config.error(f"has layer_types and compress_ratios, which disagree about layer {layer.number}")
+    rate = next(iter(rates), None)
+    if not isinstance(rate, int) or rate < 0:
+        raise config.error("needs compress_ratios or layer_types, with a known entry for each layer")
+    return rate

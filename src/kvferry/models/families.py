@@ -14,6 +14,8 @@ from kvferry.models.model_config import ModelConfig
 from kvferry.models.patterns import HYBRID, always, full_every, listed, numbered
 from kvferry.models.rule import CacheRule, GroupRule, Kind, PatternRule
 
+_ALL_FULL = always(Kind.FULL)
+
 
 @dataclass(frozen=True)
 class Family:
@@ -27,8 +29,8 @@ class Family:
     """What a recurrent layer caches."""
     history: GroupRule | None = None
     """What an attention layer caches at another rate than once a token."""
-    draft: Kind | None = Kind.FULL
-    """The kind of an MTP layer, unless the config lists it. None: the config must."""
+    draft: PatternRule | None = _ALL_FULL
+    """The kind of each MTP layer, unless the config lists it. None: the config must."""
     shares_caches: bool = False
     """The last `num_kv_shared_layers` layers read earlier layers' caches, and have none."""
     ends_with_full: bool = False
@@ -84,7 +86,7 @@ BART_DECODER = replace(
     GPT,
     spellings={"num_hidden_layers": "decoder_layers", "num_attention_heads": "decoder_attention_heads"},
     ignores="""encoder_layers encoder_attention_heads share_encoder_decoder_embeddings use_weighted_layer_sum
-        prompt_mid_dim""",
+        prompt_mid_dim num_hidden_layers num_attention_heads""",
 ).but(is_encoder_decoder=True)
 
 _TABLE: dict[str, Family] = {
@@ -93,6 +95,15 @@ _TABLE: dict[str, Family] = {
     "apertus arcee aria_text cohere diffllama flex_olmo granite granitemoe granitemoeshared hyperclovax": LLAMA,
     "chameleon jais2 nanochat olmo olmo2 olmoe phi": LLAMA,
     "baichuan bailing_moe deepseek exaone internlm internlm2 internlm3 minicpm orion": LLAMA,
+    "aquila molmo skywork solar telechat voxtral_realtime_text xverse": LLAMA,
+    "arctic": Family(ignores="enc_index"),
+    "ernie4_5_moe_vl": Family(ignores="spatial_conv_size temporal_conv_size"),
+    "grok-1": Family(ignores="max_attn_value"),
+    "minicpmo minicpmv": Family(ignores="query_num chunk_input"),
+    "phi3small": Family(  # Its sparse layers mask blocks of tokens, and still cache them.
+        ignores="""dense_attention_every_n_layers blocksparse_block_size blocksparse_num_local_blocks
+            blocksparse_triton_kernel_block_size blocksparse_homo_head_pattern"""
+    ),
     "nemotron qwen": Family(spellings={"head_dim": "kv_channels"}),
     "phi3 phi3_v phi4mm": Family(only={"full_attn_mod": 1}),
     "bitnet": LLAMA.but(heads=5),
@@ -112,21 +123,30 @@ _TABLE: dict[str, Family] = {
     "minimax_m2": Family(listed("attn_type_list", {1: Kind.FULL}, unset=Kind.FULL)).but(heads=8, dim=128),
     "qwen3_vl_text": LLAMA.but(heads=32, dim=128),
     "qwen3_vl_moe_text": LLAMA.but(heads=16),
-    "stablelm": Family(ignores="head_dim").but(heads=32),
+    "stablelm stablelm_epoch": Family(ignores="head_dim num_heads").but(heads=32),
     "starcoder2": LLAMA.but(heads=2),
     # Plain attention under other keys
-    "biogpt bloom codegen ctrl git gpt2 gpt-sw3 gpt_neox gpt_neox_japanese gptj opt persimmon": GPT,
+    "biogpt bloom codegen ctrl git gpt2 gpt-sw3 gpt_neox gpt_neox_japanese gptj jais opt persimmon": GPT,
     "chatglm": Family(paged=attention.chatglm, spellings={"head_dim": "kv_channels"}),
     "dbrx": Family(spellings={"num_key_value_heads": "attn_config.kv_n_heads"}, ignores="head_dim").but(heads=1),
-    "falcon gpt_bigcode": Family(paged=attention.multi_query, ignores="pad_key_length"),
+    "falcon gpt_bigcode RefinedWebModel": Family(paged=attention.multi_query, ignores="pad_key_length"),
+    "RefinedWeb": Family(spellings={"num_key_value_heads": "n_head_kv"}),
+    "step3_text": Family(spellings={"num_key_value_heads": "num_attention_groups"}, ignores="share_q_dim").but(
+        heads=1, dim=256
+    ),
     "gpt_neo": replace(  # Its local layers mask old tokens, and still cache them.
         GPT, spellings={"num_attention_heads": "num_heads"}, ignores="attention_types attention_layers window_size"
     ),
     "hrm_text": Family(patterns.hrm, ignores="num_key_value_heads prefix_lm").but(dim=128),
-    "mpt": replace(GPT, only={"attn_config.attn_type": "multihead_attention"}),
+    "mpt": replace(GPT, only={"attn_config.attn_type": "multihead_attention", "attn_config.sliding_window_size": -1}),
     "xglm": replace(GPT, spellings={"num_attention_heads": "attention_heads"}),
     "bart blenderbot blenderbot-small marian mbart mvp pegasus plbart whisper": BART_DECODER,
     "trocr": BART_DECODER.but(is_encoder_decoder=False),
+    "prophetnet": replace(
+        BART_DECODER,
+        spellings={"num_hidden_layers": "num_decoder_layers", "num_attention_heads": "num_decoder_attention_heads"},
+        ignores="num_encoder_layers num_encoder_attention_heads num_hidden_layers num_attention_heads",
+    ),
     "bigbird_pegasus": replace(
         BART_DECODER, ignores=f"{BART_DECODER.ignores} attention_type block_size num_random_blocks"
     ),
@@ -183,10 +203,10 @@ _TABLE: dict[str, Family] = {
     "smollm3": Family(always(Kind.FULL)).but(heads=4, use_sliding_window=False),
     "step3p5 step3p7": Family(
         patterns.only_layer_types,
-        attention.per_layer,
+        attention.step,
         draft=None,
         spellings={"num_key_value_heads": "num_attention_groups"},
-        ignores="attention_other_setting num_sliding_attention_heads att_impl_type",
+        ignores="num_sliding_attention_heads att_impl_type",
     ).but(heads=8, dim=128),
     # Layers that differ in heads or width, or share a cache
     "gemma3n gemma3n_text": Family(full_every(5), shares_caches=True, ignores="laurel_rank").but(
@@ -201,13 +221,17 @@ _TABLE: dict[str, Family] = {
     "mimo_v2 mimo_v2_flash": Family(
         listed("hybrid_layer_pattern", {0: Kind.FULL, 1: Kind.SLIDING}),
         attention.wider_when_sliding,
-        draft=Kind.SLIDING,
+        draft=always(Kind.SLIDING),
         spellings={"sliding_window": "sliding_window_size"},
         ignores="attention_chunk_size hybrid_block_size attention_projection_layout",
     ).but(heads=4, dim=192, window=128, v_head_dim=128, **_ONE_MTP),
     "nemotron-nas": Family(patterns.nemotron_nas, attention.nemotron_nas),
     # MLA and sparse indexers
-    "axk1 glm4_moe_lite minicpm3 mistral4 youtu": MLA,
+    "axk1 glm4_moe_lite mistral4 youtu": MLA,
+    "minicpm3": replace(
+        MLA, notice="this is MiniCPM3's latent cache; vLLM keeps whole keys and values, which are larger"
+    ),
+    "sarvam_mla": replace(MLA, ignores="q_head_dim"),
     "deepseek_v2": MLA.but(kv_lora_rank=512, qk_rope_head_dim=64),
     "deepseek_v3 kimi_k2": Family(paged=attention.sparse_latent).but(**_ONE_MTP),
     "axk2 glm_moe_dsa": DSA,
@@ -217,10 +241,10 @@ _TABLE: dict[str, Family] = {
         always(Kind.SLIDING),
         attention.deepseek_v4,
         history=attention.compressed_history,
-        draft=Kind.SLIDING,
+        draft=always(Kind.SLIDING),
         layer_names=_V4_LAYERS,
     ).but(**_ONE_MTP),
-    "longcat_flash": Family(
+    "longcat_flash longcat_flash_ngram": Family(
         paged=attention.two_latents,
         spellings={"num_hidden_layers": "num_layers"},
         ignores="num_hidden_layers",
@@ -229,7 +253,7 @@ _TABLE: dict[str, Family] = {
     "minimax_m3 minimax_m3_vl minimax_m3_vl_text": Family(
         patterns.minimax_m3,
         attention.minimax_m3,
-        draft=Kind.FULL | Kind.INDEXED,
+        draft=always(Kind.FULL | Kind.INDEXED),
         layer_names={"minimax_m3_sparse": Kind.FULL | Kind.INDEXED},
     ).but(heads=4, dim=128),
     # Mamba
@@ -287,8 +311,8 @@ _TABLE: dict[str, Family] = {
         numbered("local_layer_ids", Kind.SLIDING | Kind.RECURRENT, HYBRID),
         attention.wider_when_sliding,
         recurrent.inkling,
-        draft=None,
-        spellings={"sliding_window": "sliding_window_size"},
+        draft=numbered("mtp_local_layer_ids", Kind.SLIDING | Kind.RECURRENT, HYBRID, unset=HYBRID),
+        spellings={"sliding_window": "sliding_window_size", "mtp_local_layer_ids": "mtp_config.local_layer_ids"},
         ignores="shared_expert_sink",
     ).but(heads=8, dim=128, swa_num_key_value_heads=16, swa_head_dim=128),
     "zaya": Family(always(HYBRID), state=recurrent.zaya).but(heads=2, dim=128),

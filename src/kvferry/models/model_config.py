@@ -36,9 +36,9 @@ class ModelConfig:
         self._spellings: Mapping[str, str] = {}
         self.model_type = str(self.inherited("model_type") or "")
         self.architecture = _architecture(document)
-        typed = next((level for level in self.levels if level.get("model_type")), document)
-        self.language_architecture = _architecture(typed)
-        """The architecture that stands beside `model_type`."""
+        named = next((level for level in self.levels if level.get("model_type") or _architecture(level)), document)
+        self.language_architecture = _architecture(named)
+        """The architecture of the innermost object that says what it is."""
 
     def with_keys(self, keys: dict[str, Any], spellings: Mapping[str, str] | None = None) -> Self:
         """A copy with other keys. `spellings` maps a usual key to the one that this config has in its place."""

@@ -7,11 +7,11 @@ from kvferry.models.checkpoint import PRESETS, load_config
 from kvferry.models.dtypes import canonical_dtype
 from kvferry.models.families import UNKNOWN, Family, family_of
 from kvferry.models.geometry import Cache, CacheGroup, Geometry
-from kvferry.models.layers import draft_kinds, layer_kinds, mtp_modules
+from kvferry.models.layers import draft_kinds, layer_kinds, mtp_modules, outer_mtp_keys
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.quantization import asked_dtype, has_unused_scales
 from kvferry.models.rule import Kind, Layer
-from kvferry.models.unknown_keys import refuse_unknown_keys
+from kvferry.models.unknown_keys import refuse_unknown_draft_keys, refuse_unknown_keys
 
 __all__ = ["PRESETS", "CacheOptions", "geometry_of", "load_config", "load_geometry"]
 
@@ -41,8 +41,7 @@ def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geo
     """Raises UsageError, naming the keys, for a config whose cache is not understood."""
     options = options or CacheOptions()
     family = family_of(config)
-    keys = {key: value for key, value in config.keys.items() if key not in family.ignores.split()}
-    config = config.with_keys({**family.defaults, **keys}, family.spellings)
+    config = _as_family_reads(config, family)
     refuse_unknown_keys(config, family)
 
     dtype = config.dtype if options.dtype == "auto" else options.dtype
@@ -55,6 +54,8 @@ def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geo
     num_drafts = options.draft_layers
     if options.draft_tokens and not num_drafts:
         num_drafts = min(options.draft_tokens, mtp_modules(config))
+    if num_drafts:
+        refuse_unknown_draft_keys(config, family)
     groups: list[CacheGroup] = []
     for number, kind in enumerate(kinds + draft_kinds(config, family, len(kinds), num_drafts)):
         layer = Layer(number, kind, number >= len(kinds), dtype, kv_dtype, ssm_dtype)
@@ -72,6 +73,16 @@ def geometry_of(config: ModelConfig, options: CacheOptions | None = None) -> Geo
         (*config.notices, *_notices(config, family, options, num_drafts)),
         mtp_modules(config),
     )
+
+
+def _as_family_reads(config: ModelConfig, family: Family) -> ModelConfig:
+    """The config with the family's defaults and spellings, and without the keys that it ignores."""
+    keys = {key: value for key, value in config.keys.items() if key not in family.ignores.split()}
+    given = config.with_keys(keys)
+    for usual, own in family.spellings.items():
+        if given.get(usual) and given.get(own) and given.get(usual) != given.get(own):
+            raise config.error(f"has {usual} = {given.get(usual)} and {own} = {given.get(own)}, which disagree")
+    return config.with_keys({**family.defaults, **keys, **outer_mtp_keys(config)}, family.spellings)
 
 
 def _kv_dtype(config: ModelConfig, options: CacheOptions, dtype: str) -> tuple[str, str]:
