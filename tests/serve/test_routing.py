@@ -12,7 +12,7 @@ from kvferry.deployment import serving_keys
 from kvferry.serve import worker_client
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.frontend import FrontEnd
-from kvferry.serve.http import ApiError, EventStream, bind, json_response, serving
+from kvferry.serve.http import ApiError, bind, event_stream, json_response, serving
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
@@ -45,7 +45,7 @@ class StandIn:
             choice = {"token_ids": [0], "finish_reason": "length"}
             return json_response({"choices": [choice], "kv_transfer_params": {"ticket": len(self.bodies)}})
 
-        async def produce():
+        async def produce(stream):
             for count, token in enumerate(body["prompt"]):
                 if count == self.stall_after:
                     await self.go.wait()
@@ -54,10 +54,11 @@ class StandIn:
                 reason = "length" if count + 1 == len(body["prompt"]) else None
                 await stream.send({"choices": [{"token_ids": [token], "finish_reason": reason}]})
 
-        stream = EventStream(request)
         self.active += 1
         try:
-            return await stream.run(produce())
+            async with event_stream(request) as stream:
+                await produce(stream)
+            return stream.response
         finally:
             self.active -= 1
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.serve import api
 from kvferry.serve.dispatcher import Dispatcher
-from kvferry.serve.http import ApiError, EventStream, json_response, read_object
+from kvferry.serve.http import ApiError, EventStream, event_stream, json_response, read_object
 from kvferry.serve.response import ResponseBuilder
 from kvferry.serve.worker_client import WorkerClient, WorkerError
 from kvferry.transfer.metrics import render
@@ -66,10 +66,7 @@ class FrontEnd:
                 outcome = "answered"
                 return json_response(response.whole(text, finish_reason))
 
-            stream = EventStream(http)
-
-            async def produce() -> None:
-                nonlocal outcome
+            async with event_stream(http) as stream:
                 try:
                     await self._generate(request, body, response, stream)
                 except ApiError:
@@ -78,8 +75,7 @@ class FrontEnd:
                 outcome = "answered"
                 if request.stream_options.include_usage:
                     await stream.send(response.usage_chunk())
-
-            return await stream.run(produce())
+            return stream.response
         except Exception as error:
             api_error = ApiError.of(error)
             outcome = "refused" if api_error.status < 500 else "failed"

@@ -5,7 +5,7 @@ import errno
 import hmac
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -61,17 +61,19 @@ class EventStream:
             await self.response.prepare(self._request)
         await self.response.write(b"data: %s\n\n" % msgspec.json.encode(event))
 
-    async def run(self, producer: Awaitable[None]) -> web.StreamResponse:
-        """Await `producer`, then end the stream. Its error is raised if nothing was sent, and is sent otherwise."""
-        with suppress(ConnectionError):
-            try:
-                await producer
-            except Exception as error:
-                if isinstance(error, ConnectionError) or not self.response.prepared:
-                    raise
-                await self.send(ApiError.of(error).body)
-            await self.response.write_eof(b"data: [DONE]\n\n")
-        return self.response
+
+@asynccontextmanager
+async def event_stream(request: web.Request) -> AsyncIterator[EventStream]:
+    """A stream that ends with the block. The block's error is raised if nothing was sent, and is sent otherwise."""
+    stream = EventStream(request)
+    with suppress(ConnectionError):
+        try:
+            yield stream
+        except Exception as error:
+            if isinstance(error, ConnectionError) or not stream.response.prepared:
+                raise
+            await stream.send(ApiError.of(error).body)
+        await stream.response.write_eof(b"data: [DONE]\n\n")
 
 
 def json_response(body: object, status: int = 200) -> web.Response:

@@ -15,7 +15,7 @@ from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, To
 from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.errors import UsageError
 from kvferry.serve import api
-from kvferry.serve.http import ApiError, EventStream, json_response, read_object, run_until_signalled, serving
+from kvferry.serve.http import ApiError, event_stream, json_response, read_object, run_until_signalled, serving
 from kvferry.transfer.metrics import render
 
 _FROZEN_AFTER_S = 10.0
@@ -45,14 +45,10 @@ class WorkerServer:
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         request = api.convert(await read_object(http), _WorkerRequest)
-        stream = EventStream(http)
-
-        async def produce() -> None:
-            async with aclosing(self._start(request)) as events:
-                async for event in events:
-                    await stream.send(self._to_json(event, request.prompt))
-
-        return await stream.run(produce())
+        async with event_stream(http) as stream, aclosing(self._start(request)) as events:
+            async for event in events:
+                await stream.send(self._to_json(event, request.prompt))
+        return stream.response
 
     def _start(self, request: _WorkerRequest) -> AsyncGenerator[Token | Offer | CacheReceived, None]:
         """Check the request, and give it to the engine as the kind that its kv_transfer_params ask for."""
