@@ -117,7 +117,7 @@ def _check(backend: str, memory: Literal["host", "gpu"], sender_device: str, rec
                 raise KVFerryError(f"the bytes arrived, but a process exited with status {process.returncode}")
     except KVFerryError as error:
         return BackendCheck(backend, memory, "failed", str(error))
-    return BackendCheck(backend, memory, "ok", pair.outcome.transport or "", pair.outcome.nbytes)
+    return BackendCheck(backend, memory, "ok", pair.outcome.transport, pair.outcome.nbytes)
 
 
 def _what_to_install(backend: str, on_gpu: bool) -> str | None:

@@ -37,8 +37,9 @@ def listen(address: str, ready: Callable[[int], None]) -> None:
             caller, (name, *_) = server.accept()
             children = [child for child in children if child.poll() is None]
             try:
-                with caller, _authenticate(caller, key, listening=True) as connection:
-                    children.append(spawn(connection.fileno(), caller.getsockname()[0]))
+                with caller:
+                    _authenticate(caller, key, listening=True)
+                    children.append(spawn(caller.fileno(), caller.getsockname()[0]))
             except _REFUSALS as error:
                 log.warning("refused %s, which did not prove the key (%s)", name, type(error).__name__)
     finally:
@@ -48,11 +49,12 @@ def listen(address: str, ready: Callable[[int], None]) -> None:
             child.wait()
 
 
-def connect(address: str) -> Connection:
+def connect(address: str) -> socket.socket:
     target, key = split_host_port(address), _key()
     try:
         with socket.create_connection(target, _HANDSHAKE_S) as listener:
-            return _authenticate(listener, key, listening=False)
+            _authenticate(listener, key, listening=False)
+            return listener.dup()
     except AuthenticationError:
         raise KVFerryError(f"{address} holds another key: set the same KVFERRY_KEY on both machines") from None
     except _REFUSALS as error:
@@ -63,13 +65,12 @@ def _key() -> bytes:
     return hashlib.sha256(f"kvferry bench {resolve_key(None)}".encode()).digest()
 
 
-def _authenticate(peer: socket.socket, key: bytes, listening: bool) -> Connection:
+def _authenticate(peer: socket.socket, key: bytes, listening: bool) -> None:
     peer.settimeout(None)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_S, 0))
-    connection = Connection(peer.dup().detach())
-    for step in (deliver_challenge, answer_challenge) if listening else (answer_challenge, deliver_challenge):
-        step(connection, key)
+    with Connection(peer.dup().detach()) as connection:
+        for step in (deliver_challenge, answer_challenge) if listening else (answer_challenge, deliver_challenge):
+            step(connection, key)
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
-    return connection

@@ -27,7 +27,7 @@ def bandwidth(pair: ProcessPair, name: str) -> Iterator[Figure]:
     pair.transfer()
     outcome = pair.outcome
     fragment_bytes = outcome.nbytes / max(1, outcome.fragments)
-    ceiling_name, time_ceiling = ceiling(pair, outcome.backend or "", outcome.nbytes)
+    ceiling_name, time_ceiling = ceiling(pair, outcome.backend, outcome.nbytes)
     time_ceiling()
     pair.warm_up()
     ceiling_times, times = [], []

@@ -67,11 +67,10 @@ class Pool:
         """The bytes that this rank holds of the request or, as a receiver, wants of it."""
         return sum(len(rows) * prod(r.shape[2:]) * ITEM_BYTES[r.cache.dtype] for r, _, rows, _ in self._walk(request))
 
-    def fill(self, request: Request, layers: range | None = None) -> None:
-        """Writes the request, or some layers of it, as a prefill would."""
+    def fill(self, request: Request) -> None:
+        """Writes the request as a prefill would."""
         for region, slots, rows, offsets in self._walk(request):
-            if layers is None or region.layer in layers:
-                self._view(region)[slots, rows] = self._values(region, request)[offsets]
+            self._view(region)[slots, rows] = self._values(region, request)[offsets]
         self._memory.synchronize()
 
     def clear(self) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import kvferry as kf
@@ -13,6 +13,7 @@ from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.pool import Pool
 from kvferry.tools.synthetic.remote import remote
 from kvferry.tools.synthetic.sharding import ShardingSpec
+from kvferry.transfer.transfer import Stats
 
 POLL_S = 0.0005
 
@@ -32,18 +33,12 @@ class Instance:
         return Pool(self.geometry, self.side, rank, self.tokens, self.device, self.salt)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """How one rank's transfer ended. `error` is None if it is DONE."""
+@dataclass(kw_only=True)
+class Outcome(Stats):
+    """How one rank's transfer ended, with its figures. `error` is None if it is DONE."""
 
     rank: int
     error: str | None
-    backend: str | None
-    transport: str | None
-    planner: str | None
-    nbytes: int
-    fragments: int
-    peers: dict[int, int]
     aux: dict[str, Any]
 
 
@@ -183,20 +178,10 @@ def check_backend(name: str) -> str:
 
 
 def outcome_of(rank: int, transfer: kf.Transfer) -> Outcome:
-    stats, error = transfer.stats, None
+    error = None
     if transfer.status is not kf.Status.DONE:
         error = f"{type(transfer.error).__name__}: {transfer.error}" if transfer.error else transfer.status.name
-    return Outcome(
-        rank,
-        error,
-        stats.backend,
-        stats.transport,
-        stats.planner,
-        stats.nbytes,
-        stats.fragments,
-        dict(stats.peers),
-        dict(transfer.aux or {}),
-    )
+    return Outcome(**asdict(transfer.stats), rank=rank, error=error, aux=dict(transfer.aux or {}))
 
 
 def require_done(outcomes: Sequence[Outcome]) -> None:

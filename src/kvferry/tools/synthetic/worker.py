@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
-from multiprocessing.connection import Connection
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from kvferry.errors import KVFerryError, UsageError
@@ -28,18 +27,16 @@ class Worker:
         self,
         name: str,
         env: dict[str, str] | None = None,
-        connection: Connection | None = None,
+        connection: socket.socket | None = None,
         timeout_s: float = 180.0,
     ) -> None:
         self.name, self.timeout_s = name, timeout_s
         self.process: subprocess.Popen[bytes] | None = None
         if connection is None:
-            self._socket, theirs = socket.socketpair()
+            connection, theirs = socket.socketpair()
             with theirs:
                 self.process = spawn(theirs.fileno(), env=env)
-        else:
-            with connection:
-                self._socket = socket.socket(fileno=os.dup(connection.fileno()))
+        self._socket = connection
         self._socket.settimeout(timeout_s)
         self._lines = self._socket.makefile("rb")
         self._inbox = Inbox(CallResult)

@@ -86,7 +86,7 @@ def _kvferry(pair: ProcessPair, case: Case, nbytes: int, backend: str, direct: b
     pair.open(case, case.request(nbytes), backend=backend, direct=direct)
     pair.transfer()
     seconds = median_seconds(pair, pair.transfer)
-    return Result(f"{backend} with direct" if direct else backend, seconds, pair.outcome.transport or "")
+    return Result(f"{backend} with direct" if direct else backend, seconds, pair.outcome.transport)
 
 
 def _min_ratios(on_gpu: bool, fragment_bytes: int) -> tuple[float, float | None]:

@@ -82,7 +82,7 @@ class SweepRank(RankHost):
         if outcome.error:
             raise kf.KVFerryError(outcome.error)
         self._has_received = self._role == "generation"
-        return Moved(outcome.backend or "", self.only.pool.nbytes(request), seconds)
+        return Moved(outcome.backend, self.only.pool.nbytes(request), seconds)
 
     @remote
     def verify(self, request: Request) -> list[str]:
