@@ -99,5 +99,6 @@ def test_a_class_may_only_gain_members(old, new, compatible):
 def test_the_plug_ins_of_the_released_manual_move_whole_and_streamed_requests(backend, architecture, planner):
     command = [sys.executable, "-m", "tests.release.move", backend, architecture]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
     assert result.stdout.splitlines() == [f"{id} {backend} {planner}" for id in ("whole", "by-token", "by-layer")]
