@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
-from kvferry.errors import UsageError
+from kvferry.errors import KVFerryError, UsageError
 from kvferry.tools.sweep.config import starter
 from kvferry.tools.sweep.config.load import load_sweep
 from kvferry.tools.sweep.launch import submit
-from kvferry.tools.sweep.launch.slurm import batch_script
+from kvferry.tools.sweep.launch.slurm import SlurmLauncher, batch_script
 from kvferry.tools.sweep.run import dry_run
 from kvferry.tools.sweep.store import Store
 from tests.tools.sweep.support import AWKWARD, SHARED, kvferry, write_config
@@ -200,6 +200,21 @@ def test_gpus_are_asked_for_where_slurm_hands_them_out(tmp_path, monkeypatch, sl
     plan = loaded.plan
     script = batch_script(plan, plan.cluster, loaded.root, submit.needs_gpus(plan, plan.cluster))
     assert ("#SBATCH --gpus-per-node=2" in script) == asks
+
+
+def test_slurm_is_not_asked_about_gpus_that_the_config_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    config = write_config(tmp_path, slurm={"extra_sbatch": ["--gres=gpu:1"]}, hardware={"memory": "auto"})
+    plan = load_sweep(config, False).plan
+    assert submit.needs_gpus(plan, plan.cluster)
+
+
+def test_a_build_that_leaves_no_wheel_is_named(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    plan = load_sweep(write_config(tmp_path, environment={"kvferry_repo": str(tmp_path)}), False).plan
+    launcher = SlurmLauncher(plan, plan.cluster, tmp_path, "1", {"context": "n1", "generation": "n2"})
+    with pytest.raises(KVFerryError, match="left no kvferry wheel"):
+        list(launcher.preparations())
 
 
 def test_a_serving_file_is_sent_to_check(tmp_path):

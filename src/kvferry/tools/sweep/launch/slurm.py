@@ -25,7 +25,7 @@ def slurm(*argv: str) -> str:
 def batch_script(plan: Plan, cluster: Cluster, root: Path, needs_gpus: bool) -> str:
     num_ranks = max(len(plan.workload.side(role).ranks) for role in ROLES)
     ours = ["--nodes=2", f"--ntasks-per-node={num_ranks}"]
-    if needs_gpus and not _asks_for_gpus(cluster):
+    if needs_gpus and not asks_for_gpus(cluster):
         ours.append(f"--gpus-per-node={num_ranks}")
     ours += [f"--chdir={root}", f"--output={str(root).replace('%', '%%')}/slurm-%j.log"]
     python = shlex.quote(cluster.python)
@@ -41,7 +41,7 @@ def batch_script(plan: Plan, cluster: Cluster, root: Path, needs_gpus: bool) -> 
     return "\n".join(lines) + "\n"
 
 
-def _asks_for_gpus(cluster: Cluster) -> bool:
+def asks_for_gpus(cluster: Cluster) -> bool:
     return any(re.search(r"(^| )(--gres[= ]\S*gpu|--gpus|-G)", " ".join(words)) for words in cluster.options)
 
 
@@ -75,22 +75,28 @@ class SlurmLauncher(Launcher):
         """The batch script and, as comments, what the job runs before its cells."""
         memory = self.plan.workload.memory
         yield batch_script(self.plan, self.cluster, self.root, needs_gpus=memory == "gpu")
-        if memory == "auto" and not _asks_for_gpus(self.cluster):
+        if memory == "auto" and not asks_for_gpus(self.cluster):
             yield "# --gpus-per-node is added if the partition has GPUs."
         yield "# The job first runs:"
-        for _, commands in self.preparations():
+        for _, commands in self.preparations(dry_run=True):
             yield from (f"#   {shlex.join(command)}" for command in commands)
 
-    def preparations(self) -> Iterator[tuple[str, list[list[str]]]]:
+    def preparations(self, dry_run: bool = False) -> Iterator[tuple[str, list[list[str]]]]:
         """Each stage's description, with commands that may run at once. Run one stage before taking the next."""
         wheel = self.cluster.wheel
         if self.cluster.repo:
             build = [self.python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", str(self.wheel_dir)]
             yield "building the wheel", [[*self._srun("context", 1), *build, self.cluster.repo]]
-            wheel = str(next(self.wheel_dir.glob("kvferry-*.whl"), self.wheel_dir / "kvferry-VERSION.whl"))
+            wheel = str(self.wheel_dir / "kvferry-VERSION.whl") if dry_run else self._built_wheel()
         if wheel:
             yield "installing the wheel on each node", [self._install(role, wheel) for role in ROLES]
         yield "importing this version of kvferry on each node", [self._probe(role) for role in ROLES]
+
+    def _built_wheel(self) -> str:
+        wheel = next(self.wheel_dir.glob("kvferry-*.whl"), None)
+        if wheel is None:
+            raise KVFerryError(f"building {self.cluster.repo} left no kvferry wheel in {self.wheel_dir}")
+        return str(wheel)
 
     def _install(self, role: str, wheel: str) -> list[str]:
         pip = [self.python, "-m", "pip", "install", "--no-deps"]

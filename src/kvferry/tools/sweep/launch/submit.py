@@ -10,7 +10,7 @@ from contextlib import suppress
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.process import SignalTrap
 from kvferry.tools.sweep.launch.runner import say
-from kvferry.tools.sweep.launch.slurm import batch_script, slurm
+from kvferry.tools.sweep.launch.slurm import asks_for_gpus, batch_script, slurm
 from kvferry.tools.sweep.plan import Cluster, Plan
 from kvferry.tools.sweep.report.summary import summarize
 from kvferry.tools.sweep.store import Store
@@ -65,6 +65,8 @@ def needs_gpus(plan: Plan, cluster: Cluster) -> bool:
     """For `auto`, whether Slurm hands out GPUs in the job's partition. Where it does not, asking is an error."""
     if plan.workload.memory != "auto":
         return plan.workload.memory == "gpu"
+    if asks_for_gpus(cluster):
+        return True
     options = " ".join(word for words in cluster.options for word in words)
     named = re.findall(r" (?:--partition[= ]|-p ?)(\S+)", options)
     if named:
