@@ -3,9 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kvferry.models.families import family_of
 from kvferry.models.geometry import Cache, Geometry
-from kvferry.models.layers import mtp_modules
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import PRESETS
 
@@ -57,10 +55,6 @@ class Model:
             return False
         names = [self.config.model_type, *(key for key, value in self.config.keys.items() if value)]
         return not any(_EXPERTS.search(name) for name in names) and not self.config.get("ffn_config.moe_num_experts")
-
-    @property
-    def num_mtp_modules(self) -> int:
-        return mtp_modules(self.config.with_keys({**family_of(self.config).defaults, **self.config.keys}))
 
     @property
     def is_preset(self) -> bool:

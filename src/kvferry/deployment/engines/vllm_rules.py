@@ -58,7 +58,7 @@ def startup_problems(flags: VllmFlags, environment: Mapping[str, str], model: Mo
     if model.has_state and flags.enable_prefix_caching and not flags.enable_chunked_prefill:
         yield "enable_chunked_prefill", "vLLM needs it to cache the prefixes of a model with recurrent state"
     if flags.speculative_config and flags.speculative_config.is_mtp and not flags.speculative_config.model:
-        yield from _mtp_problems(flags.draft_len, model.num_mtp_modules)
+        yield from _mtp_problems(flags.draft_len, model.geometry.num_mtp_modules)
 
 
 def connector_problems(flags: VllmFlags, role: str, model: Model | None) -> Problems:
