@@ -28,6 +28,7 @@ class Role(StrEnum):
 
 
 def command(
+    invocation: typer.Context,
     config: Annotated[
         Path | None, typer.Option("--config", "-c", help="The serving file. Without one: a worker of each kind.")
     ] = None,
@@ -37,9 +38,8 @@ def command(
     host: Annotated[str | None, typer.Option(help="Overrides the file's hostname, by default localhost.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Overrides the file's, by default 8000.")] = None,
     engine: Annotated[
-        EngineName | None,
-        typer.Option(help="What the workers run: by default transformers, or vllm for vLLM's own flags."),
-    ] = None,
+        EngineName, typer.Option(help="What the workers run. Sides given as vLLM's flags make vllm the default.")
+    ] = EngineName.transformers,
     device: Annotated[str, typer.Option(help="For transformers: auto, cpu, cuda or cuda:N.")] = "auto",
     attach: Annotated[bool, typer.Option("--attach", help="Use the workers that run at the file's urls.")] = False,
     role: Annotated[Role | None, typer.Option(help="Run just one worker, for a front end to attach to.")] = None,
@@ -64,9 +64,8 @@ def command(
 
     check_device(device)
     deployment = load_deployment(config, context=context, generation=generation)
-    if engine is None:
-        is_vllm = any(side.ENGINE == "vLLM" for side in deployment.running_sides)
-        engine = EngineName.vllm if is_vllm else EngineName.transformers
+    if not _was_given(invocation, "engine") and any(side.ENGINE == "vLLM" for side in deployment.running_sides):
+        engine = EngineName.vllm
     if vllm_arguments and (engine != "vllm" or attach):
         raise UsageError(f"{vllm_arguments[0]!r} is not expected: further arguments are for --engine vllm. See --help")
     if device != "auto" and (engine == "vllm" or attach):
@@ -98,6 +97,11 @@ def command(
     else:
         listener = bind(host or deployment.service.hostname, deployment.service.port if port is None else port)
         run_until_signalled(run_service(options, workers, listener, max_requests or 256))
+
+
+def _was_given(invocation: typer.Context, name: str) -> bool:
+    source = invocation.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
