@@ -32,6 +32,10 @@ EAGLE = "--context-length 2048 --speculative-algorithm EAGLE --speculative-num-s
         f"vllm serve m --tensor-parallel 4 {REST}",
         f"vllm serve m -tp 2 --tensor-parallel-size 8 -tp 4 {REST}",
         f"A=1 B='2 3' /opt/bin/vllm serve m \\\n  -tp 4 \\\r\n  {REST} > log 2>&1 &",
+        f"# prefill\nexport A=1; nohup uv run vllm serve m {REST} -tp 4& # all of it",
+        f"$ env A=1 python -u -m vllm.entrypoints.openai.api_server --model m \\ {REST} --api-key a#b -tp 4; wait",
+        f"vllm serve {REST} -tp 4 m",
+        f"vllm serve -tp 4 --enforce-eager m {REST}",
         f"python3 -m vllm.entrypoints.openai.api_server --model m -tp 4 {REST}",
         f"vllm serve m -tp 4 --max-model-len 2K --enable-prefix-caching --no-enable-prefix-caching {DOTTED}",
         f"sglang serve --model-path m --tp 4 {EAGLE}",
@@ -55,6 +59,9 @@ def test_a_commands_config_file_is_read_and_its_flags_win(tmp_path):
         ("missing.yaml", "cannot read missing.yaml"),
         ("vllm serve m 'unclosed", "No closing quotation"),
         ("vllm serve m extra", "'extra' where a flag should be"),
+        ("vllm serve m --port 1 $MORE", "'$MORE' where a flag should be"),
+        ("vllm serve m -tp --port 1", "has -tp without a value"),
+        ("vllm serve m -tp 2 &\nvllm serve m -tp 4", "has 2 commands"),
         ("vllm serve m --port 1 \N{EN DASH}tp 4", "typographic dash"),
         ("vllm serve m --tensor-paralel-size 4", "unknown flag; did you mean --tensor-parallel-size?"),
         ("vllm serve m --tp 4", "did you mean --tensor-parallel-size?"),
@@ -78,3 +85,13 @@ def test_the_connectors_own_settings_configure_the_transfer():
     deployment = load(f"vllm serve m --kv-transfer-config '{connector}'")
     config = deployment.transceiver_config(deployment.sides["context"])
     assert (config.backend, config.timeout_s) == ("tcp", 5)
+
+
+def test_dotted_flags_nest_to_any_depth():
+    flag = "--kv-transfer-config"
+    line = f"vllm serve m {flag}.kv_connector KVFerryConnector {flag}.kv_connector_extra_config.backend tcp"
+    assert load(line).backend == "tcp"
+
+
+def test_a_shell_variable_that_may_hide_flags_gets_a_warning():
+    assert "not expanded: ${MORE}" in " ".join(load("vllm serve m --enable-lora ${MORE}").notices)

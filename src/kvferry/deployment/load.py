@@ -33,6 +33,7 @@ def load_deployment(
     separate = {role: section_of(role, text) for role, text in arguments.items()}
 
     sides, notices = {}, list(outline.notices)
+    notices += [notice for section in separate.values() for notice in section.notices]
     for role in ROLES:
         absent = Section(role, "trtllm", f"{role}_servers", {}, num_instances=int(role in separate))
         side = read_side(reader, outline.sections.get(role, absent))
@@ -43,13 +44,15 @@ def load_deployment(
     if "generation" not in outline.sections | separate:
         reader.error("generation_servers", "is missing; for the file of one worker, use --context and --generation")
     elif not sides["generation"].servers.num_instances:
-        reader.error(sides["generation"].path_of("num_instances"), "must be at least 1")
+        reader.error(sides["generation"].path_of("num_instances"), "must be at least 1 worker")
     running = [side for side in sides.values() if side.servers.num_instances]
     chosen, backend_notices = choose_backend(reader, running, backend)
 
     models = list(dict.fromkeys(section.model for section in separate.values() if section.model))
     if len(models) > 1:
         notices.append(f"warning: the sides name different models, {' and '.join(models)}; one is used for both")
+    if models and outline.service.model not in (None, *models):
+        notices.append(f"warning: the file's model, {outline.service.model}, gives way to {models[0]} on both sides")
     service = replace(outline.service, model=models[0]) if models else outline.service
     source = str(path) if path and not separate else "the deployment"
     reader.finish(source)

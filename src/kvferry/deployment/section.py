@@ -24,6 +24,7 @@ class Section:
     environment: dict[str, str] = field(default_factory=dict)
     model: str | None = None
     in_recipe: bool = False
+    notices: tuple[str, ...] = ()
 
     @property
     def prefix(self) -> str:

@@ -11,7 +11,7 @@ from kvferry.deployment.description import Side
 from kvferry.deployment.engines import vllm, vllm_rules
 from kvferry.deployment.engines.flags import spelled
 from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
-from kvferry.deployment.formats.one_side import section_of_command
+from kvferry.deployment.formats.command_line import section_of_command
 from kvferry.deployment.model import Model
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
@@ -64,7 +64,7 @@ def applied_keys(options: Options, side: Side) -> set[str]:
         *_VALUES, *_AS_WRITTEN, *_SWITCHES, *_SWITCHES_AS_WRITTEN, "tensor_parallel_size", "pipeline_parallel_size",
         "pp_partition", "context_parallel_size", "data_parallel_size", "enable_attention_dp",
         "moe_expert_parallel_size", "use_cuda_graph", "cuda_graph_config.batch_sizes",
-        "cuda_graph_config.max_batch_size",
+        "cuda_graph_config.max_batch_size", "--enable-dp-attention",
     }  # fmt: skip
     if side.servers.mtp_draft_len:
         keys |= {f"speculative_config.{key}" for key in ("decoding_type", "num_nextn_predict_layers", "max_draft_len")}

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from kvferry.deployment.description import Problems, Setting
 from kvferry.deployment.model import Model
@@ -17,6 +17,8 @@ ModelDtype = Literal["auto", "half", "float16", "bfloat16", "float", "float32"]
 _WITH_SUFFIX = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])")
 _SUFFIXES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "context_length")
+_FLAGS_WITH_ONE_VALUE = ("config", "host", "port")
+"""Common ones that have no field."""
 
 
 def read_flags(reader: Reader, section: Section, cls: type[T]) -> tuple[T, dict[str, Setting]]:
@@ -31,6 +33,17 @@ def read_flags(reader: Reader, section: Section, cls: type[T]) -> tuple[T, dict[
     for name, setting in settings_of(relative, "").items():
         settings[keys.get(name, spelled(name))] = replace(setting, path=path_of_flag(section, name), name=spelled(name))
     return flags, settings
+
+
+def num_values(flag: str, cls: Any) -> int | None:
+    """How many words a flag takes on a command line. None: any number, for all that is known."""
+    types = {field.name: field.type for field in fields(cls)}
+    name = _full_name(flag, list(types), cls).removeprefix("no_")
+    if name in _FLAGS_WITH_ONE_VALUE:
+        return 1
+    if types.get(name, object) is object:
+        return None
+    return 0 if bool in (types[name], *get_args(types[name])) else 1
 
 
 def spelled(name: str) -> str:
@@ -85,12 +98,22 @@ def _normalised(reader: Reader, written: Mapping[str, object], cls: Any) -> dict
                 continue
             name, value = name[3:], "false"
         if inner:
-            outer = keys.get(name)
-            value = (outer if isinstance(outer, dict) else {}) | {inner: value}
+            value = _with_entry(keys.get(name), inner, value)
+        elif name == "max_model_len" and value in ("auto", "-1"):
+            # The length then depends on the GPU. The choice is kept as an unknown flag, so that a notice names it.
+            keys[f"{name}={value}"] = "true"
+            value = None
         elif name in names and isinstance(value, str):
             value = _parsed(reader, name, value)
         keys[name] = value
     return keys
+
+
+def _with_entry(mapping: object, path: str, value: object) -> dict[str, object]:
+    """A copy with a value at a path such as `a.b`."""
+    entries = mapping if isinstance(mapping, dict) else {}
+    key, _, inner = path.partition(".")
+    return entries | {key: _with_entry(entries.get(key), inner, value) if inner else value}
 
 
 def _full_name(flag: str, names: list[str], cls: Any) -> str:
@@ -109,8 +132,6 @@ def _parsed(reader: Reader, name: str, text: str) -> object:
     number = _WITH_SUFFIX.fullmatch(text)
     if number and name in _TOKEN_COUNTS:
         return str(int(float(number[1]) * _SUFFIXES[number[2]]))
-    if name == "max_model_len" and text in ("auto", "-1"):
-        return None
     if not name.endswith("_config"):
         return text
     try:

@@ -1,6 +1,6 @@
 """The file formats. Each module has `matches(document)` and `outline(reader, document)`, which finds the two sides.
 
-`one_side` is apart: it reads what `--context` and `--generation` are given.
+`one_side` and `command_line` are apart: they read what `--context` and `--generation` are given.
 """
 
 from kvferry.deployment.formats import slurm_benchmark, srt_slurm, trtllm_serve
