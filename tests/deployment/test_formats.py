@@ -73,6 +73,13 @@ def test_a_recipe_gives_each_side_as_its_engines_flags(load, engine, name):
         ({"backend": {"type": "vllm", "trtllm_config": {"decode": {}}}}, "settings are under trtllm_config"),
         ({"backend": {"trtllm_config": {"prefil": {}, "decode": {}}}}, "did you mean prefill?"),
         (RECIPE | {"resources": {"decode_workers": "two"}}, "resources.decode_workers: must be a whole number"),
+        (RECIPE | {"resources": {"decode_workers": 0}}, "resources.decode_workers: must be at least 1"),
+        (RECIPE | {"resources": {"decode_worker": 2}}, "did you mean decode_workers?"),
+        ({"backend": {"type": "vllm", "vllm-config": {}}}, "did you mean vllm_config?"),
+        ({"roles": {"decode": {"arg": {}}}}, "roles.decode.arg: unknown key; did you mean args?"),
+        (RECIPE | {"roles": ROLES}, "describes the same workers as roles.prefill"),
+        (recipe("trtllm", {}, {"kv_cache_config.dtype": "fp8"}), "write dtype under kv_cache_config"),
+        (BENCHMARK | {"hardware": {"num_gen_server": 2}}, "did you mean num_gen_servers?"),
         ({"worker_config": {"gen": {}}}, "worker_config.ctx: is missing"),
         ({"worker_config": {"ctx": {}, "gen": 3}}, "worker_config.gen: must be a mapping"),
         (CONTEXT, "use --context and --generation"),
@@ -89,6 +96,16 @@ def test_a_mistake_is_named_by_its_path_in_that_format(load, document, error):
         (RECIPE | {"benchmark": {}, "slurm": {}}, "and not: benchmark, slurm"),
         ({"base": RECIPE, "override_wide": {}}, "none of its variants: override_wide"),
         ({"engine": "vllm", "roles": {"agg": {"workers": 1}}}, "aggregated"),
+        (
+            {
+                "backend": {"vllm_config": {"prefill": {}, "decode": {}, "aggregated": {}}},
+                "resources": {"prefill_workers": 0, "decode_workers": 0},
+            },
+            "the recipe is aggregated",
+        ),
+        ({"backend": {"vllm_config": {"decode": {}, "aggregated": {}}}}, "and not: backend.vllm_config.aggregated"),
+        ({"roles": {"decode": {"args": {}, "tp-size": 2}}}, "and not: roles.decode.tp-size"),
+        (recipe("vllm", None, {}, resources={"prefill_workers": 1}), "warning: backend.vllm_config.prefill is missing"),
         ({"engine": "trtllm", "roles": {"decode": {"extra_args": ["--tp_size", "2"]}}}, "extra_args is not read"),
     ],
 )
@@ -102,6 +119,28 @@ def test_the_workers_variables_choose_the_backend_and_its_plugin(load):
     deployment = load({"environment": {"worker_env_var": variables}, "worker_config": {"ctx": default, "gen": default}})
     config = deployment.transceiver_config(deployment.sides["context"])
     assert (config.backend, config.nixl_plugin) == ("nixl", "LIBFABRIC")
+
+
+def test_a_recipes_own_variables_reach_both_sides_and_win(load):
+    roles = {"prefill": {}, "decode": {"env": {"A": "decode", "B": "decode"}}}
+    deployment = load({"roles": roles, "environment": {"A": "all"}})
+    assert [side.environment for side in deployment.sides.values()] == [{"A": "all"}, {"A": "all", "B": "decode"}]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [ROUTER | {"free_gpu_memory_fraction": 0.2}, {"disagg_cluster": {}, "generation_servers": {"router": {}}}],
+)
+def test_a_routers_file_is_known_whatever_else_its_top_level_has(load, document):
+    assert "generation workers are missing" in load(document).missing_settings
+
+
+def test_a_command_without_flags_completes_a_routers_file(load):
+    assert load(ROUTER, context="vllm serve m", generation="vllm serve m").missing_settings is None
+
+
+def test_one_sides_command_does_not_change_the_files_model_in_silence(load):
+    assert "an/llm, gives way to other" in " ".join(load(SERVING_FILE, generation="vllm serve other").notices)
 
 
 def test_a_routers_file_alone_says_that_the_workers_settings_are_missing(load):
@@ -126,7 +165,12 @@ def test_a_side_given_apart_replaces_the_files_and_says_so(load):
 
 @pytest.mark.parametrize(
     ("document", "error"),
-    [({"pipeline_parallel_size": 0}, "ctx.yaml: pipeline_parallel_size: must be"), (ROUTER, "a whole deployment")],
+    [
+        ({"pipeline_parallel_size": 0}, "ctx.yaml: pipeline_parallel_size: must be"),
+        (ROUTER, "a whole deployment"),
+        (recipe("trtllm", {}, {}), "a whole deployment"),
+        ({"block-size": 32}, "vllm serve --config .*ctx.yaml"),
+    ],
 )
 def test_a_mistake_in_one_sides_file_names_that_file(tmp_path, document, error):
     path = str(write_yaml(tmp_path, document, "ctx.yaml"))

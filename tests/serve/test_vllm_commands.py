@@ -183,3 +183,20 @@ def test_vllms_own_checks_accept_what_is_printed_and_reject_what_is_refused(tmp_
             assert "unknown flag" not in str(error)
         else:
             assert names in ([flag], [flag.replace("--no-", "--")]), "a flag was taken for the start of another"
+
+
+def test_another_engines_key_is_listed_as_not_applied(tmp_path):
+    finished = dry_run(tmp_path, DENSE, {"data_parallel_size": 2})
+    assert "not applied by the vllm engine: data_parallel_size" in finished.stderr
+
+
+def test_a_length_that_is_left_to_vllm_is_not_dropped_in_silence():
+    line = "vllm serve elsewhere --max-model-len auto"
+    finished = kvferry("serve", "--context", line, "--generation", line, "--dry-run")
+    assert "not applied by the vllm engine: --max-model-len=auto" in finished.stderr
+
+
+def test_the_engine_that_is_asked_for_wins_over_vllms_flags():
+    line = "vllm serve elsewhere"
+    finished = kvferry("serve", "--context", line, "--generation", line, "--engine", "transformers", "--dry-run")
+    assert "--engine transformers" in commands(finished)[0]

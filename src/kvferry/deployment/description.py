@@ -14,6 +14,7 @@ from kvferry.models.resolve import CacheOptions, geometry_of
 ROLES = ("context", "generation")
 ROUTING_KEYS = ("num_instances", "urls", "router")
 """The keys of a side that are the router's, and say nothing about a worker."""
+_SHAPING_KEYS = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "kv_cache_config", "dtype")
 
 Problems = Iterator[tuple[str, str]]
 """Where the user wrote something, and what is wrong with it."""
@@ -110,6 +111,15 @@ class Side:
         ignored = (*ROUTING_KEYS, "backend")
         return [setting for key, setting in self.settings.items() if key.partition(".")[0] not in ignored]
 
+    @property
+    def is_described(self) -> bool:
+        """False for a serving file's section that has only the router's keys, and inherits none about the cache."""
+        if self.path != f"{self.role}_servers":
+            return True
+        if any(key.startswith(_SHAPING_KEYS) for key in self.settings):
+            return True
+        return any(setting.path.startswith(self.path) for setting in self.worker_settings())
+
     def variable(self, name: str) -> str | None:
         """A variable as TensorRT-LLM's workers would see it, if they were started from this environment."""
         return self.environment.get(name, os.environ.get(name))
@@ -149,7 +159,9 @@ class Deployment:
     @property
     def missing_settings(self) -> str | None:
         """A warning if the file is a router's, which lists workers and says nothing else about them."""
-        roles = [role for role, side in self.sides.items() if side.servers.urls and not side.worker_settings()]
+        is_discovered = "disagg_cluster" in self.settings
+        listed = [side for side in self.running_sides if side.servers.urls or is_discovered]
+        roles = [side.role for side in listed if not side.is_described]
         if not roles:
             return None
         return (

@@ -176,6 +176,9 @@ def _advice(cls: type, key: str) -> str | None:
     """What was meant, if an unknown key looks like a mistake."""
     hints = _hints(cls)
     meant = getattr(cls, "SLIPS", {}).get(key)
+    outer, dot, inner = key.partition(".")
+    if dot and outer in hints:
+        return f"a dot does not nest keys; write {inner} under {outer}"
     homes = [name for name, hint in hints.items() if key in _hints(_without_none(hint))]
     if homes and not meant:
         return f"belongs under {' or '.join(homes)}"

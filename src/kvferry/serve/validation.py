@@ -104,21 +104,21 @@ def _sort_settings(reader: Reader, options: Options, side: Side) -> set[str]:
     """The names of a side's settings that are not applied. Those that are refused go to `reader`."""
     engine = vllm_engine if options.engine == "vllm" else transformers_engine
     refused = _REFUSED | dict(_refused_values(options, side))
-    applied = set(_FRONT_END)
+    applied, redundant = set(_FRONT_END), set()
     if not options.attach:
         refused |= _REFUSED_IN_WORKERS | dict(engine.refused_keys(side))
         applied |= engine.applied_keys(options, side)
         if options.disaggregated:
             applied |= _TRANSFER
-        for key in _keys_that_repeat_the_model(options, side):
-            del refused[key]
-            applied.add(key)
+        redundant = set(_keys_that_repeat_the_model(options, side))
     not_applied = set()
     for key, setting in options.settings(side.role).items():
+        if key in redundant:
+            continue
         reason = refused.get(_REFUSED_FLAGS.get(key, key))
         if reason and str(setting.value).lower() not in _OFF:
             reader.error(setting.path, reason)
-        elif key not in applied:
+        elif key not in applied or not setting.known:
             not_applied.add(setting.name)
     return not_applied
 

@@ -124,7 +124,7 @@ class VllmFlags:
         "page_size": "block_size",
     }
     INERT: ClassVar = names("""
-        all2all_backend api_key api_server_count attention_backend chat_template compilation_config connector
+        all2all_backend api_key api_server_count chat_template compilation_config connector
         cudagraph_capture_sizes data_parallel_address data_parallel_backend data_parallel_external_lb
         data_parallel_hybrid_lb data_parallel_rank data_parallel_rpc_port data_parallel_size_local
         data_parallel_start_rank dbo_decode_token_threshold disable_custom_all_reduce disable_log_stats

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kvferry.deployment.schema import Reader, join, nearest
 
 _MOST_WORKERS = 1024
+_SLIP_SIMILARITY = 0.85
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,19 @@ class Node:
                 advice = f"did you mean {meant}?" if meant else f"the keys here are {', '.join(known)}"
                 self.reader.error(join(self.path, key), f"unknown key; {advice}")
 
-    def left_out(self, *read: str) -> tuple[str, ...]:
-        """A notice that names the keys other than `read`, if there are any."""
-        others = sorted(key for key in self.mapping() if key.lower() not in read)
-        return (f"only the model and the workers are read, and not: {', '.join(others)}",) if others else ()
+    def refuse_slips(self, *known: str) -> None:
+        """Other keys are welcome, unless they look like a slip for one of these."""
+        for key in self.mapping():
+            meant = nearest(key.lower(), known, _SLIP_SIMILARITY)
+            if meant and key.lower() not in known:
+                self.reader.error(join(self.path, key), f"unknown key; did you mean {meant}?")
+
+    def other_keys(self, *read: str) -> list[str]:
+        """The paths of the keys other than `read`. A slip for one of those is an error."""
+        self.refuse_slips(*read)
+        return [join(self.path, key) for key in self.mapping() if key.lower() not in read]
+
+
+def left_out(paths: list[str]) -> tuple[str, ...]:
+    """A notice that names the keys that are not read, if there are any."""
+    return (f"only the model and the workers are read, and not: {', '.join(sorted(paths))}",) if paths else ()

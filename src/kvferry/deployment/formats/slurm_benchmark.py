@@ -1,7 +1,7 @@
 """TensorRT-LLM's Slurm benchmark and perf-sanity files, whose sides are `worker_config.ctx` and `.gen`."""
 
 from kvferry.deployment.description import ROLES
-from kvferry.deployment.formats.lookup import Node
+from kvferry.deployment.formats.lookup import Node, left_out
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
 from kvferry.deployment.serving_keys import Service
@@ -26,10 +26,9 @@ def outline(reader: Reader, document: dict[str, object]) -> Outline:
         sections[role] = Section(
             role, "trtllm", workers.path, workers.mapping(), num_instances=num_instances, environment=environment
         )
-    notices = top.left_out("worker_config", "hardware", "environment", "metadata")
-    others = sorted(key for key in top["worker_config"].mapping() if key.lower() not in _NAMES.values())
-    if others:
-        notices += (f"of worker_config, only ctx and gen are read, and not: {', '.join(others)}",)
+    top["hardware"].refuse_slips("num_ctx_servers", "num_gen_servers")
+    unread = top.other_keys("worker_config", "hardware", "environment", "metadata")
+    notices = left_out(unread + top["worker_config"].other_keys(*_NAMES.values()))
     model = top["environment"]["model_path"].text() or top["metadata"]["model_name"].text()
     return Outline(
         sections, Service(model), notices=notices, benchmark_tokens=top["benchmark"]["input_length"].number()

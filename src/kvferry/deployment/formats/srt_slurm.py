@@ -8,12 +8,18 @@ import os
 from dataclasses import dataclass, replace
 
 from kvferry.deployment.engines import ENGINES
-from kvferry.deployment.formats.lookup import Node
+from kvferry.deployment.formats.lookup import Node, left_out
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
 from kvferry.deployment.serving_keys import Service
 
-_READ = ("name", "schema", "model", "identity", "resources", "backend", "engine", "roles")
+_READ = ("name", "schema", "model", "identity", "resources", "backend", "engine", "roles", "environment")
+_ROLE_KEYS = ("args", "workers", "env", "extra_args", "engine")
+_BACKEND_KEYS = (
+    "type",
+    *(f"{engine}_config" for engine in ENGINES),
+    *(f"{mode}_{part}" for mode in ("prefill", "decode", "aggregated") for part in ("environment", "extra_args")),
+)
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,10 @@ class _Role:
     extra_arguments: Node
 
     @property
-    def is_described(self) -> bool:
-        return self.settings.value is not None or self.workers.value not in (None, "0")
+    def has_workers(self) -> bool:
+        if self.workers.value is None:
+            return self.settings.value is not None
+        return self.workers.value != "0"
 
 
 def matches(document: dict[str, object]) -> bool:
@@ -51,27 +59,49 @@ def _recipe(top: Node) -> Outline:
     top["roles"].refuse_other_keys("prefill", "decode", "agg")
     top["backend"][f"{engine}_config"].refuse_other_keys("prefill", "decode", "aggregated")
     prefill, decode, aggregated = (_role(top, engine, name) for name in ("prefill", "decode", "agg"))
-    notices = top.left_out(*_READ)
-    if not decode.is_described and not prefill.is_described and aggregated.is_described:
+    unread = _unread_keys(top, engine)
+    notices: tuple[str, ...] = ()
+    if aggregated.has_workers and not (prefill.has_workers or decode.has_workers):
         notices += ("warning: the recipe is aggregated, so no cache moves; its workers count as generation",)
         decode = aggregated
-    if not decode.is_described:
+    elif aggregated.settings.value is not None:
+        unread.append(aggregated.settings.path)
+    if decode.workers.value == "0":
+        top.reader.error(decode.workers.path, "must be at least 1")
+    elif not decode.has_workers:
         top.reader.error(decode.settings.path, "is missing")
+    notices += left_out(unread)
 
     sections = {}
     for role, parts in (("context", prefill), ("generation", decode)):
+        if parts.has_workers and parts.settings.value is None:
+            notices += (f"warning: {parts.settings.path} is missing, so one rank with default settings stands in",)
         if parts.extra_arguments.value:
             notices += (f"warning: {parts.extra_arguments.path} is not read; if it changes the cache, move it to keys",)
+        variables = parts.environment.mapping() | top["environment"].mapping()
         sections[role] = Section(
             role,
             engine,
             parts.settings.path,
             parts.settings.mapping(),
-            num_instances=parts.workers.num_workers() if parts.is_described else 0,
-            environment={name: str(value or "") for name, value in parts.environment.mapping().items()},
+            num_instances=parts.workers.num_workers() if parts.has_workers else 0,
+            environment={name: str(value or "") for name, value in variables.items()},
             in_recipe=True,
         )
     return Outline(sections, Service(_model(top)), notices=notices, benchmark_tokens=top["benchmark"]["isl"].number())
+
+
+def _unread_keys(top: Node, engine: str) -> list[str]:
+    """Their paths. A slip for a key that is read is an error, since the defaults would take its place."""
+    top["resources"].refuse_slips("prefill_workers", "decode_workers", "agg_workers")
+    unread = top.other_keys(*_READ) + top["backend"].other_keys(*_BACKEND_KEYS)
+    for name in top["roles"].mapping():
+        unread += top["roles"][name.lower()].other_keys(*_ROLE_KEYS)
+    for name in ENGINES:
+        settings = top["backend"][f"{name}_config"]
+        if settings.value is not None and name != engine:
+            unread.append(settings.path)
+    return unread
 
 
 def _engine(top: Node) -> str:
@@ -92,20 +122,18 @@ def _engine(top: Node) -> str:
 
 
 def _role(top: Node, engine: str, name: str) -> _Role:
-    role = top["roles"][name]
+    role, backend = top["roles"][name], top["backend"]
+    mode = "aggregated" if name == "agg" else name
+    settings = backend[f"{engine}_config"][mode]
     if role.value is not None:
         if role["engine"].value not in (None, engine):
             top.reader.error(role["engine"].path, "is not supported; describe the side with --context or --generation")
-        settings = replace(role["args"], value=role["args"].mapping())
-        return _Role(settings, role["workers"], role["env"], role["extra_args"])
-    backend = top["backend"]
-    mode = "aggregated" if name == "agg" else name
-    return _Role(
-        backend[f"{engine}_config"][mode],
-        top["resources"][f"{name}_workers"],
-        backend[f"{mode}_environment"],
-        backend[f"{mode}_extra_args"],
-    )
+        if settings.value is not None:
+            top.reader.error(settings.path, f"describes the same workers as {role.path}; keep one of them")
+        workers = role["workers"] if role["workers"].value is not None else replace(role["workers"], value="1")
+        return _Role(role["args"], workers, role["env"], role["extra_args"])
+    workers = top["resources"][f"{name}_workers"]
+    return _Role(settings, workers, backend[f"{mode}_environment"], backend[f"{mode}_extra_args"])
 
 
 def _model(top: Node) -> str | None:

@@ -16,10 +16,13 @@ _USED = re.compile(
     | cache_transceiver_config\.enable_pipelined_transfer
     | kv_cache_config\.(tokens_per_block|dtype|mamba_ssm_cache_dtype|enable_(block|partial)_reuse|max_attention_window)
     | --(mamba-cache-dtype|enable-dp-attention|attn-cp-size|enable-multi-layer-eagle|disaggregation-mode)
+    | --((prefill-|decode-)?attention-backend|speculative-draft-model-path)
     | --(disaggregation-transfer-backend|kv-transfer-config\.(kv_connector|kv_role))""",
     re.VERBOSE,
 )
 _HARMLESS_GROUPS = ("router.", "cuda_graph_config.", "pytorch_backend_config.")
+_NOT_HARMLESS = ("revision", "kv_cache_config.sink_token_length")
+"""Known keys that can change the cache, and that the check does not follow."""
 
 
 def unused_settings(deployment: Deployment, config: ModelConfig, streams: bool) -> Iterator[str]:
@@ -27,7 +30,8 @@ def unused_settings(deployment: Deployment, config: ModelConfig, streams: bool) 
     harmless, unknown = set(), set()
     for settings in (deployment.settings, *(side.settings for side in deployment.sides.values())):
         for key, setting in settings.items():
-            if _USED.fullmatch(key) or (key == "max_num_tokens" and streams):
+            is_used = _USED.fullmatch(key) or (key == "max_num_tokens" and streams)
+            if is_used and setting.known:  # One engine may be given another's key.
                 continue
             name = "cuda_graph_config" if key.startswith("cuda_graph_config.") else setting.name
             if _is_harmless(key, setting, config):
@@ -43,4 +47,6 @@ def unused_settings(deployment: Deployment, config: ModelConfig, streams: bool) 
 def _is_harmless(key: str, setting: Setting, config: ModelConfig) -> bool:
     if key == "sparse_attention_config":
         return repeats_sparse_attention(setting.value, config)
+    if key in _NOT_HARMLESS:
+        return False
     return setting.known or key.startswith(_HARMLESS_GROUPS)
