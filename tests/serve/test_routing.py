@@ -102,7 +102,7 @@ def play(llama, monkeypatch):
             await until(lambda: not any(w.active or w.client.num_requests or w.client.num_tokens for w in workers))
 
     return lambda scenario, max_requests=9, **policy: asyncio.run(
-        main(scenario, max_requests, serving_keys.Router(**policy))
+        main(scenario, max_requests, serving_keys.RouterConfig(**policy))
     )
 
 

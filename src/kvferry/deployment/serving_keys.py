@@ -17,7 +17,7 @@ FloatDtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True)
-class Router:
+class RouterConfig:
     type: Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"] = "round_robin"
     use_tokens: bool = False
 
@@ -100,7 +100,7 @@ class Servers:
 
     num_instances: Annotated[int, Range(0, 1024)] = 1
     urls: tuple[str, ...] = ()
-    router: Router = Router()
+    router: RouterConfig = RouterConfig()
     backend: Literal["pytorch", "tensorrt", "trt", "_autodeploy"] = "pytorch"
     dtype: FloatDtype = "auto"
     tensor_parallel_size: Ranks = 1

@@ -9,7 +9,7 @@ from kvferry.serve.worker_client import WorkerClient
 
 
 class Router:
-    def __init__(self, workers: Sequence[WorkerClient], policy: serving_keys.Router) -> None:
+    def __init__(self, workers: Sequence[WorkerClient], policy: serving_keys.RouterConfig) -> None:
         self.workers = workers
         self._policy = policy
         self._queue = list(workers)
