@@ -147,8 +147,16 @@ def slow_copy(bench, gib):
 
 
 def test_a_small_copy_overtakes_a_large_one(bench):
-    large, *_memory = slow_copy(bench, 40 if bench.on_gpu else 3)
-    assert bench.run(large, large._replace(end=1 << 20)) == [1, 0]
+    large, *_memory = slow_copy(bench, 4096)  # so long that no stall of a thread lets it end first
+    reported = []
+    with bench.reactor:
+        cancel = bench.copier.start(large, reported.append)
+    try:
+        bench.run(large._replace(end=1 << 20))
+        assert not reported
+    finally:
+        with bench.reactor:
+            cancel()
 
 
 def test_nothing_is_written_or_reported_after_a_cancel(bench):

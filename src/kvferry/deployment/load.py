@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kvferry.deployment.backend import choose_backend
 from kvferry.deployment.description import ROLES, ROUTING_KEYS, Deployment, Side
 from kvferry.deployment.engines import read_side
 from kvferry.deployment.formats import outline_of
 from kvferry.deployment.formats.one_side import section_of
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
+from kvferry.deployment.transfer_backend import choose_backend
 from kvferry.deployment.yaml_file import load_yaml
 from kvferry.errors import UsageError
 

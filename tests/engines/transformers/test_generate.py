@@ -44,6 +44,7 @@ def chat_prompt(name):
 
 
 @pytest.mark.timeout(600)  # the first run downloads the model
+@pytest.mark.slow
 def test_a_real_model_gives_the_aggregated_tokens_and_a_zeroed_cache_does_not(monkeypatch):
     split = as_json("--device", "cpu")
     assert set(split) == {"text", "token_ids", "prompt_tokens", "bytes_moved", "backend"}

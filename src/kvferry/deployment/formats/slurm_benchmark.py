@@ -1,7 +1,7 @@
 """TensorRT-LLM's Slurm benchmark and perf-sanity files, whose sides are `worker_config.ctx` and `.gen`."""
 
 from kvferry.deployment.description import ROLES
-from kvferry.deployment.formats.lookup import Node, left_out
+from kvferry.deployment.formats.values import Node, left_out
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
 from kvferry.deployment.serving_keys import Service

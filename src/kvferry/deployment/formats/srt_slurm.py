@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass, replace
 
 from kvferry.deployment.engines import ENGINES
-from kvferry.deployment.formats.lookup import Node, left_out
+from kvferry.deployment.formats.values import Node, left_out
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
 from kvferry.deployment.serving_keys import Service
