@@ -138,21 +138,22 @@ def test_offsets_and_positions_past_4_gib_do_not_wrap(bench):
     assert np.array_equal(bench.get(pool[far + run :]), np.concatenate([data, np.zeros(run, np.uint8)]))
 
 
-def slow_copy(bench, gib):
+def repeated_copy(bench, mib):
     """Copies the same MiB again and again."""
     (source, src), (target, dst) = bench.put(np.ones(1 << 20, np.uint8)), bench.put(np.zeros(1 << 20, np.uint8))
     origin = np.zeros(1, np.int64)
-    plan = TransferPlan([Part(Nest([src], [dst], ((gib << 10, 0, 0),), 1 << 20), origin, origin)])
+    plan = TransferPlan([Part(Nest([src], [dst], ((mib, 0, 0),), 1 << 20), origin, origin)])
     return Copy(plan, 0, plan.nbytes), source, target
 
 
 def test_a_small_copy_overtakes_a_large_one(bench):
-    large, *_memory = slow_copy(bench, 4096)  # so long that no stall of a thread lets it end first
+    large, *_memory = repeated_copy(bench, 4096 << 10)  # so long that no stall of a thread lets it end first
+    small, *_small_memory = repeated_copy(bench, 1)
     reported = []
     with bench.reactor:
         cancel = bench.copier.start(large, reported.append)
     try:
-        bench.run(large._replace(end=1 << 20))
+        bench.run(small)
         assert not reported
     finally:
         with bench.reactor:
@@ -160,13 +161,13 @@ def test_a_small_copy_overtakes_a_large_one(bench):
 
 
 def test_nothing_is_written_or_reported_after_a_cancel(bench):
-    large, _source, target = slow_copy(bench, 8)
+    large, _source, target = repeated_copy(bench, 8 << 10)
     reported = []
     with bench.reactor:
         cancels = [bench.copier.start(large, reported.append) for _ in range(3)]
         assert all(cancel() for cancel in cancels)
     target[:] = 7
-    other, *_memory = slow_copy(bench, 1)
+    other, *_memory = repeated_copy(bench, 1 << 10)
     bench.run(other)
     assert not reported
     assert (bench.get(target) == 7).all()
