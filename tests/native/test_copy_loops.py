@@ -46,14 +46,13 @@ class Bench:
         return memory.cpu().numpy() if self.on_gpu else memory
 
     def run(self, *copies):
-        """The positions of the copies, in the order in which they ended."""
+        """Runs the copies at once. Each must end once, with no error."""
         order, ended = [], threading.Semaphore(0)
         with self.reactor:
             for n, copy in enumerate(copies):
                 self.copier.start(copy, lambda error, n=n: (order.append(error or n), ended.release()))
         assert all(ended.acquire(timeout=100) for _ in copies)
         assert sorted(order) == list(range(len(copies)))
-        return order
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -68,9 +68,7 @@ def numbered(key: str, kind: Kind, others: Kind, *, unset: Kind | None = None, b
     def read(config: ModelConfig, count: int) -> list[Kind]:
         numbers = config.sequence(key)
         if numbers is None:
-            if unset is None:
-                raise config.error(f"lacks layer_types or {key}")
-            return [unset] * count
+            return _without_key(config, key, unset, count)
         if not all(isinstance(number, int) for number in numbers):
             raise config.error(f"has a {key} that is not a list of layers' numbers")
         return [kind if layer + base in numbers else others for layer in range(count)]
@@ -84,9 +82,7 @@ def listed(key: str, names: Mapping[int, Kind], *, unset: Kind | None = None) ->
     def read(config: ModelConfig, count: int) -> list[Kind]:
         entries = config.sequence(key)
         if entries is None:
-            if unset is None:
-                raise config.error(f"lacks layer_types or {key}")
-            return [unset] * count
+            return _without_key(config, key, unset, count)
         if len(entries) != count:
             raise config.error(f"has {len(entries)} entries in {key} for {count} layers")
         return kinds_named(config, key, entries, names)
@@ -182,3 +178,10 @@ def hrm(config: ModelConfig, count: int) -> list[Kind]:
     if count > MAX_LAYERS:
         raise config.error(f"has {count} layers in all its H_cycles and L_cycles; at most {MAX_LAYERS} are supported")
     return [Kind.FULL] * count
+
+
+def _without_key(config: ModelConfig, key: str, unset: Kind | None, count: int) -> list[Kind]:
+    """The layers of a config that lacks `key`. Raises UsageError if the family has no default."""
+    if unset is None:
+        raise config.error(f"lacks layer_types or {key}")
+    return [unset] * count
