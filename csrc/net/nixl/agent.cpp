@@ -7,22 +7,43 @@ namespace kvferry::nixl {
 Agent::Agent(const AgentSpec& spec, double spin_s)
     : api(spec.library), handle(reinterpret_cast<Handle>(spec.handle)), device_(spec.device), spin_s_(spin_s) {
     if (device_) const cuda::Scope reachable(*device_);
-    thread_ = start_thread("kvferry-nixl", [this] { work(); });
+    threads_.resize(spec.num_threads);
+    try {
+        for (i64 n = 0; n < num_threads(); n++) {
+            threads_[n].thread = start_thread("kvferry-nixl", [this, n] { work(threads_[n], n); });
+        }
+    } catch (...) {
+        stop();
+        throw;
+    }
 }
 
 Agent::~Agent() {
+    stop();
+    for (const Thread& each : threads_) {
+        for (const auto& channel : each.busy) channel->abandon();
+    }
+}
+
+void Agent::stop() {
     {
         std::lock_guard lock(mutex_);
         stopping_ = true;
     }
-    has_work_.notify_one();
-    thread_.join();
+    for (Thread& each : threads_) each.has_work.notify_one();
+    for (Thread& each : threads_) {
+        if (each.thread.joinable()) each.thread.join();
+    }
 }
 
-void Agent::wake(const std::shared_ptr<Channel>& channel) {
-    std::lock_guard lock(mutex_);
-    if (!contains(woken_, channel)) woken_.push_back(channel);
-    has_work_.notify_one();
+void Agent::wake(const std::shared_ptr<Channel>& channel, i64 count) {
+    for (i64 n = 0; n < std::min(count, num_threads()); n++) {
+        Thread& thread = threads_[n];
+        std::unique_lock lock(mutex_);
+        if (!contains(thread.woken, channel)) thread.woken.push_back(channel);
+        lock.unlock();
+        thread.has_work.notify_one();
+    }
 }
 
 void Agent::subscribe(const std::shared_ptr<Channel>& channel) {
@@ -56,34 +77,32 @@ void Agent::collect_mail() {
     }
 }
 
-void Agent::work() {
+void Agent::work(Thread& self, i64 number) {
     std::optional<cuda::Scope> scope;  // UCX needs the context in order to recognise GPU memory
     if (device_) scope.emplace(*device_);
-    std::vector<std::shared_ptr<Channel>> busy;
     double moved_at = 0;
     for (bool stopping = false; !stopping;) {
         bool moved = false;
-        erase_where(busy, [&](const auto& channel) {
-            const Channel::State state = channel->advance();
+        erase_where(self.busy, [&](const auto& channel) {
+            const Channel::State state = channel->advance(number);
             moved |= state == Channel::kMoved;
             return state == Channel::kIdle;
         });
         std::unique_lock lock(mutex_);
-        const auto called = [&] { return stopping_ || !woken_.empty(); };
+        const auto called = [&] { return stopping_ || !self.woken.empty(); };
         const double waited_s = monotonic() - moved_at;
-        if (busy.empty()) {
-            has_work_.wait(lock, called);
+        if (self.busy.empty()) {
+            self.has_work.wait(lock, called);
         } else if (!moved && waited_s >= spin_s_) {
-            has_work_.wait_for(lock, std::chrono::duration<double>(nap_after(waited_s)), called);
+            self.has_work.wait_for(lock, std::chrono::duration<double>(nap_after(waited_s)), called);
         }
-        if (moved || !woken_.empty()) moved_at = monotonic();
-        for (auto& channel : woken_) {
-            if (!contains(busy, channel)) busy.push_back(std::move(channel));
+        if (moved || !self.woken.empty()) moved_at = monotonic();
+        for (auto& channel : self.woken) {
+            if (!contains(self.busy, channel)) self.busy.push_back(std::move(channel));
         }
-        woken_.clear();
+        self.woken.clear();
         stopping = stopping_;
     }
-    for (const auto& channel : busy) channel->abandon();
 }
 
 }  // namespace kvferry::nixl

@@ -1,8 +1,9 @@
-// A NIXL agent that Python has set up, and the thread that makes all the core's calls to it. A post may do the whole
+// A NIXL agent that Python has set up, and the threads that make all the core's calls to it. A post may do the whole
 // copy, or wait for the agent's lock, so none is made under the core's.
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 
 #include "copy/mover.h"
 #include "library.h"
@@ -53,15 +54,15 @@ private:
     const Library::Function<Handle>& destroy_;
 };
 
-// One end of a link. `advance` and `take_mail` run on the agent's thread.
+// One end of a link. `advance` and `take_mail` run on the agent's threads, which are numbered from 0.
 class Channel : public Mover {
 public:
     enum State { kIdle, kWaiting, kMoved };
 
-    virtual State advance() = 0;
+    virtual State advance(i64 thread) = 0;
     virtual void take_mail(std::string_view) {}
 
-    // The thread has ended, and the agent is about to be destroyed, which ends its reads.
+    // The threads have ended, and the agent is about to be destroyed, which ends its reads.
     virtual void abandon() { close(); }
 };
 
@@ -70,38 +71,47 @@ struct AgentSpec {
     std::string library;
     i64 handle = 0;
     std::optional<i64> device;
-    KV_FIELDS(library, handle, device)
+    i64 num_threads = 1;  // the agent has as many UCX workers, and NIXL gives each thread its own
+    KV_FIELDS(library, handle, device, num_threads)
 };
 
 class Agent {
 public:
-    // For `spin_s` after each step, the thread polls without sleeping. Throws Fault.
+    // For `spin_s` after each step, a thread polls without sleeping. Throws Fault.
     Agent(const AgentSpec& spec, double spin_s);
     ~Agent();
 
     const Api api;
     const Handle handle;
 
-    // The channel is advanced until it is idle.
-    void wake(const std::shared_ptr<Channel>& channel);
+    i64 num_threads() const { return length(threads_); }
+
+    // Each of the first `count` threads advances the channel until it is idle there.
+    void wake(const std::shared_ptr<Channel>& channel, i64 count = 1);
 
     // The channel gets each notification that arrives, for as long as it lives.
     void subscribe(const std::shared_ptr<Channel>& channel);
 
-    // On the agent's thread. Throws Fault.
+    // On one of the agent's threads. Throws Fault.
     void collect_mail();
 
 private:
-    void work();
+    struct Thread {
+        std::condition_variable has_work;
+        std::vector<std::shared_ptr<Channel>> woken;
+        std::vector<std::shared_ptr<Channel>> busy;  // only the thread itself uses it, until it has ended
+        std::thread thread;
+    };
+
+    void work(Thread& self, i64 number);
+    void stop();
 
     const std::optional<i64> device_;
     const double spin_s_;
     std::mutex mutex_;
-    std::condition_variable has_work_;
-    std::vector<std::shared_ptr<Channel>> woken_;
     std::vector<std::weak_ptr<Channel>> subscribers_;
     bool stopping_ = false;
-    std::thread thread_;
+    std::deque<Thread> threads_;
 };
 
 }  // namespace kvferry::nixl

@@ -37,14 +37,18 @@ i64 batch_size(const Job& job, i64 most) {
 }  // namespace
 
 Reader::Reader(Agent& agent, Completions& completions, ReaderSpec spec, Words borders)
-    : agent_(agent), completions_(completions), spec_(std::move(spec)), borders_(std::move(borders)) {
+    : agent_(agent),
+      completions_(completions),
+      spec_(std::move(spec)),
+      borders_(std::move(borders)),
+      posted_(agent.num_threads()) {
     std::sort(borders_.begin(), borders_.end());
 }
 
 void Reader::start(const JobPtr& job) {
     std::lock_guard lock(mutex_);
     if (closed_) return completions_.report(job, link_closed());
-    agent_.wake(shared_from_this());
+    agent_.wake(shared_from_this(), job->copy.plan && !is_small(job->copy) ? job->copy.plan->num_fragments : 1);
     queue_.push(job, is_small(job->copy));
 }
 
@@ -66,9 +70,10 @@ void Reader::close() {
     });
 }
 
-Channel::State Reader::advance() {
-    bool moved = posted_.size() < kMaxBatches && post_next();
-    for (auto batch = posted_.begin(); batch != posted_.end();) {
+Channel::State Reader::advance(i64 thread) {
+    std::list<Batch>& posted = posted_[thread];
+    bool moved = posted.size() < kMaxBatches && post_next(posted);
+    for (auto batch = posted.begin(); batch != posted.end();) {
         if (batch->status == Api::kInProgress) batch->status = agent_.api.status(agent_.handle, batch->request);
         if (batch->status == Api::kInProgress) {
             ++batch;
@@ -79,26 +84,29 @@ Channel::State Reader::advance() {
         if (batch->status)
             failure = fault("PeerLostError", "a NIXL read from the sender failed: status ", batch->status);
         finish(*batch, std::move(failure));
-        batch = posted_.erase(batch);
+        batch = posted.erase(batch);
         moved = true;
     }
-    return moved ? kMoved : posted_.empty() ? kIdle : kWaiting;
+    if (moved) return kMoved;
+    return posted.empty() ? kIdle : kWaiting;
 }
 
 void Reader::abandon() {
     close();
-    for (Batch& batch : posted_) finish(batch, link_closed());
-    posted_.clear();
+    for (std::list<Batch>& posted : posted_) {
+        for (Batch& batch : posted) finish(batch, link_closed());
+        posted.clear();
+    }
 }
 
 // False if nothing is left to post.
-bool Reader::post_next() {
+bool Reader::post_next(std::list<Batch>& posted) {
     std::unique_lock lock(mutex_);
     while (!queue_.empty() && queue_.front()->cancelled) queue_.served(0, true);
     if (queue_.empty()) return false;
     Batch batch{queue_.front()};
     Job& job = *batch.job;
-    const Copy copy = job.copy.slice(job.cursor, batch_size(job, spec_.batch_bytes));
+    const Copy copy = job.copy.slice(job.cursor, batch_size(job, spec_.batch_bytes / agent_.num_threads()));
     job.cursor += copy.nbytes();
     job.num_workers++;
     queue_.served(copy.nbytes(), job.cursor == job.copy.nbytes());
@@ -106,7 +114,7 @@ bool Reader::post_next() {
     try {
         std::list<Batch> added{batch};
         post(added.front(), copy);
-        posted_.splice(posted_.end(), added);
+        posted.splice(posted.end(), added);
     } catch (const Fault& failure) {
         finish(batch, failure);
     } catch (const std::bad_alloc&) {

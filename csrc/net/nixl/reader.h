@@ -1,6 +1,7 @@
 // The receiver's end of a link on which NIXL reads: the sender's ring or, directly, its pool.
 //
 // A copy is posted a batch at a time. NIXL cannot take a batch back, so a job ends only when those it posted have.
+// The agent's threads share a plan's batches, since a post costs microseconds for each fragment.
 #pragma once
 
 #include <list>
@@ -27,7 +28,7 @@ public:
     bool always_cancels() const override { return false; }
     void close() override;
 
-    State advance() override;
+    State advance(i64 thread) override;
     void abandon() override;
 
 private:
@@ -37,7 +38,7 @@ private:
         int status = Api::kInProgress;
     };
 
-    bool post_next();
+    bool post_next(std::list<Batch>& posted);
     void post(Batch& batch, const Copy& copy);
     void finish(Batch& batch, MaybeFault failure);
 
@@ -45,7 +46,7 @@ private:
     Completions& completions_;
     const ReaderSpec spec_;
     Words borders_;
-    std::list<Batch> posted_;  // only the agent's thread uses it
+    std::vector<std::list<Batch>> posted_;  // each of the agent's threads has its own
 
     std::mutex mutex_;  // guards the rest, and each job's `cursor`, `num_workers` and `fault`
     WorkQueue<JobPtr> queue_;

@@ -31,7 +31,7 @@ bool MailChannel::cancel(const JobPtr& job) {
 
 void MailChannel::close() { fail(link_closed()); }
 
-Channel::State MailChannel::advance() {
+Channel::State MailChannel::advance(i64) {
     try {
         std::unique_lock lock(mutex_);
         while (!queue_.empty() && queue_.front()->cancelled) queue_.pop_front();

@@ -19,7 +19,7 @@ public:
     void start(const JobPtr& job) override;
     bool cancel(const JobPtr& job) override;
     void close() override;
-    State advance() override;
+    State advance(i64 thread) override;
 
 protected:
     // Moves some of the oldest job. It may let go of the lock. Throws Fault.

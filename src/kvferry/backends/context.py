@@ -1,6 +1,7 @@
 """What a Transceiver lends to its backends."""
 
 import logging
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ log = logging.getLogger("kvferry")
 
 _HOST_CHUNK, _GPU_CHUNK = 4 << 20, 16 << 20
 _MIN_SLOTS = 8
+_MAX_READ_THREADS = 8
 PROBE_BYTES = 64 << 10  # large enough to take the same path as a chunk
 
 
@@ -47,6 +49,7 @@ class Context:
         self.config, self.table, self.copier, self.doorway = config, table, copier, doorway
         self.reactor = copier.reactor
         self._core = copier.core  # only for the built-in backends
+        self._read_threads = min(_MAX_READ_THREADS, len(os.sched_getaffinity(0))) if config.direct else 1
         self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}
         self._rings_lock = threading.Lock()

@@ -9,6 +9,9 @@ from kvferry.backends.ring import Ring
 from kvferry.errors import ProtocolError
 from kvferry.reactor import Done
 
+MAX_CHUNKS = 64
+"""A `max_chunks` that leaves it to the link's window and to the ring how much is under way."""
+
 Window = tuple[tuple[int, int], int]
 """(address, size) of memory that the sender shares, and the address by which it is read here."""
 
@@ -16,6 +19,7 @@ Window = tuple[tuple[int, int], int]
 class NativeInlet(Inlet):
     """It is closed only once the core's last read has ended."""
 
+    max_chunks = MAX_CHUNKS
     mover = COPIER
     """The core's number for what reads. It may be set as late as `attach`."""
     windows: list[Window] | None = None

@@ -68,9 +68,9 @@ class Agent:
                 raise BackendError(f"NIXL cannot start its {plugin} plugin ({error}): {hint}") from error
 
     @property
-    def spec(self) -> tuple[str, int, int | None]:
+    def spec(self) -> tuple[str, int, int | None, int]:
         """The struct of csrc/net/nixl/agent.h."""
-        return self.library, self.handle, self._device
+        return self.library, self.handle, self._device, 1
 
     def register(self, ranges: Iterable[tuple[int, int]], device: int | None) -> None:
         with self._lock, current(device):
