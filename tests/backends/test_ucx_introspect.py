@@ -1,6 +1,6 @@
 import pytest
 
-from kvferry.backends.ucx.introspect import read_transport
+from kvferry.backends.ucx.introspect import transport_in_lanes, transport_in_tables
 
 ENDPOINT = """
 #   lane[0]:  1:tcp/eth0.0 md[1]          -> md[1]/tcp/sysdev[255] am keepalive wireup
@@ -33,9 +33,13 @@ WORKER = """
     [
         (WORKER, False, "rc_mlx5/mlx5_0:1, rc_mlx5/mlx5_1:1"),
         (WORKER, True, "tcp/eth0 (software emulation)"),
-        ("", False, "cma/memory"),
-        ("", True, "cuda_ipc/cuda"),
+        ("", False, ""),
     ],
 )
 def test_the_transport_is_that_of_large_reads_on_the_endpoint(worker, on_gpu, transport):
-    assert read_transport(ENDPOINT, worker, "ucp_get", on_gpu) == transport
+    assert transport_in_tables(ENDPOINT, worker, "ucp_get", on_gpu) == transport
+
+
+@pytest.mark.parametrize(("on_gpu", "transport"), [(False, "cma/memory"), (True, "cuda_ipc/cuda")])
+def test_without_a_table_the_transport_is_that_of_the_lanes_for_bulk(on_gpu, transport):
+    assert transport_in_lanes(ENDPOINT, on_gpu) == transport

@@ -42,15 +42,18 @@ class Agent:
     handle keeps this object alive, and releases its requests before `close`, which sets the handle to 0.
 
     Without a progress thread, the agent moves only while one of its reads is polled, so it cannot serve others.
+    `num_threads` of the core post its reads, and under UCX each has a worker of its own.
     """
 
-    def __init__(self, plugin: str, loopback: bool, device: int | None, *, progress_thread: bool = True) -> None:
-        self._plugin, self._device = plugin, device
+    def __init__(
+        self, plugin: str, loopback: bool, device: int | None, *, progress_thread: bool = True, num_threads: int = 1
+    ) -> None:
+        self._plugin, self._device, self._num_threads = plugin, device, num_threads
         self._name = f"kvferry-{secrets.token_hex(8)}"
         self._lock = threading.Lock()
         self._registered: set[tuple[int, int]] = set()
         self._links: Counter[str] = Counter()
-        self._endpoints: dict[str, set[int]] = {}
+        self._endpoints: dict[str, set[introspect.Endpoint]] = {}
         with current(device):
             try:
                 with loading_ucx():
@@ -61,7 +64,9 @@ class Agent:
                     self._destroy = weakref.finalize(self, self._api.status, "destroy_agent", self.handle)
                     self._destroy.atexit = False  # a Transceiver first stops those who use the handle
                     self._load_plugin()
-                params = ucx_params(context_options(loopback, device)) if plugin == "UCX" else {}
+                params = {}
+                if plugin == "UCX":
+                    params = ucx_params(context_options(loopback, device)) | {"num_workers": str(num_threads)}
                 self._api.create_backend(self.handle, plugin, params)
             except capi.NixlError as error:
                 hint = "check UCX_TLS and UCX_NET_DEVICES" if plugin == "UCX" else "install its library and driver"
@@ -70,7 +75,7 @@ class Agent:
     @property
     def spec(self) -> tuple[str, int, int | None, int]:
         """The struct of csrc/net/nixl/agent.h."""
-        return self.library, self.handle, self._device, 1
+        return self.library, self.handle, self._device, self._num_threads
 
     def register(self, ranges: Iterable[tuple[int, int]], device: int | None) -> None:
         with self._lock, current(device):
@@ -118,10 +123,9 @@ class Agent:
 
     def transport(self, name: str, on_gpu: bool) -> str:
         with self._lock:
-            if self.handle and self._worker:
-                ucx, worker = self._worker
-                for endpoint in self._endpoints[name] & self._all_endpoints():
-                    return ucx.transport(ucx.handle(worker), endpoint, "ucp_get", on_gpu) or self._plugin
+            if self.handle and self._ucx:
+                endpoints = self._endpoints[name] & self._all_endpoints()
+                return self._ucx.transport(endpoints, "ucp_get", on_gpu) or self._plugin
         return self._plugin
 
     def close(self) -> None:
@@ -149,12 +153,11 @@ class Agent:
         self._api.load_plugin(self.handle, self._plugin)
 
     @cached_property
-    def _worker(self) -> tuple[introspect.UcxLibrary, str] | None:
-        copies = introspect.loaded("libplugin_UCX.so")
-        return next(((ucx, worker) for ucx in copies if (worker := ucx.worker(self._name))), None)
+    def _ucx(self) -> introspect.UcxLibrary | None:
+        return next((ucx for ucx in introspect.loaded("libplugin_UCX.so") if ucx.has_context(self._name)), None)
 
-    def _all_endpoints(self) -> set[int]:
-        return self._worker[0].endpoints(self._worker[1]) if self._worker else set()
+    def _all_endpoints(self) -> set[introspect.Endpoint]:
+        return self._ucx.endpoints(self._name) if self._ucx else set()
 
     def _knows(self, name: str) -> bool:
         """False after `close`. Some versions of NIXL also forget a peer whose connection has broken."""

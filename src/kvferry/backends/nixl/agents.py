@@ -22,21 +22,22 @@ class Agents:
         self._context, self._lock = context, threading.Lock()
         self.loopback = is_loopback(context.config.host)
         self._agents: dict[tuple[str, bool], Agent] = {}
-        self._spare = [self._make(self.loopback, progress_thread=True)]  # now, so that trouble shows at start-up
+        self._spare = [self._make("send", self.loopback)]  # now, so that trouble shows at start-up
         self._spare[0].metadata()
 
     def get(self, purpose: Literal["send", "read", "mail"], loopback: bool) -> Agent:
         with self._lock:
             if (purpose, loopback) not in self._agents:
-                progress_thread = purpose != "read"
-                reuse = self._spare and progress_thread and loopback == self.loopback
-                self._agents[purpose, loopback] = self._spare.pop() if reuse else self._make(loopback, progress_thread)
+                reuse = self._spare and purpose != "read" and loopback == self.loopback
+                self._agents[purpose, loopback] = self._spare.pop() if reuse else self._make(purpose, loopback)
             return self._agents[purpose, loopback]
 
     def close(self) -> None:
         for agent in (*self._spare, *self._agents.values()):
             agent.close()
 
-    def _make(self, loopback: bool, progress_thread: bool) -> Agent:
+    def _make(self, purpose: str, loopback: bool) -> Agent:
         plugin, device = self._context.config.nixl_plugin, self._context.table.device
-        return Agent(plugin, loopback, device, progress_thread=progress_thread)
+        if purpose == "read":
+            return Agent(plugin, loopback, device, progress_thread=False, num_threads=self._context._read_threads)
+        return Agent(plugin, loopback, device)

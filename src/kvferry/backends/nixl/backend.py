@@ -7,6 +7,7 @@ import msgspec
 from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
+from kvferry.backends.native_ends import MAX_CHUNKS
 from kvferry.backends.nixl.agents import Agents
 from kvferry.backends.nixl.reader import Greeting, NixlReader, Reply, pool_ranges
 from kvferry.backends.nixl.tcp_fallback import Awaited, MailInlet, MailOutlet
@@ -51,7 +52,9 @@ class NixlBackend(Backend):
         agent, probe = self._agents.get("send", self._agents.loopback), context.ring("probe", device is not None)
         agent.register([*ranges, (probe.address, probe.nbytes)], device)
         reply = Reply(agent.metadata(), config.backend == "nixl", device, probe.address, ranges)
-        return Outlet(msgspec.msgpack.encode(reply), ring)
+        outlet = Outlet(msgspec.msgpack.encode(reply), ring)
+        outlet.max_chunks = MAX_CHUNKS
+        return outlet
 
     def close(self) -> None:
         self._agents.close()

@@ -22,7 +22,7 @@ from kvferry.backends.mapped import machine
 from kvferry.backends.ring import WINDOW
 from kvferry.backends.ucx import environment
 from kvferry.backends.ucx.importing import import_ucxx
-from kvferry.backends.ucx.introspect import UcxLibrary
+from kvferry.backends.ucx.introspect import Endpoint, UcxLibrary
 from kvferry.errors import BackendError, PeerLostError
 from kvferry.reactor import Done
 
@@ -162,9 +162,9 @@ class _UcxInlet(fabric.FabricInlet):
         sender = msgspec.msgpack.decode(reply, type=_Reply)
         self._pipe = _Pipe(self._backend, sender.worker, self._link, sender.on_gpu)
         self.probe(0, self.context.ring("probe", sender.on_gpu))
-        worker, endpoint = self._pipe.endpoint.worker_handle, self._pipe.endpoint.handle
+        endpoint = Endpoint(self._pipe.endpoint.worker_handle, self._pipe.endpoint.handle)
         library = UcxLibrary(self._backend.api.__file__ or "")
-        transport = library.transport(worker, endpoint, "rendezvous data fetch", sender.on_gpu)
+        transport = library.transport([endpoint], "rendezvous data fetch", sender.on_gpu)
         self.accept(transport or "UCX", sender.on_gpu, peer)
         self.ring = self.context.ring("receive", sender.on_gpu)
 

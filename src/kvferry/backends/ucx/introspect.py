@@ -4,9 +4,10 @@ import ctypes
 import math
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from ctypes import c_char_p, c_size_t, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 from kvferry.backends.ucx.tables import read_tables
 
@@ -14,6 +15,11 @@ _LIBC = ctypes.CDLL(None)
 _LIBC.open_memstream.restype = c_void_p
 
 _log_level = threading.Lock()
+
+
+class Endpoint(NamedTuple):
+    worker: int
+    handle: int
 
 
 def mapped_files() -> list[Path]:
@@ -44,17 +50,21 @@ class UcxLibrary:
         self._ucx.ucp_config_release(config)
         return not refused
 
-    def worker(self, context: str) -> str | None:
-        """The path of a context's only worker."""
+    def endpoints(self, context: str) -> set[Endpoint]:
+        """Those of a context that NIXL has made, which names each worker `CONTEXT:NUMBER`."""
+        found = set()
         folder = f"/ucp/context/{context}/worker"
-        name = self._list(folder)
-        return f"{folder}/{name}" if name and self._list(f"{folder}/{name}") else None
+        for number in self._list(folder).split(context)[1:]:
+            worker = f"{folder}/{context}{number}"
+            self._list(worker)  # makes UCX bring the folders below it up to date
+            for name in self._list(f"{worker}/ep").split("0x")[1:]:
+                found.add(Endpoint(self._handle(worker), int(name, 16)))
+        return found
 
-    def endpoints(self, worker: str) -> set[int]:
-        self._list(worker)  # makes UCX bring the folders below it up to date
-        return {int(name, 16) for name in self._list(f"{worker}/ep").split("0x")[1:]}
+    def has_context(self, context: str) -> bool:
+        return context in self._list("/ucp/context")
 
-    def handle(self, worker: str) -> int:
+    def _handle(self, worker: str) -> int:
         text = ctypes.create_string_buffer(256)  # room for a ucs_string_buffer_t
         self._ucx.ucs_string_buffer_init(text)
         self._ucx.ucs_vfs_path_read_file(f"{worker}/memory_address".encode(), text)
@@ -63,11 +73,15 @@ class UcxLibrary:
         self._ucx.ucs_string_buffer_cleanup(text)
         return int(address, 16)
 
-    def transport(self, worker: int, endpoint: int, operation: str, on_gpu: bool) -> str:
-        """`operation` is part of a table's title. UCX makes that table when the endpoint first uses it."""
-        about_endpoint = _printed(self._ucx.ucp_ep_print_info, c_void_p(endpoint))
-        about_worker = _printed(self._print_worker, c_void_p(worker))
-        return read_transport(about_endpoint, about_worker, operation, on_gpu)
+    def transport(self, endpoints: Iterable[Endpoint], operation: str, on_gpu: bool) -> str:
+        """`endpoints` lead to one peer. `operation` is part of a table's title, which UCX makes on its first use."""
+        about_endpoint = ""
+        for worker, endpoint in endpoints:
+            about_endpoint = _printed(self._ucx.ucp_ep_print_info, c_void_p(endpoint))
+            about_worker = _printed(self._print_worker, c_void_p(worker))
+            if transport := transport_in_tables(about_endpoint, about_worker, operation, on_gpu):
+                return transport
+        return transport_in_lanes(about_endpoint, on_gpu)
 
     def _print_worker(self, worker: c_void_p, stream: c_void_p) -> None:
         """A worker shows its tables only at log level debug, which is a setting of the whole process.
@@ -91,8 +105,8 @@ class UcxLibrary:
         return _printed(self._ucx.ucs_vfs_path_list_dir, folder.encode(), _LIBC.fputs)
 
 
-def read_transport(about_endpoint: str, about_worker: str, operation: str, on_gpu: bool) -> str:
-    """From the worker's table for large reads on this endpoint; where it shows none, from the endpoint's lanes."""
+def transport_in_tables(about_endpoint: str, about_worker: str, operation: str, on_gpu: bool) -> str:
+    """From the worker's table for large reads on this endpoint. Empty if it shows none."""
     config = re.search(r"cfg#(\d+)", about_endpoint)
     for table in read_tables(about_worker):
         if not config or table.config != int(config[1]) or operation not in table.operation:
@@ -102,6 +116,10 @@ def read_transport(about_endpoint: str, about_worker: str, operation: str, on_gp
         if protocol and into_gpu == on_gpu:
             lanes = ", ".join(protocol.lanes)
             return f"{lanes} (software emulation)" if protocol.emulated else lanes
+    return ""
+
+
+def transport_in_lanes(about_endpoint: str, on_gpu: bool) -> str:
     found = re.findall(r"lane\[\d+\]: *\d+:(\S+)\.\d+ (.*)", about_endpoint)
     usable = [(name, roles) for name, roles in found if not name.startswith("cma" if on_gpu else "cuda")]
     bulk = [name for name, roles in usable if "rma_bw" in roles] or [name for name, _ in usable]
