@@ -19,6 +19,8 @@ _MAX_BYTES = 10_000_000
 
 def load_config(model: str) -> ModelConfig:
     """Reads config.json, and hf_quant_config.json where it lies beside it. Raises UsageError."""
+    if not model:
+        raise _not_found(model, "its name is empty")
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path / "config.json"):
         path /= "config.json"

@@ -68,6 +68,13 @@ class Geometry:
     """The checkpoint's modules for multi-token prediction, whether or not they run."""
 
     @property
+    def all_notices(self) -> tuple[str, ...]:
+        """`notices`, after one that says so if the dimensions are a stand-in."""
+        if self.stand_in:
+            return f"{self.name} has the right kind of cache, but not a published model's sizes", *self.notices
+        return self.notices
+
+    @property
     def draft_layers(self) -> range:
         """The numbers of the draft layers that have a cache."""
         last = max(layer for group in self.groups for cache in group.caches for layer in cache.layers)

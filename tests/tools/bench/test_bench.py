@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvferry.models.resolve import load_geometry
 from kvferry.tools.bench import suite
 from kvferry.tools.bench.cases import CASES, SAME
 from kvferry.tools.bench.figure import Figure
@@ -42,15 +43,32 @@ def test_json_has_its_released_keys_and_bounds():
     assert first["met"] is (first["value"] <= first["at_most"])
 
 
-def test_bandwidth_has_every_case_with_its_fragments_and_ceiling():
+def test_bandwidth_has_every_case_of_any_size_with_its_fragments_and_ceiling():
     results = measured("--row", "bandwidth", "--backend", "shm", *QUICK)
-    assert [result["name"] for result in results] == [f"{case}, share of the ceiling" for case in CASES]
+    cases = ["same", "tp2-tp1-hnd", "tp8-tp1-nhd", "hnd-nhd", "block16-64", "mla"]
+    assert [result["name"] for result in results] == [f"{case}, share of the ceiling" for case in cases]
     assert [result["detail"]["fragment_bytes"] for result in results] == [32768, 16384, 256, 256, 4096, 18432]
     for result in results:
         detail = result["detail"]
         assert result["value"] == pytest.approx(100 * detail["gb_s"] / detail["ceiling_gb_s"])
         assert detail["ceiling"].startswith("memcpy")
         assert result["met"] is None, "no bound was set for this size"
+
+
+def test_the_deepseek_v4_case_moves_its_own_request_in_small_pages():
+    (result,) = measured("--row", "bandwidth", "--case", "dsv4-8k", "--backend", "shm", "--repeats", 1)
+    assert result["detail"]["tokens"] == 8192
+    assert result["detail"]["mib"] * 2**20 == 30 * 2048 * (576 + 132) + 31 * 64 * 576 + 61 * 128 * 576
+    assert result["detail"]["fragment_bytes"] < 8192
+    assert result["met"] is None
+
+
+def test_with_a_model_only_bandwidth_runs_and_the_cases_that_are_left_out_are_named():
+    report, table = bench("--model", "deepseek-v3.2", "--backend", "shm", *QUICK)
+    assert report["model"] == "deepseek-v3.2"
+    assert [result["name"].partition(",")[0] for result in report["results"]] == ["same", "block16-64"]
+    assert report["results"][0]["detail"]["mib"] * 2**20 == load_geometry("deepseek-v3.2").nbytes(48)
+    assert re.findall(r"notice: the case (\S+) is left out", table) == ["tp2-tp1-hnd", "tp8-tp1-nhd", "hnd-nhd"]
 
 
 def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
@@ -114,7 +132,7 @@ def test_wrong_bytes_or_a_dead_process_fail_one_row_and_the_next_still_runs(monk
 
     for row in stale, dying:
         monkeypatch.setitem(suite.ROWS, row.__name__, suite.Row(row))
-    settings = Settings(cases=("mla",), size_mb=1, repeats=1)
+    settings = Settings(cases={"mla": CASES["mla"]}, size_mb=1, repeats=1)
     report = suite.run(settings, ["shm"], ["stale", "dying", "bandwidth"], print)
     assert not report["ok"]
     assert [result["row"] for result in report["results"]] == ["dying", "bandwidth"]
@@ -130,7 +148,8 @@ def test_listen_serves_only_a_caller_with_the_key():
             refused = kvferry("bench", "--connect", address, KVFERRY_KEY="another")
             assert refused.returncode == 1
             assert "another key" in refused.stderr
-            (result,) = measured("--connect", address, "--row", "bandwidth", "--case", "tp2-tp1-hnd", *QUICK)
+            (result,) = measured("--connect", address, "--model", "gpt-oss", "--case", "tp2-tp1-hnd", *QUICK)
+            assert result["detail"]["mib"] * 2**20 == load_geometry("gpt-oss").nbytes(64)
             assert (result["backend"], result["detail"]["ceiling"]) == ("tcp", "socket")
         finally:
             server.terminate()
@@ -147,6 +166,10 @@ def test_listen_serves_only_a_caller_with_the_key():
         (["--direct", "--row", "planning"], "no effect on planning"),
         (["--connect", "nowhere"], "HOST:PORT"),
         (["--listen", "127.0.0.1:0", "--size-mb", "1"], "no other option"),
+        (["--listen", "127.0.0.1:0", "--model", "gpt-oss"], "no other option"),
+        (["--model", "gpt-oss", "--row", "bandwidth", "--row", "latency"], "the row latency needs its own model"),
+        (["--model", ""], "cannot find the model"),
+        (["--case", "dsv4-8k", "--size-mb", "4"], "always has 8,192 tokens"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(flags, words):

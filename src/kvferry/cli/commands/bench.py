@@ -2,11 +2,13 @@
 
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 import typer
 
+from kvferry.cli.notices import tell
 from kvferry.errors import KVFerryError, UsageError
 
 
@@ -21,7 +23,12 @@ def command(
     ] = None,
     cases: Annotated[
         list[str] | None,
-        typer.Option("--case", help="same, tp2-tp1-hnd, tp8-tp1-nhd, hnd-nhd, block16-64 or mla. Repeatable."),
+        typer.Option(
+            "--case", help="same, tp2-tp1-hnd, tp8-tp1-nhd, hnd-nhd, block16-64, mla, dsv4-8k or dsv4-128k. Repeatable."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The cases' model: a preset, a folder with config.json, or a hub id.")
     ] = None,
     backends: Annotated[
         list[str] | None,
@@ -43,25 +50,36 @@ def command(
 ) -> None:
     """Measure transfers between two processes, against what the machine can do."""
     from kvferry.config import TransceiverConfig
+    from kvferry.models.resolve import load_geometry
     from kvferry.tools.bench import listener, suite
+    from kvferry.tools.bench.cases import choose_cases, choose_model_cases
     from kvferry.tools.bench.pair import Settings
     from kvferry.tools.synthetic.memory import check_device
     from kvferry.tools.synthetic.rank_host import check_backend
 
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
     config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb, direct=direct)
-    settings = Settings(check_device(device), config, tuple(cases or Settings.cases), size_mb, repeats, connect)
+    settings = Settings(check_device(device), config, size_mb=size_mb, repeats=repeats, connect=connect)
     if listen:
-        if settings != Settings() or rows or backends or compare or as_json:
+        if settings != Settings() or rows or cases or model is not None or backends or compare or as_json:
             raise UsageError("--listen takes no other option: the machine that connects chooses what to measure")
         listener.listen(listen, lambda port: say(f"listening on {listen.rpartition(':')[0]}:{port}; Ctrl-C ends it"))
+    if model is None:
+        settings = replace(settings, cases=choose_cases(cases or (), size_mb))
+    else:
+        geometry = load_geometry(model)
+        tell(*geometry.all_notices)
+        model_cases = choose_model_cases(geometry, cases or (), size_mb, tell)
+        settings = replace(settings, cases=model_cases, model=geometry.name)
     named = [row.lower() for row in rows or ()]
     chosen = suite.choose_rows(settings, [*named, "compare"] if compare else named)
     if (backends or direct) and not any(suite.ROWS[row].per_backend for row in chosen):
         raise UsageError(f"{'--backend' if backends else '--direct'} has no effect on {' or '.join(chosen)}")
     if direct and "compare" in chosen:
         raise UsageError("--compare chooses its own settings: leave --direct out")
-    if cases and not {"bandwidth", "compare"} & set(chosen):
+    if model and "compare" in chosen:
+        raise UsageError("--compare does not take --model")
+    if cases and not any(suite.ROWS[row].uses_cases for row in chosen):
         raise UsageError("--case has an effect only on --row bandwidth and --compare")
     backends = [check_backend(name) for name in backends or settings.default_backends]
     report = suite.run(settings, backends, chosen, say)

@@ -1,14 +1,13 @@
 """`kvferry check`"""
 
 import json
-import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kvferry.cli.notices import tell
 from kvferry.errors import KVFerryError, UsageError
 
 _MOST_ERRORS = 8
@@ -50,7 +49,7 @@ def command(
                 raise UsageError(f"{flag} must be a positive number from {_SMALLEST:g} to {_LARGEST:g}, not {value:g}")
         deployment = load_deployment(config, backend and check_backend(backend), context, generation)
         scenario = build_scenario(deployment, model, tokens, check_device(device))
-        _tell(scenario.notices)
+        tell(*scenario.notices)
         result = plan(scenario) if plan_only else transfer_and_verify(scenario)
         if (rate or link_gbps) and not result.errors:
             planned = result if plan_only else plan(scenario)
@@ -72,11 +71,6 @@ def command(
         summary |= {"notices": [*scenario.notices, *warnings], "sizing": asdict(sizing)}
         lines += ["", *sizing.lines()]
     print(json.dumps(summary, indent=2) if as_json else "\n".join(lines), flush=True)
-    _tell(warnings)
+    tell(*warnings)
     if result.errors:
         raise KVFerryError("\n  ".join(["the request does not arrive whole:", *result.errors[:_MOST_ERRORS]]))
-
-
-def _tell(notices: Iterable[str]) -> None:
-    for notice in notices:
-        print(notice if notice.startswith("warning:") else f"notice: {notice}", file=sys.stderr)

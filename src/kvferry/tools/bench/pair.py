@@ -28,10 +28,12 @@ _FAST_MEMCPY = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={8 * MI
 class Settings:
     device: str = "cpu"
     config: TransceiverConfig = field(default_factory=TransceiverConfig)
-    cases: tuple[str, ...] = tuple(CASES)
+    cases: dict[str, Case] = field(default_factory=CASES.copy)
     size_mb: int | None = None
     repeats: int | None = None
     connect: str | None = None
+    model: str | None = None
+    """The name of the model that `cases` have in place of their own."""
 
     @property
     def on_gpu(self) -> bool:

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from kvferry import Status
-from kvferry.tools.bench.cases import CASES, SAME
+from kvferry.tools.bench.cases import SAME
 from kvferry.tools.bench.ceilings import ceiling
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import LULL_S, MIB, ProcessPair, finish, post
@@ -22,7 +22,7 @@ _CALL_TOKENS = 8192
 
 
 def bandwidth(pair: ProcessPair, name: str) -> Iterator[Figure]:
-    settings, case = pair.settings, CASES[name]
+    settings, case = pair.settings, pair.settings.cases[name]
     pair.open(case, case.request(settings.nbytes))
     pair.transfer()
     outcome = pair.outcome
@@ -43,13 +43,14 @@ def bandwidth(pair: ProcessPair, name: str) -> Iterator[Figure]:
             "ceiling": ceiling_name,
             "ms": seconds * 1e3,
             "mib": outcome.nbytes / MIB,
+            "tokens": pair.request.tokens,
             "fragment_bytes": fragment_bytes,
             "via": "/".join(dict.fromkeys(filter(None, (outcome.backend, outcome.transport)))),
         }
         return Figure(f"{name}, {mode}", 100 * median(ceiling_times) / seconds, "%", at_least, detail=detail)
 
     min_share = None
-    if settings.nbytes == settings.default_mb * MIB and not settings.connect:
+    if case.has_bounds and settings.nbytes == settings.default_mb * MIB and not settings.connect:
         general, tiny = _MIN_SHARES.get((settings.on_gpu, settings.config.backend), (None, None))
         min_share = tiny if fragment_bytes < 1024 else general
     yield figure("share of the ceiling", median(times), min_share)

@@ -12,7 +12,6 @@ from typing import Any
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.tools.bench import busy, faults, idle, matmul, planning, rate, speed, streaming
-from kvferry.tools.bench.cases import CASES
 from kvferry.tools.bench.compare.run import compare
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import ProcessPair, Settings, device_name
@@ -31,12 +30,15 @@ class Row:
     per_backend: bool = True
     needs_gpu: bool = False
     needs_one_host: bool = False
+    uses_cases: bool = False
 
     def unmet_need(self, settings: Settings) -> str | None:
         if self.needs_gpu and not settings.on_gpu:
             return "--device cuda"
         if self.needs_one_host and settings.connect:
             return "both processes on one machine"
+        if settings.model and not self.uses_cases:
+            return "its own model: --model has an effect only on --row bandwidth and --compare"
         return None
 
 
@@ -44,7 +46,7 @@ class Row:
 ROWS = {
     "planning": Row(planning.planning, per_backend=False),
     "idle": Row(idle.idle),
-    "bandwidth": Row(speed.bandwidth, per_case=True),
+    "bandwidth": Row(speed.bandwidth, per_case=True, uses_cases=True),
     "latency": Row(speed.latency),
     "calls": Row(speed.calls),
     "busy": Row(busy.busy, needs_one_host=True),
@@ -52,19 +54,17 @@ ROWS = {
     "rate": Row(rate.rate),
     "streaming": Row(streaming.streaming, needs_one_host=True),
     "faults": Row(faults.faults, needs_one_host=True),
-    "compare": Row(compare, per_backend=False, needs_one_host=True),
+    "compare": Row(compare, per_backend=False, needs_one_host=True, uses_cases=True),
 }
 
 
 def choose_rows(settings: Settings, names: Sequence[str]) -> list[str]:
     """The named rows in running order. Without names, all that can run, except `compare`."""
-    for kind, given, known in (("row", names, ROWS), ("case", settings.cases, CASES)):
-        for name in given:
-            if name not in known:
-                raise UsageError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
     if not names:
         return [name for name, row in ROWS.items() if name != "compare" and not row.unmet_need(settings)]
     for name in names:
+        if name not in ROWS:
+            raise UsageError(f"there is no row {name!r}; choose from {', '.join(ROWS)}")
         if need := ROWS[name].unmet_need(settings):
             raise UsageError(f"the row {name} needs {need}")
     return [name for name in ROWS if name in names]
@@ -75,13 +75,16 @@ def run(settings: Settings, backends: Sequence[str], rows: Sequence[str], say: C
     configs = {backend: replace(settings.config, backend=backend) for backend in backends}
     steps: list[tuple[str, str | None]] = [(row, None) for row in rows if not ROWS[row].per_backend]
     steps += [(row, backend) for backend in configs for row in rows if ROWS[row].per_backend]
-    report: dict[str, Any] = {"format": FORMAT, "machine": _machine(), "results": [], "errors": []}
+    report: dict[str, Any] = {"format": FORMAT, "machine": _machine(), "model": settings.model}
+    report |= {"results": [], "errors": []}
     pair, table = ProcessPair(settings), Table(say)
     began = time.monotonic()
     try:
         if settings.on_gpu or settings.connect:
             _, report["machine"]["device"] = pair.call_both(device_name, settings.device)
         table.write(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
+        if settings.model:
+            table.write(f"model {settings.model}")
         for row, backend in steps:
             pair.settings = replace(settings, config=configs[backend]) if backend else settings
             _run_row(row, backend, pair, table, report)

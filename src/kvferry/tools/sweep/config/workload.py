@@ -55,9 +55,7 @@ def _geometry(cache: KVCache, reader: Reader, notices: list[str]) -> Geometry | 
         except UsageError as error:
             reader.error("kv_cache.model", str(error))
             return None
-        if geometry.stand_in:
-            notices.append(f"{geometry.name} has the right kind of cache, but not a published model's sizes")
-        notices += geometry.notices
+        notices += geometry.all_notices
         return geometry
     if not (cache.num_layers and cache.num_kv_heads and cache.head_dim):
         return None
