@@ -103,6 +103,9 @@ public:
     virtual void poll() {}
     virtual bool needs_polling() const { return false; }
 
+    // Of the copier: how long other work may keep a job waiting, in the normal course of things.
+    virtual double jitter_s() const { return 0.002; }
+
     // A copy is likely to start soon. Alone of these calls, it comes without the lock, on the progress thread.
     virtual void warm_up() {}
 

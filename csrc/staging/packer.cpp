@@ -38,6 +38,7 @@ void Packer::release(const Release& message) {
     const double now = resources_.environment.now();
     patience_s_ = std::max(2 * (now - waiting_since_), 0.9 * patience_s_);
     waiting_since_ = now;
+    window_.adapt(chunk->span.nbytes(), now - chunk->began_at);
     if (chunk->slot.revocable && !message.again) {
         resources_.environment.send(connection_, Confirm{message.tag, !chunk->revoked});
     }
@@ -88,7 +89,7 @@ void Packer::resume() {
         if (closed_ || !has_work() || !has_room()) return;
         const std::optional<Slot> slot = settings_.ring ? settings_.ring->acquire(*this) : Slot{};
         if (!slot) return;
-        pack(std::make_shared<Chunk>(Chunk{next_span(), *slot, nullptr}));
+        pack(std::make_shared<Chunk>(Chunk{next_span(), *slot, resources_.environment.now(), nullptr}));
     }
 }
 
@@ -110,7 +111,7 @@ bool Packer::has_work() {
 
 bool Packer::has_room() const {
     const i64 num_chunks = length(packing_) + length(lent_);
-    return num_chunks < settings_.max_chunks && bytes_out_ <= (kWindow - 1) * settings_.chunk_bytes;
+    return num_chunks < settings_.max_chunks && window_.has_room();
 }
 
 Packer::Span Packer::next_span() {
@@ -122,13 +123,13 @@ Packer::Span Packer::next_span() {
     const ReadPtr read = queue_.front();
     const Span span{read, read->at, std::min(read->at + settings_.chunk_bytes, read->plan->nbytes)};
     read->at = span.end;
-    queue_.served(span.end - span.begin, span.end == read->plan->nbytes);
+    queue_.served(span.nbytes(), span.end == read->plan->nbytes);
     return span;
 }
 
 void Packer::pack(const ChunkPtr& chunk) {
     const Span& span = chunk->span;
-    bytes_out_ += span.end - span.begin;
+    window_.add(span.nbytes());
     packing_.push_back(chunk);
     chunk->packed = !settings_.ring;
     if (chunk->packed) return;
@@ -149,7 +150,7 @@ void Packer::pack(const ChunkPtr& chunk) {
 void Packer::lend(const ChunkPtr& chunk) {
     Environment& environment = resources_.environment;
     const Span& span = chunk->span;
-    const i64 nbytes = span.end - span.begin;
+    const i64 nbytes = span.nbytes();
     const Packed packed{span.read->number, next_tag_++, span.begin, nbytes, chunk->slot.address, chunk->slot.revocable};
     if (lent_.empty()) waiting_since_ = environment.now();
     lent_[packed.tag] = chunk;
@@ -168,7 +169,7 @@ void Packer::lend(const ChunkPtr& chunk) {
 }
 
 void Packer::free(Chunk& chunk) {
-    bytes_out_ -= chunk.span.end - chunk.span.begin;
+    window_.remove(chunk.span.nbytes());
     if (settings_.ring && !chunk.revoked) settings_.ring->release(chunk.slot.address);
 }
 

@@ -8,6 +8,7 @@
 #include "copy/work_queue.h"
 #include "staging/resources.h"
 #include "staging/ring.h"
+#include "staging/send_window.h"
 
 namespace kvferry {
 
@@ -21,7 +22,10 @@ public:
     };
 
     Packer(Resources& resources, ConnectionId connection, Settings settings)
-        : resources_(resources), connection_(connection), settings_(std::move(settings)) {}
+        : resources_(resources),
+          connection_(connection),
+          settings_(std::move(settings)),
+          window_(settings_.chunk_bytes, resources.copier->jitter_s()) {}
     ~Packer() override {
         if (settings_.ring) settings_.ring->release_all(*this);
     }
@@ -48,11 +52,14 @@ private:
     struct Span {
         ReadPtr read;
         i64 begin, end;
+
+        i64 nbytes() const { return end - begin; }
     };
 
     struct Chunk {
         Span span;
         Slot slot;
+        double began_at;
         JobPtr job;  // while it is being packed or pushed
         bool packed = false;
         bool revoked = false;
@@ -69,6 +76,7 @@ private:
     Resources& resources_;
     const ConnectionId connection_;
     const Settings settings_;
+    SendWindow window_;
     std::map<std::string, std::vector<ReadPtr>> reads_;  // by request
     i64 num_reads_ = 0;
     WorkQueue<ReadPtr> queue_;
@@ -76,7 +84,6 @@ private:
     std::deque<ChunkPtr> packing_;
     std::map<i64, ChunkPtr> lent_;  // by tag, until the receiver releases it
     i64 next_tag_ = 0;
-    i64 bytes_out_ = 0;
     double waiting_since_ = 0;  // for the receiver's next Release
     double patience_s_ = 0;
     bool closed_ = false;

@@ -1,5 +1,7 @@
 #include "staging/ring.h"
 
+#include "staging/send_window.h"
+
 namespace kvferry {
 
 Ring::Ring(i64 address, i64 num_slots, i64 slot_bytes) : num_slots_(num_slots), slot_bytes_(slot_bytes) {
@@ -8,22 +10,25 @@ Ring::Ring(i64 address, i64 num_slots, i64 slot_bytes) : num_slots_(num_slots), 
 
 std::optional<Slot> Ring::acquire(RingUser& user) {
     const bool its_turn = served_ == &user || !next_in_line();
-    if (!its_turn || !has_room(held_by(&user), user.can_give_back())) {
+    if (!its_turn || !has_room(user)) {
         if (!contains(line_, &user)) line_.push_back(&user);
         return std::nullopt;
     }
     served_ = nullptr;
     const bool revocable = length(free_) <= ceil_div(num_slots_, 2);
-    return Slot{take(&user), revocable};
+    return Slot{take(&user, !user.can_give_back()), revocable};
 }
 
-i64 Ring::try_acquire(bool holds_any) { return has_room(holds_any, false) ? take(nullptr) : 0; }
+i64 Ring::try_acquire(bool holds_any) { return can_expose(!holds_any) ? take(nullptr, true) : 0; }
+
+void Ring::secure(i64 address) { exposed_.erase(address); }
 
 void Ring::release(i64 address) {
     auto owner = owners_.find(address);
     if (owner == owners_.end()) return;
     if (--num_held_[owner->second] == 0) num_held_.erase(owner->second);
     owners_.erase(owner);
+    exposed_.erase(address);
     free_.push_back(address);
 }
 
@@ -63,25 +68,32 @@ i64 Ring::held_by(RingUser* user) const {
     return count ? *count : 0;
 }
 
-// The reserve never keeps a lone link from its whole window.
-bool Ring::has_room(bool holds_any, bool can_give_back) const {
-    const i64 reserve = std::clamp<i64>(num_slots_ - kWindow, 0, num_slots_ / 2);
-    return length(free_) > (holds_any && !can_give_back ? reserve : 0);
+bool Ring::has_room(RingUser& user) const {
+    if (user.can_give_back()) return !free_.empty();
+    const auto is_its_own = [&](const auto& slot) { return slot.second == &user; };
+    return can_expose(std::none_of(exposed_.begin(), exposed_.end(), is_its_own));
+}
+
+// The reserve never keeps a lone link from its smallest window.
+bool Ring::can_expose(bool is_first) const {
+    const i64 reserve = std::clamp<i64>(num_slots_ - kMinWindowChunks, 0, num_slots_ / 2);
+    return !free_.empty() && (is_first || length(exposed_) < num_slots_ - reserve);
 }
 
 RingUser* Ring::next_in_line() const {
     RingUser* next = nullptr;
     if (free_.empty()) return next;
     for (RingUser* user : line_) {
-        if (has_room(held_by(user), user->can_give_back()) && (!next || held_by(user) < held_by(next))) next = user;
+        if (has_room(*user) && (!next || held_by(user) < held_by(next))) next = user;
     }
     return next;
 }
 
-i64 Ring::take(RingUser* user) {
+i64 Ring::take(RingUser* user, bool exposed) {
     const i64 address = free_.back();
     owners_[address] = user;
     num_held_[user]++;
+    if (exposed) exposed_[address] = user;
     free_.pop_back();
     return address;
 }

@@ -1,7 +1,8 @@
 // Shares out the slots of a staging ring, whose memory Python owns. Used under the core's lock.
 //
 // Peers that stall must not hold up the others. So a user that can give a slot back may take any, but those from the
-// reserved half are revocable. A user that cannot gets from the reserve only its first slot.
+// reserved half are revocable. A user that cannot has a slot exposed to its peer until `secure`, and only its first
+// exposed slot may come from the reserve.
 #pragma once
 
 #include <map>
@@ -9,9 +10,6 @@
 #include "common.h"
 
 namespace kvferry {
-
-// The chunks of full size that a link has between being packed and being released.
-constexpr i64 kWindow = 4;
 
 class RingUser {
 public:
@@ -44,6 +42,9 @@ public:
     // For a Python backend, which does not wait in line. 0 if there is none.
     i64 try_acquire(bool holds_any);
 
+    // The peer can no longer hold this slot up: only this rank's own work is left.
+    void secure(i64 address);
+
     void release(i64 address);
 
     // Takes the user out of the line. It must live until it has released its slots.
@@ -59,14 +60,16 @@ public:
 
 private:
     i64 held_by(RingUser* user) const;
-    bool has_room(bool holds_any, bool can_give_back) const;
+    bool has_room(RingUser& user) const;
+    bool can_expose(bool is_first) const;
     RingUser* next_in_line() const;
-    i64 take(RingUser* user);
+    i64 take(RingUser* user, bool exposed);
 
     const i64 num_slots_, slot_bytes_;
     Words free_;  // a stack, so that warm slots are used first
     std::map<i64, RingUser*> owners_;
     std::map<RingUser*, i64> num_held_;
+    std::map<i64, RingUser*> exposed_;
     std::vector<RingUser*> line_;
     RingUser* served_ = nullptr;
 };

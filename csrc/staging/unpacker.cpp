@@ -109,6 +109,7 @@ void Unpacker::landed(const ChunkPtr& chunk, bool given_up, const MaybeFault& fa
         release(*chunk, true);
         count(chunk->message, false);
     } else if (reads_.count(chunk->message.read)) {
+        settings_.ring->secure(chunk->slot);
         // A revocable chunk is released only once it is unpacked, so that its repeat cannot overtake it.
         if (!chunk->message.revocable) release(*chunk);
         return unpack(resources_.copier, chunk, chunk->slot);

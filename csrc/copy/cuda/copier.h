@@ -27,6 +27,7 @@ public:
     bool cancel(const JobPtr& job) override;
     void poll() override;
     bool needs_polling() const override { return !queues_[0].running.empty() || !queues_[1].running.empty(); }
+    double jitter_s() const override { return 0.025; }  // the engine's kernels, and other processes' time slices
     void warm_up() override;
     void close() override;
 
