@@ -1,21 +1,26 @@
 """A torch gather, one NIXL write and a torch scatter for each chunk: what staging in SGLang does.
 
-Its ring has a slot for each chunk that a kvferry link may have under way, so the two processes overlap. Its indexes
-are on the device before the timing begins.
+It has as much staging memory as kvferry, and runs with the size of chunk that suits it best. Its indexes are on the
+device before the timing begins.
 """
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
 from typing import Any
 
 import numpy as np
 
-from kvferry.backends.ring import WINDOW
 from kvferry.tools.bench.compare.fragments import Ranges, Result, address_of, median_seconds
 from kvferry.tools.bench.compare.stock_nixl import agent_of, connected, free
 from kvferry.tools.bench.pair import MIB, ProcessPair, is_sender
 from kvferry.tools.synthetic.memory import memory_on
 from kvferry.tools.synthetic.rank_host import RankHost
 from kvferry.tools.synthetic.remote import remote
+
+_CHUNKS_A_RING = (64, 16, 4, 2, 1)
+_MAX_SLOTS = 4  # one for each step and one to spare; more would only leave the cache
 
 
 class _Staging:
@@ -24,7 +29,7 @@ class _Staging:
     Pools and slots are viewed as rows of one size, the largest that divides every fragment and offset.
     """
 
-    def __init__(self, host: RankHost, device: str, chunk_bytes: int) -> None:
+    def __init__(self, host: RankHost, device: str, chunk_bytes: int, num_slots: int) -> None:
         import torch
 
         ranks, sources, destinations, sizes = host.scratch["fragments"].T
@@ -39,20 +44,35 @@ class _Staging:
             whole_rows = torch.as_tensor(storage)[: len(storage) // row_bytes * row_bytes]
             return whole_rows.view(-1, row_bytes).view(widest)
 
-        self.ring = torch.zeros(WINDOW, chunk_bytes, dtype=torch.uint8, device=device)
+        self.ring = torch.zeros(num_slots, chunk_bytes, dtype=torch.uint8, device=device)
         self.chunks: list[tuple[Any, Any, Any]] = []
         for rank in np.unique(ranks).tolist():
             pool = as_rows(host.ranks[rank if is_sender(host) else 0].pool.storage)
             rows_of_rank = torch.tensor(rows[np.repeat(ranks, row_counts) == rank])
             for index in rows_of_rank.split(chunk_bytes // row_bytes):
-                slot = as_rows(self.ring[len(self.chunks) % WINDOW])[: len(index)]
+                slot = as_rows(self.ring[len(self.chunks) % num_slots])[: len(index)]
                 self.chunks.append((pool, index.to(device), slot))
         self.synchronize = memory_on(device).synchronize
         self.synchronize()
 
 
-def nixl_gather(pair: ProcessPair, chunk_bytes: int) -> Result:
-    rings = pair.call_both(_create_staging, pair.settings.device, chunk_bytes)
+def nixl_gather(pair: ProcessPair) -> Result:
+    staging_bytes = pair.settings.config.staging_mb * MIB
+    tried = []
+    for count in _CHUNKS_A_RING:
+        shape = staging_bytes // count, min(count, _MAX_SLOTS)
+        with _staged(pair, *shape) as run:
+            tried.append((median(run() for _ in range(3)), shape))
+    _, (chunk_bytes, num_slots) = min(tried)
+    with _staged(pair, chunk_bytes, num_slots) as run:
+        seconds = median_seconds(pair, run)
+    return Result("gather + NIXL + scatter", seconds, f"WRITE,chunk={chunk_bytes / MIB:g}MiB,slots={num_slots}")
+
+
+@contextmanager
+def _staged(pair: ProcessPair, chunk_bytes: int, num_slots: int) -> Iterator[Callable[[], float]]:
+    """Gives a function that moves the request once, and returns the seconds. It has run once already."""
+    rings = pair.call_both(_create_staging, pair.settings.device, chunk_bytes, num_slots)
     ((receiver_ring, _),) = rings[1]
 
     def run() -> float:
@@ -64,14 +84,13 @@ def nixl_gather(pair: ProcessPair, chunk_bytes: int) -> Result:
     with connected(pair, rings):
         pair.sender.call(_prepare, receiver_ring)
         run()
-        seconds = median_seconds(pair, run)
+        yield run
     pair.call_both(free, "staging")
-    return Result("gather + NIXL + scatter", seconds, f"WRITE,chunk={chunk_bytes / MIB:g}MiB,slots={WINDOW}")
 
 
 @remote
-def _create_staging(host: RankHost, device: str, chunk_bytes: int) -> Ranges:
-    staging = host.scratch["staging"] = _Staging(host, device, chunk_bytes)
+def _create_staging(host: RankHost, device: str, chunk_bytes: int, num_slots: int) -> Ranges:
+    staging = host.scratch["staging"] = _Staging(host, device, chunk_bytes, num_slots)
     return [(address_of(staging.ring), staging.ring.numel())]
 
 
@@ -92,7 +111,7 @@ def _gather(host: RankHost) -> float:
     began = time.perf_counter()
     for number, (pool, index, slot) in enumerate(staging.chunks):
         torch.index_select(pool, 0, index, out=slot)
-        while number - num_confirmed >= WINDOW:
+        while number - num_confirmed >= len(staging.ring):
             num_confirmed += sum(map(len, agent.await_notifications()))
         staging.synchronize()
         agent.move("WRITE", number, number + 1, b".")

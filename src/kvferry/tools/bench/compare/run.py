@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
-from kvferry.backends.context import chunk_bytes
 from kvferry.backends.nixl.agent import package
 from kvferry.errors import KVFerryError
 from kvferry.tools.bench.cases import CASES, LLAMA, SAME, Case
@@ -56,11 +55,13 @@ def _against_nixl(pair: ProcessPair, name: str, case: Case, nbytes: int) -> Iter
     yield ratio(mapped, stock, min_mapped)
     yield ratio(staged, stock, min_staged)
     if find_spec("torch"):
-        yield ratio(staged, nixl_gather(pair, chunk_bytes(pair.settings.config, on_gpu)), 1 if on_gpu else None)
+        yield ratio(staged, nixl_gather(pair), 1.2 if on_gpu else None)
     else:
         log.warning("gather + NIXL + scatter is left out: pip install torch")
     if fragment_bytes >= 32 * KIB:
-        yield ratio(_kvferry(pair, case, nbytes, "nixl", direct=True), staged, None)
+        direct = _kvferry(pair, case, nbytes, "nixl", direct=True)
+        yield ratio(direct, staged, None)
+        yield ratio(direct, stock, 0.9 if fragment_bytes >= 4 * MIB else None)
 
 
 def _over_tcp(pair: ProcessPair, nbytes: int) -> Iterator[Figure]:
