@@ -151,7 +151,8 @@ def assert_filled(target):
     ("env", "transport"),
     [
         (lambda: {"CUDA_VISIBLE_DEVICES": f"GPU-{torch.cuda.get_device_properties(0).uuid}"}, "CUDA IPC"),
-        (lambda: {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, "CUDA IPC, staged"),
+        (lambda: {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, "CUDA IPC"),
+        (lambda: {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, "CUDA IPC, staged"),
     ],
 )
 def test_another_process_is_read_past_4_gib(env, transport):

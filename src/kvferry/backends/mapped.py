@@ -8,6 +8,9 @@ from pathlib import Path
 from kvferry.backends.context import Context
 from kvferry.backends.native_ends import NativeInlet, Window
 
+ANOTHER_MACHINE = "the peer is on another machine"
+"""How a refusal begins that is no fault of the setup."""
+
 
 def machine() -> bytes:
     """The same for all processes under one running kernel."""

@@ -44,9 +44,8 @@ class Ring:
         else:
             from kvferry.native.cuda import driver, memory
 
-            gpu = driver.device(self.device)
-            self.address = memory.allocate(gpu, self.nbytes)
-            weakref.finalize(self, gpu.release, driver.cu.cuMemFree, self.address).atexit = False
+            self.address, free = memory.allocate(driver.device(self.device), self.nbytes)
+            weakref.finalize(self, free).atexit = False
         self._core, self._reactor = copier.core, copier.reactor
         self._number = self._core.add_ring(self.address, slots, slot_bytes)
         self._owners: dict[int, Callable[[], None]] = {}

@@ -46,11 +46,11 @@ class Device:
             call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.handle)
         )
 
-    def release(self, function: Callable[..., tuple[Any, ...]], handle: object) -> None:
+    def release(self, function: Callable[..., tuple[Any, ...]], *arguments: object) -> None:
         """Free something. A failure is logged, so that the rest of a clean-up still runs."""
         try:
             with self:
-                call(function, handle)
+                call(function, *arguments)
         except BackendError as error:
             log.warning("cleaning up on cuda:%d: %s", self.ordinal, error)
 

@@ -1,18 +1,22 @@
-"""GPU memory that crosses processes."""
+"""Allocating GPU memory, and letting a GPU reach host memory or another GPU's."""
 
-import ctypes
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from kvferry.errors import BackendError
+from kvferry.native.cuda import virtual
 from kvferry.native.cuda.driver import Device, call, cu, uuid
 
-_HANDLE_BYTES = 64
 
-
-def allocate(gpu: Device, nbytes: int) -> int:
+def allocate(gpu: Device, nbytes: int) -> tuple[int, Callable[[], None]]:
+    """The address of new memory, and the function that frees it. It has a fabric handle if the driver offers them."""
+    if virtual.offers_fabric(gpu):
+        with ExitStack() as undo:
+            return virtual.allocate(gpu, nbytes, undo), undo.pop_all().close
     with gpu:
-        return int(call(cu.cuMemAlloc, nbytes))
+        address = int(call(cu.cuMemAlloc, nbytes))
+    return address, partial(gpu.release, cu.cuMemFree, address)
 
 
 def pin(gpu: Device, address: int, nbytes: int) -> Callable[[], None]:
@@ -34,19 +38,6 @@ def allocation(gpu: Device, address: int) -> tuple[int, int]:
     return int(base), int(size)
 
 
-def export(gpu: Device, base: int) -> bytes:
-    with gpu:
-        handle = call(cu.cuIpcGetMemHandle, base)
-    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
-
-
-def attach(gpu: Device, exported: bytes) -> int:
-    handle = cu.CUipcMemHandle()
-    ctypes.memmove(handle.getPtr(), exported.ljust(_HANDLE_BYTES), _HANDLE_BYTES)
-    with gpu:
-        return int(call(cu.cuIpcOpenMemHandle, handle, cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
-
-
 def find(gpu_uuid: str) -> int | None:
     """The ordinal under which this process sees a GPU."""
     return next((ordinal for ordinal in range(call(cu.cuDeviceGetCount)) if uuid(ordinal) == gpu_uuid), None)
@@ -57,7 +48,7 @@ def can_access(gpu: Device, other: int) -> bool:
 
 
 def enable_access(gpu: Device, other: Device) -> None:
-    """Within one process; `attach` does this itself."""
+    """Within one process; opening a legacy handle does this itself."""
     with other:
         context = call(cu.cuCtxGetCurrent)
     with gpu:
