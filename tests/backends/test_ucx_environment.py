@@ -105,6 +105,8 @@ def test_ucx_starts_without_a_transport_that_kvferry_has_an_option_for():
 def test_the_users_variables_win(monkeypatch):
     for name in ("UCX_NET_DEVICES", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("UCX_TCP_CONN_NB", "n")
+    monkeypatch.setenv("UCX_TCP_SYN_CNT", "6")
     assert environment.context_options(False, None) == {}
     assert environment.context_options(True, 0) == {"NET_DEVICES": "lo", "CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
     monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_0:1")

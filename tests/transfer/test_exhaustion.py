@@ -73,8 +73,6 @@ def run_short(rank, far, backend, what, far_sends):
     ],
 )
 def test_a_request_ends_and_the_next_works(rank, stack, monkeypatch, backend, what, side):
-    if (backend, what) == ("nixl", "descriptors"):
-        pytest.skip("UCX closes its port for good once it cannot accept a connection")
     monkeypatch.syspath_prepend(plugins.SITE)
     run_short(rank, start_remote(stack, backend=backend, **SETTINGS), backend, what, side == "sender")
 

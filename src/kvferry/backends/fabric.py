@@ -1,12 +1,17 @@
-"""What `nixl` and `ucx` share: where chunks are staged, and what counts as a slow path."""
+"""What `nixl` and `ucx` share: how a link is tried, where chunks are staged, and what counts as a slow path.
+
+Their links are made in two rounds. The first is that of any backend, but shares only a small buffer, with which the
+receiver probes the route. If it accepts the route, it sends a second `Open`, and both ends `complete` the link.
+"""
 
 import ipaddress
 import logging
 import socket
 import time
+from abc import ABC, abstractmethod
 from queue import Empty, SimpleQueue
 
-from kvferry.backends.backend import Inlet
+from kvferry.backends.backend import Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.copier import Copy
 from kvferry.backends.ring import Ring
@@ -16,6 +21,18 @@ from kvferry.planning.plan import TransferPlan
 log = logging.getLogger("kvferry")
 
 _LOOK_S = 0.05  # how often a probe looks whether its Transceiver has closed
+_MIN_PROBE_S = 2.0
+
+ACCEPTED = ""
+"""The route that the second `Open` names."""
+
+
+class UnreachableError(BackendError):
+    """The peer does not answer on this fabric, so the backend's other routes are not worth a wait each."""
+
+
+class InapplicableError(BackendError):
+    """The route is meant for other links, which is not worth telling."""
 
 
 def is_loopback(host: str) -> bool:
@@ -32,28 +49,43 @@ def routes(context: Context) -> tuple[str, ...]:
     return ("ring",) if context.table.device is None else ("ring", "host")
 
 
+class FabricOutlet(Outlet, ABC):
+    """It carries no chunk before `complete`."""
+
+    @abstractmethod
+    def complete(self) -> None:
+        """Sets `ring`, and the second `reply`. It may block. After an exception the outlet is closed."""
+
+
 class FabricInlet(Inlet):
     """Tries its link with one small read, and accepts or refuses the transport that UCX took for it."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def probe(self, source: int, scratch: Ring) -> None:
-        """Blocks until the read has ended."""
-        reactor, timeout_s = self.context.reactor, self.context.config.timeout_s
+    @abstractmethod
+    def complete(self, reply: bytes) -> None:
+        """Sets `ring`, given the second reply. It may block. An exception moves on to the next route."""
+
+    def probe(
+        self, source: int, scratch: Ring, check: str = "the firewalls of both sides, and UCX_NET_DEVICES"
+    ) -> None:
+        """Blocks until the read has ended, or has taken so long that it is left to itself."""
+        reactor, config = self.context.reactor, self.context.config
+        patience_s = min(max(config.heartbeat_s / 2, _MIN_PROBE_S), config.timeout_s / 2)
         ended: SimpleQueue[Exception | None] = SimpleQueue()
         with reactor:
             self.read(Copy(TransferPlan(), 0, scratch.nbytes, source, scratch.address), 0, ended.put)
-        deadline = time.monotonic() + timeout_s
+        deadline = time.monotonic() + patience_s
         while not reactor.closed and time.monotonic() < deadline:
             try:
                 error = ended.get(timeout=_LOOK_S)
             except Empty:
                 continue
             if error:
-                raise error
+                raise BackendError(f"the fabric's own connection failed ({error}): check {check}") from error
             return
-        raise BackendError(f"the first read did not end within {timeout_s} s: check UCX_NET_DEVICES and the firewall")
+        raise UnreachableError(f"the fabric's own connection got no answer in {patience_s:g} s: check {check}")
 
     def accept(self, transport: str, on_gpu: bool, peer: tuple[str, int]) -> None:
         """`transport` is just `UCX` where UCX did not tell."""

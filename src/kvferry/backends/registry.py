@@ -3,11 +3,12 @@
 import importlib
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from importlib.metadata import entry_points
 
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
+from kvferry.backends.fabric import InapplicableError
 from kvferry.backends.native_ends import NativeInlet, NativeOutlet
 from kvferry.backends.python_ends import PythonEnds
 from kvferry.errors import BackendError, KVFerryError, UsageError
@@ -63,8 +64,13 @@ class Backends:
         if (name := self.context.config.backend) != "auto" and name not in _BUILT_IN:
             self._get(name)
 
-    def inlets(self, peer_backend: str, passed_over: list[str]) -> Iterator[tuple[str, str, Inlet]]:
-        """(backend, route, inlet) for each way to try, best first. Reasons for skipping one go to `passed_over`."""
+    def inlets(
+        self, peer_backend: str, passed_over: list[str], given_up: Container[str]
+    ) -> Iterator[tuple[str, str, Inlet]]:
+        """(backend, route, inlet) for each way to try, best first. Reasons for skipping one go to `passed_over`.
+
+        A backend that is added to `given_up` offers no further route.
+        """
         named = [name for name in (self.context.config.backend, peer_backend) if name != "auto"]
         auto_order = _HOST_BACKENDS if self.context.table.device is None else _GPU_BACKENDS
         for name in named[:1] or auto_order:
@@ -74,9 +80,13 @@ class Backends:
                 passed_over.append(f"{name}: {error}")
                 continue
             for route in routes:
+                if name in given_up:
+                    break
                 try:
                     with self._setup:
                         inlet = self._get(name).inlet(route)
+                except InapplicableError:
+                    continue
                 except Exception as error:
                     passed_over.append(f"{name}: {error}")
                 else:

@@ -1,6 +1,8 @@
 """A NIXL agent, made through NIXL's C API so that native code can use it without the GIL."""
 
 import importlib
+import logging
+import os
 import secrets
 import sys
 import threading
@@ -11,8 +13,9 @@ from functools import cached_property
 from typing import Any
 
 from kvferry.backends.nixl import capi
-from kvferry.backends.ucx import introspect
+from kvferry.backends.ucx import introspect, log
 from kvferry.backends.ucx.environment import IDLE_POLL_MS, context_options, current, loading_ucx
+from kvferry.backends.ucx.listeners import Listeners
 from kvferry.errors import BackendError
 
 PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
@@ -54,7 +57,8 @@ class Agent:
         self._registered: set[tuple[int, int]] = set()
         self._links: Counter[str] = Counter()
         self._endpoints: dict[str, set[introspect.Endpoint]] = {}
-        with current(device):
+        self.listeners = Listeners()
+        with current(device), log.explained(logging.WARNING):
             try:
                 with loading_ucx():
                     package()
@@ -64,10 +68,13 @@ class Agent:
                     self._destroy = weakref.finalize(self, self._api.status, "destroy_agent", self.handle)
                     self._destroy.atexit = False  # a Transceiver first stops those who use the handle
                     self._load_plugin()
+                if plugin == "UCX" and log.is_captured() and "NIXL_LOG_LEVEL" not in os.environ:
+                    self._api.silence()  # it would only repeat, in several lines, that UCX has failed
                 params = {}
                 if plugin == "UCX":
                     params = ucx_params(context_options(loopback, device)) | {"num_workers": str(num_threads)}
-                self._api.create_backend(self.handle, plugin, params)
+                with self.listeners.opening():
+                    self._api.create_backend(self.handle, plugin, params)
             except capi.NixlError as error:
                 hint = "check UCX_TLS and UCX_NET_DEVICES" if plugin == "UCX" else "install its library and driver"
                 raise BackendError(f"NIXL cannot start its {plugin} plugin ({error}): {hint}") from error
@@ -78,7 +85,7 @@ class Agent:
         return self.library, self.handle, self._device, self._num_threads
 
     def register(self, ranges: Iterable[tuple[int, int]], device: int | None) -> None:
-        with self._lock, current(device):
+        with self._lock, current(device), log.explained(logging.WARNING):
             for address, nbytes in ranges:
                 if (address, nbytes) in self._registered:
                     continue
@@ -100,17 +107,17 @@ class Agent:
 
     def connect(self, metadata: bytes) -> str:
         """The peer's name. A link that is still ending shares its connection with the next one to the same peer."""
-        with self._lock, current(self._device):
+        with self._lock:
             before = self._all_endpoints()
-            try:
-                name = self._api.load_remote_metadata(self.handle, metadata)
-            except capi.NixlError as error:
-                raise BackendError(
-                    f"NIXL finds no way to the peer ({error}): check its devices on both sides"
-                ) from error
+            name = self._load(metadata)
             self._links[name] += 1
             self._endpoints[name] = self._all_endpoints() - before or self._endpoints.get(name, set())
         return name
+
+    def update(self, metadata: bytes) -> None:
+        """Learns of the memory that a connected peer has registered since."""
+        with self._lock:
+            self._load(metadata)
 
     def disconnect(self, name: str) -> None:
         """Only once the link's reads have ended: NIXL forgets how they are doing."""
@@ -132,6 +139,7 @@ class Agent:
         """Ends the connections, and with them the reads that are still running in either direction."""
         with self._lock, current(self._device):
             self.handle = 0
+            self.listeners.forget()
             self._destroy()
 
     def _create(self, progress_thread: bool) -> int:
@@ -145,6 +153,14 @@ class Agent:
             listen_delay_us=IDLE_POLL_MS * 1000,
         )
         return self._api.pointer("create_configured_agent", self._name.encode(), config)
+
+    def _load(self, metadata: bytes) -> str:
+        with current(self._device), log.explained():
+            try:
+                return self._api.load_remote_metadata(self.handle, metadata)
+            except capi.NixlError as error:
+                hint = "check the firewalls and the devices of both sides"
+                raise BackendError(f"NIXL finds no way to the peer ({error}): {hint}") from error
 
     def _load_plugin(self) -> None:
         plugins = self._api.plugins(self.handle)

@@ -1,11 +1,15 @@
 """One Transceiver's NIXL agents."""
 
 import threading
+from functools import partial
 from typing import Literal
 
 from kvferry.backends.context import Context
 from kvferry.backends.fabric import is_loopback
 from kvferry.backends.nixl.agent import Agent
+from kvferry.backends.ucx.renewal import Renewing
+
+Purpose = Literal["send", "read", "mail"]
 
 
 class Agents:
@@ -21,23 +25,28 @@ class Agents:
     def __init__(self, context: Context) -> None:
         self._context, self._lock = context, threading.Lock()
         self.loopback = is_loopback(context.config.host)
-        self._agents: dict[tuple[str, bool], Agent] = {}
-        self._spare = [self._make("send", self.loopback)]  # now, so that trouble shows at start-up
+        self._agents: dict[tuple[Purpose, bool], Renewing[Agent]] = {}
+        self._spare: list[Agent] = []
+        self._spare.append(self._make("send", self.loopback))  # now, so that trouble shows at start-up
         self._spare[0].metadata()
 
-    def get(self, purpose: Literal["send", "read", "mail"], loopback: bool) -> Agent:
+    def get(self, purpose: Purpose, loopback: bool) -> Renewing[Agent]:
+        """An agent whose `spec` the core has got is never given back, since the core keeps it until it stops."""
         with self._lock:
             if (purpose, loopback) not in self._agents:
-                reuse = self._spare and purpose != "read" and loopback == self.loopback
-                self._agents[purpose, loopback] = self._spare.pop() if reuse else self._make(purpose, loopback)
+                self._agents[purpose, loopback] = Renewing(partial(self._make, purpose, loopback))
             return self._agents[purpose, loopback]
 
     def close(self) -> None:
-        for agent in (*self._spare, *self._agents.values()):
+        for agent in self._spare:
             agent.close()
+        for agents in self._agents.values():
+            agents.close()
 
-    def _make(self, purpose: str, loopback: bool) -> Agent:
+    def _make(self, purpose: Purpose, loopback: bool) -> Agent:
         plugin, device = self._context.config.nixl_plugin, self._context.table.device
         if purpose == "read":
             return Agent(plugin, loopback, device, progress_thread=False, num_threads=self._context._read_threads)
+        if self._spare and loopback == self.loopback:
+            return self._spare.pop()
         return Agent(plugin, loopback, device)

@@ -1,6 +1,7 @@
 """The `nixl` backend: its routes, and the sender's end of those on which the receiver reads."""
 
 import logging
+from functools import partial
 
 import msgspec
 
@@ -9,7 +10,7 @@ from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.native_ends import MAX_CHUNKS
 from kvferry.backends.nixl.agents import Agents
-from kvferry.backends.nixl.reader import Greeting, NixlReader, Reply, pool_ranges
+from kvferry.backends.nixl.reader import Greeting, NixlReader, ProbeReply, Reply, pool_ranges
 from kvferry.backends.nixl.tcp_fallback import Awaited, MailInlet, MailOutlet
 from kvferry.errors import BackendError
 
@@ -37,24 +38,41 @@ class NixlBackend(Backend):
         context, config, peer = self.context, self.context.config, msgspec.msgpack.decode(greeting, type=Greeting)
         if peer.plugin != config.nixl_plugin:
             raise BackendError(f"nixl_plugin is {peer.plugin!r} on the receiver, {config.nixl_plugin!r} on the sender")
-        device = context.table.device if peer.on_gpu else None
         if route != "pool":
             if config.direct and not peer.direct:
                 log.warning("a receiver has not set direct, so its reads are staged")
-            ring = context.ring("send", device is not None)
         elif not config.direct:
             raise BackendError("the sender has not set direct")
         elif peer.on_gpu != (context.table.device is not None):
             raise BackendError("direct needs both pools on GPUs, or both on the host")
-        else:
-            ring = None
-        ranges = [(ring.address, ring.nbytes)] if ring else pool_ranges(context.table)
-        agent, probe = self._agents.get("send", self._agents.loopback), context.ring("probe", device is not None)
-        agent.register([*ranges, (probe.address, probe.nbytes)], device)
-        reply = Reply(agent.metadata(), config.backend == "nixl", device, probe.address, ranges)
-        outlet = Outlet(msgspec.msgpack.encode(reply), ring)
-        outlet.max_chunks = MAX_CHUNKS
-        return outlet
+        return _ReadOutlet(context, self._agents, route != "pool", context.table.device if peer.on_gpu else None)
 
     def close(self) -> None:
         self._agents.close()
+
+
+class _ReadOutlet(fabric.FabricOutlet):
+    max_chunks = MAX_CHUNKS
+
+    def __init__(self, context: Context, agents: Agents, staged: bool, device: int | None) -> None:
+        self._context, self._staged, self._device = context, staged, device
+        self._agents = agents.get("send", agents.loopback)
+        self._agent = self._agents.take()
+        try:
+            probe = context.ring("probe", device is not None)
+            self._agent.register([(probe.address, probe.nbytes)], device)
+            reply = ProbeReply(self._agent.metadata(), context.config.backend == "nixl", device, probe.address)
+        except Exception:
+            self._agents.give(self._agent)
+            raise
+        super().__init__(msgspec.msgpack.encode(reply))
+
+    def complete(self) -> None:
+        if self._staged:
+            self.ring = self._context.ring("send", self._device is not None)
+        ranges = [(self.ring.address, self.ring.nbytes)] if self.ring else pool_ranges(self._context.table)
+        self._agent.register(ranges, self._device)
+        self.reply = msgspec.msgpack.encode(Reply(self._agent.metadata(), ranges))
+
+    def close(self) -> None:
+        self._context.reactor.clean_up(partial(self._agents.give, self._agent))

@@ -1,10 +1,12 @@
 """NIXL's C API through ctypes. Calls release the GIL."""
 
 import ctypes
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from kvferry.backends.ucx.introspect import mapped_files
@@ -17,6 +19,9 @@ SYNC_STRICT, SYNC_READERS_WRITER = 1, 2
 _FILE_NAME = "libnixl_capi.so"
 _FIX = "pip install --upgrade 'kvferry[nixl]'"
 _ERRORS = {-1: "invalid parameter", -2: "backend error", -3: "invalid state", -4: "exception", NOT_FOUND: "not found"}
+
+_SET_MIN_LOG_LEVEL = re.compile(rb"_ZN4absl\w*14SetMinLogLevelE\w+")  # Abseil's version is part of the name
+_FATAL = 3
 
 _LIBC = ctypes.CDLL(None)
 _LIBC.free.argtypes, _LIBC.free.restype = [c_void_p], None
@@ -110,6 +115,13 @@ class Library:
             yield handle
         finally:
             self.call(f"destroy_{kind}", handle)
+
+    def silence(self) -> None:
+        """Does what NIXL_LOG_LEVEL=FATAL does, if this build allows it."""
+        common = Path(self.path).with_name("libnixl_common.so")
+        with suppress(OSError, AttributeError):
+            if symbol := _SET_MIN_LOG_LEVEL.search(common.read_bytes()):
+                ctypes.CDLL(str(common))[symbol[0].decode()](_FATAL)
 
     def plugins(self, agent: int) -> list[str]:
         names = self.pointer("get_available_plugins", agent)

@@ -12,6 +12,7 @@ from kvferry.backends.copier import Cancel, Copy
 from kvferry.backends.native_ends import NativeInlet
 from kvferry.backends.nixl.agents import Agents
 from kvferry.backends.nixl.tcp_fallback import Awaited
+from kvferry.backends.ucx.log import explained
 from kvferry.cache.layout import join_spans
 from kvferry.cache.page_table import PageTable
 from kvferry.errors import BackendError
@@ -28,11 +29,15 @@ class Greeting(msgspec.Struct, array_like=True):
     direct: bool
 
 
-class Reply(msgspec.Struct, array_like=True):
+class ProbeReply(msgspec.Struct, array_like=True):
     metadata: bytes
     named: bool
     device: Number | None
     probe: Number
+
+
+class Reply(msgspec.Struct, array_like=True):
+    metadata: bytes
     ranges: list[tuple[Number, Number]]
 
 
@@ -58,32 +63,37 @@ class NixlReader(NativeInlet, fabric.FabricInlet):
         self.greeting = msgspec.msgpack.encode(Greeting(context.config.nixl_plugin, on_gpu, context.config.direct))
 
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
-        context, sender = self.context, msgspec.msgpack.decode(reply, type=Reply)
+        context, sender = self.context, msgspec.msgpack.decode(reply, type=ProbeReply)
         on_gpu, loopback = sender.device is not None, fabric.is_loopback(peer[0])
-        agent = self._agent = self._agents.get("read", loopback)
+        agent = self._agent = self._agents.get("read", loopback).take()
         scratch = context.ring("probe", on_gpu)
         agent.register([(scratch.address, scratch.nbytes)], scratch.device)
         self._peer = agent.connect(sender.metadata)
-        spec = self._peer, scratch.device, sender.device, _CHUNKS_A_BATCH * context.chunk_bytes
-        self.mover = context._core.add_nixl_reader(agent.spec, spec, [])
-        self.probe(sender.probe, scratch)
+        self._device = scratch.device
+        self._spec = self._peer, self._device, sender.device, _CHUNKS_A_BATCH * context.chunk_bytes
+        self.mover = context._core.add_nixl_reader(agent.spec, self._spec, [])
+        with explained():
+            self.probe(sender.probe, scratch)
         transport = agent.transport(self._peer, on_gpu)
         if self.staged and not on_gpu and fabric.is_slow(transport):
             if sender.named or context.config.backend == "nixl":  # otherwise backend tcp does better
                 self._awaited[peer] = loopback, transport.partition(" (")[0]
             raise BackendError(f"UCX can read from the sender only by {transport}")
         self.accept(transport, on_gpu, peer)
+
+    def complete(self, reply: bytes) -> None:
+        context, sender = self.context, msgspec.msgpack.decode(reply, type=Reply)
+        self._agent.update(sender.metadata)
         if self.staged:
-            self.ring = context.ring("receive", on_gpu)
+            self.ring = context.ring("receive", self._device is not None)
         else:
             self.transport += ", direct"
         ours = [(self.ring.address, self.ring.nbytes)] if self.ring else pool_ranges(context.table)
-        agent.register(ours, scratch.device)
+        self._agent.register(ours, self._device)
         self.windows = sorted(((address, nbytes), address) for address, nbytes in sender.ranges)
+        borders = [address for address, _ in (*ours, *sender.ranges)]
         context._core.close_mover(self.mover)
-        self.mover = context._core.add_nixl_reader(
-            agent.spec, spec, [address for address, _ in (*ours, *sender.ranges)]
-        )
+        self.mover = context._core.add_nixl_reader(self._agent.spec, self._spec, borders)
 
     def read(self, copy: Copy, tag: int, done: Done) -> Cancel:
         """Only the probe comes through Python."""

@@ -4,11 +4,13 @@ A message lands only in a slot that the receiver has posted for it. UCXX's own t
 """
 
 import ctypes
+import logging
 import os
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +25,9 @@ from kvferry.backends.ring import WINDOW
 from kvferry.backends.ucx import environment
 from kvferry.backends.ucx.importing import import_ucxx
 from kvferry.backends.ucx.introspect import Endpoint, UcxLibrary
+from kvferry.backends.ucx.listeners import Listeners
+from kvferry.backends.ucx.log import explained
+from kvferry.backends.ucx.renewal import Renewing
 from kvferry.errors import BackendError, PeerLostError
 from kvferry.reactor import Done
 
@@ -51,28 +56,18 @@ class UcxBackend(Backend):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.routes, device = fabric.routes(context), context.table.device
+        self.routes = fabric.routes(context)
         self.loopback = fabric.is_loopback(context.config.host)
         with environment.loading_ucx(MEMTYPE_CACHE="n"):  # that cache can take GPU memory for host memory
             try:
-                api = self.api = import_ucxx("_lib.libucxx")
+                self.api = import_ucxx("_lib.libucxx")
                 self.array = import_ucxx("_lib.arr").Array
             except ModuleNotFoundError as error:
                 raise BackendError("UCXX is not installed: pip install 'kvferry[ucx]'") from error
-        with environment.current(device):
-            options = _options(UcxLibrary(api.__file__), self.loopback, device)
-            try:
-                library = api.UCXContext(options, (api.Feature.TAG, api.Feature.AM, api.Feature.WAKEUP))
-                self.worker = api.UCXWorker(library, enable_delayed_submission=True)
-            except api.UCXError as error:
-                raise BackendError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from error
-        self.reaches_gpu = device is not None and bool(library.cuda_support)
-        self.address: bytes = self.worker.address.tobytes()
-        self.worker.set_progress_thread_start_callback(environment.current(device).__enter__)
-        self.worker.start_progress_thread(polling_mode=False, epoll_timeout=environment.IDLE_POLL_MS)
+        self.workers = Renewing(partial(_Worker, self.api, self.loopback, context.table.device))
 
     def inlet(self, route: str) -> Inlet:
-        return _UcxInlet(self, self.reaches_gpu and route != "host")
+        return _UcxInlet(self, route != "host")
 
     def outlet(self, route: str, greeting: bytes) -> Outlet:
         peer = msgspec.msgpack.decode(greeting, type=_Greeting)
@@ -81,8 +76,30 @@ class UcxBackend(Backend):
         return _UcxOutlet(self, peer)
 
     def close(self) -> None:
-        self.worker.stop_progress_thread()
-        del self.worker
+        self.workers.close()
+
+
+class _Worker:
+    """A context of UCX, its only worker, and the thread that makes its progress."""
+
+    def __init__(self, api: Any, loopback: bool, device: int | None) -> None:
+        self.listeners = Listeners()
+        with environment.current(device), explained(logging.WARNING), self.listeners.opening():
+            options = _options(UcxLibrary(api.__file__), loopback, device)
+            try:
+                library = api.UCXContext(options, (api.Feature.TAG, api.Feature.AM, api.Feature.WAKEUP))
+                self.ucxx = api.UCXWorker(library, enable_delayed_submission=True)
+            except api.UCXError as error:
+                raise BackendError(f"UCX cannot start ({error}): check UCX_TLS and UCX_NET_DEVICES") from error
+        self.reaches_gpu = device is not None and bool(library.cuda_support)
+        self.address: bytes = self.ucxx.address.tobytes()
+        self.ucxx.set_progress_thread_start_callback(environment.current(device).__enter__)
+        self.ucxx.start_progress_thread(polling_mode=False, epoll_timeout=environment.IDLE_POLL_MS)
+
+    def close(self) -> None:
+        self.listeners.forget()
+        self.ucxx.stop_progress_thread()
+        del self.ucxx
 
 
 def _options(ucx: UcxLibrary, loopback: bool, device: int | None) -> dict[str, str]:
@@ -95,22 +112,29 @@ def _options(ucx: UcxLibrary, loopback: bool, device: int | None) -> dict[str, s
 
 
 class _Pipe:
-    """An endpoint. Closing it ends its messages with an error."""
+    """An endpoint, and its hold on a worker. Closing it ends its messages with an error."""
 
-    def __init__(self, backend: UcxBackend, worker: bytes, link: int, on_gpu: bool) -> None:
-        self._backend, self._link, self._on_gpu = backend, link, on_gpu
+    def __init__(self, backend: UcxBackend, link: int) -> None:
+        self._backend, self._link = backend, link
         self._sequence = 0
         self._recent: deque[Any] = deque(maxlen=WINDOW + 1)
-        address = backend.api.UCXAddress.create_from_buffer(worker)
-        try:
-            self.endpoint = backend.worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
-        except backend.api.UCXError as error:
-            raise BackendError(f"UCX finds no way to the peer ({error}): check `host` and UCX_NET_DEVICES") from error
+        self.worker = backend.workers.take()
+        self.endpoint: Any = None
+
+    def connect(self, peer: bytes, on_gpu: bool) -> None:
+        api, worker, self.on_gpu = self._backend.api, self.worker.ucxx, on_gpu
+        address = api.UCXAddress.create_from_buffer(peer)
+        with explained():
+            try:
+                self.endpoint = worker.create_endpoint_from_worker_address(address, endpoint_error_handling=True)
+            except api.UCXError as error:
+                hint = "check the firewalls of both sides, `host` and UCX_NET_DEVICES"
+                raise BackendError(f"UCX finds no way to the peer ({error}): {hint}") from error
 
     def start(self, operation: Callable[[Any, Any], Any], address: int, nbytes: int) -> Callable[[], bool]:
         """Both ends number their messages alike. The result is true once this one has ended, or raises."""
         api = self._backend.api
-        if self._on_gpu:
+        if self.on_gpu:
             interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
             memory: object = SimpleNamespace(__cuda_array_interface__=interface)
         else:
@@ -134,9 +158,17 @@ class _Pipe:
         return ended
 
     def close(self) -> None:
-        self._backend.context.reactor.clean_up(self._disconnect)
+        self._backend.context.reactor.clean_up(self.disconnect)
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
+        """As `close`, but off the reactor, and it blocks."""
+        try:
+            if self.endpoint is not None:
+                self._close_endpoint()
+        finally:
+            self._backend.workers.give(self.worker)
+
+    def _close_endpoint(self) -> None:
         """A cancelled send keeps the worker alive until it is counted, by a method that UCXX offers only in C++."""
         self.endpoint.close_blocking()
         deadline = time.monotonic() + _CLOSE_S
@@ -145,7 +177,7 @@ class _Pipe:
         if count := getattr(ctypes.CDLL(self._backend.api.__file__), "_ZNK4ucxx8Endpoint16getCancelingSizeEv", None):
             count(ctypes.c_void_p(self.endpoint.ucxx_ptr))
         self._recent.clear()
-        del self.endpoint
+        self.endpoint = None
 
 
 class _UcxInlet(fabric.FabricInlet):
@@ -153,36 +185,46 @@ class _UcxInlet(fabric.FabricInlet):
 
     def __init__(self, backend: UcxBackend, on_gpu: bool) -> None:
         super().__init__(backend.context)
-        self._backend, self._link = backend, secrets.randbits(63) & ~_SEQUENCE
-        self._pipe: _Pipe
-        only_on = machine() if backend.loopback else None
-        self.greeting = msgspec.msgpack.encode(_Greeting(backend.address, self._link, on_gpu, only_on))
+        link, only_on = secrets.randbits(63) & ~_SEQUENCE, machine() if backend.loopback else None
+        self._library, self._pipe = UcxLibrary(backend.api.__file__), _Pipe(backend, link)
+        worker = self._pipe.worker
+        self.greeting = msgspec.msgpack.encode(_Greeting(worker.address, link, on_gpu and worker.reaches_gpu, only_on))
 
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
         sender = msgspec.msgpack.decode(reply, type=_Reply)
-        self._pipe = _Pipe(self._backend, sender.worker, self._link, sender.on_gpu)
-        self.probe(0, self.context.ring("probe", sender.on_gpu))
+        self._pipe.connect(sender.worker, sender.on_gpu)
+        with explained():
+            self.probe(0, self.context.ring("probe", sender.on_gpu))
         endpoint = Endpoint(self._pipe.endpoint.worker_handle, self._pipe.endpoint.handle)
-        library = UcxLibrary(self._backend.api.__file__ or "")
-        transport = library.transport([endpoint], "rendezvous data fetch", sender.on_gpu)
+        transport = self._library.transport([endpoint], "rendezvous data fetch", sender.on_gpu)
         self.accept(transport or "UCX", sender.on_gpu, peer)
-        self.ring = self.context.ring("receive", sender.on_gpu)
+
+    def complete(self, reply: bytes) -> None:
+        self.ring = self.context.ring("receive", self._pipe.on_gpu)
 
     def read(self, copy: Copy, tag: int, done: Done) -> Cancel:
         self.context.reactor.watch(self._pipe.start(self._pipe.endpoint.tag_recv, copy.dst, copy.nbytes), done)
         return lambda: False
 
     def close(self) -> None:
-        if hasattr(self, "_pipe"):
-            self._pipe.close()
+        self._pipe.close()
 
 
-class _UcxOutlet(Outlet):
+class _UcxOutlet(fabric.FabricOutlet):
     def __init__(self, backend: UcxBackend, peer: _Greeting) -> None:
-        context, on_gpu = backend.context, peer.on_gpu and backend.reaches_gpu
-        super().__init__(msgspec.msgpack.encode(_Reply(backend.address, on_gpu)), context.ring("send", on_gpu))
-        self._pipe, probe = _Pipe(backend, peer.worker, peer.link, on_gpu), context.ring("probe", on_gpu)
-        self._pipe.start(self._pipe.endpoint.tag_send, probe.address, probe.nbytes)
+        self._context, self._pipe = backend.context, _Pipe(backend, peer.link)
+        on_gpu = peer.on_gpu and self._pipe.worker.reaches_gpu
+        super().__init__(msgspec.msgpack.encode(_Reply(self._pipe.worker.address, on_gpu)))
+        try:
+            probe = self._context.ring("probe", on_gpu)
+            self._pipe.connect(peer.worker, on_gpu)
+            self._pipe.start(self._pipe.endpoint.tag_send, probe.address, probe.nbytes)
+        except Exception:
+            self._pipe.disconnect()
+            raise
+
+    def complete(self) -> None:
+        self.ring, self.reply = self._context.ring("send", self._pipe.on_gpu), b""
 
     def post(self, copy: Copy, tag: int, done: Done) -> None:
         """The receiver sees a failure too, so nobody watches the send."""

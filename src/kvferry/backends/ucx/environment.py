@@ -8,9 +8,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+from kvferry.backends.ucx import log
 from kvferry.backends.ucx.introspect import mapped_files
 
 IDLE_POLL_MS = 100  # progress threads sleep on UCX's descriptor; this only covers wake-ups that UCX misses
+
+_TCP_OPTIONS = {
+    "TCP_CONN_NB": "y",  # else a peer behind a firewall holds the whole worker in `connect` for minutes
+    "TCP_SYN_CNT": "2",  # a connection that gets no answer fails after some 7 s
+}
 
 _loading = threading.Lock()
 
@@ -30,7 +36,7 @@ def current(device: int | None) -> AbstractContextManager[None]:
 
 def context_options(loopback: bool, device: int | None, **more: str) -> dict[str, str]:
     """Defaults for one UCX context, named like the variables but without `UCX_`."""
-    options = dict(more)
+    options = _TCP_OPTIONS | more
     if loopback:  # UCX's own ports ask for no key, so they face no further than the link does
         options["NET_DEVICES"] = "lo"
     if device is not None:  # without NVLink, UCX would otherwise emulate reads in software
@@ -48,18 +54,19 @@ def loading_ucx(**more: str) -> Iterator[None]:
     if not rdma_devices():  # NIXL's copy of the verbs libraries can crash at exit
         options["MODULES"] = "^ib"
     with _loading:
-        before = _copies()
+        before = copies()
         try:
             yield
         finally:
-            for file in _copies() - before:
+            for file in copies() - before:
                 library = ctypes.CDLL(file)
                 _give_sighup_back(library)
                 for name, value in _not_set_by_user(options).items():
                     library.ucs_global_opts_set_value(name.encode(), value.encode())
+                log.capture(library)
 
 
-def _copies() -> set[str]:
+def copies() -> set[str]:
     """The loaded files of libucs, which holds UCX's global options. Some wheels add a hash to its name."""
     return {str(file) for file in mapped_files() if file.name.startswith(("libucs.so", "libucs-"))}
 

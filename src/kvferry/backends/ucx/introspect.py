@@ -44,9 +44,9 @@ class UcxLibrary:
     def accepts(self, name: str, value: str) -> bool:
         """Whether a context can take this option. A transport's options are unknown unless its module has loaded."""
         config = c_void_p()
-        if _status(self._ucx.ucp_config_read(None, None, ctypes.byref(config))):
+        if status(self._ucx.ucp_config_read(None, None, ctypes.byref(config))):
             return False
-        refused = _status(self._ucx.ucp_config_modify(config, name.encode(), value.encode()))
+        refused = status(self._ucx.ucp_config_modify(config, name.encode(), value.encode()))
         self._ucx.ucp_config_release(config)
         return not refused
 
@@ -87,7 +87,8 @@ class UcxLibrary:
         """A worker shows its tables only at log level debug, which is a setting of the whole process.
 
         What other threads log meanwhile is dropped. But a thread that selects a new protocol prints its table past
-        the log handlers, on standard output. So the level is raised for one call, with only one wait for the GIL.
+        the log handlers, into the log's file. That is standard output unless the log is captured, so the level is
+        raised for one call, with only one wait for the GIL.
         """
         with _log_level:
             level = ctypes.create_string_buffer(64)
@@ -126,7 +127,7 @@ def transport_in_lanes(about_endpoint: str, on_gpu: bool) -> str:
     return ", ".join(dict.fromkeys(bulk))
 
 
-def _status(returned: int) -> int:
+def status(returned: int) -> int:
     """A ucs_status_t is one byte wide."""
     return ctypes.c_int8(returned).value
 

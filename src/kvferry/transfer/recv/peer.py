@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from kvferry.backends.backend import Inlet
+from kvferry.backends.fabric import ACCEPTED, FabricInlet, InapplicableError, UnreachableError
 from kvferry.backends.native_ends import NativeInlet
 from kvferry.backends.registry import Backends
 from kvferry.cache.layout import CacheLayout
@@ -20,7 +21,11 @@ from kvferry.transfer.control.profile import Identity, Profile
 
 log = logging.getLogger("kvferry")
 
-_Candidate = tuple[str, str, Inlet]  # backend and route
+
+class _Candidate(NamedTuple):
+    backend: str
+    route: str
+    inlet: Inlet
 
 
 class Link(NamedTuple):
@@ -58,13 +63,15 @@ class SenderConnection(Handler):
         self._candidates: Iterator[_Candidate] | None = None  # while a link is being made
         self._offered: _Candidate | None = None  # awaits the sender's reply
         self._passed_over: list[str] = []
+        self._given_up: set[str] = set()
         self.connection = network.dial(address, self)
         self.connection.tell(Hello(address.incarnation, identity.profile))
 
     def open_link(self) -> None:
         if not self.link and not self._candidates:
-            self._passed_over = []
-            self._candidates = self._backends.inlets(self.profile.backend, self._passed_over)
+            self._passed_over, self._given_up = [], set()
+            inlets = self._backends.inlets(self.profile.backend, self._passed_over, self._given_up)
+            self._candidates = map(_Candidate._make, inlets)
             self._try_next(self._candidates)
 
     def handle(self, message: Message) -> None:
@@ -87,7 +94,7 @@ class SenderConnection(Handler):
         if self.link and not isinstance(self.link.inlet, NativeInlet):  # its reads may end only through `close`
             self._end_link()
         if self._offered:
-            self._offered[2].close()
+            self._offered.inlet.close()
         if self.welcomed:
             self._identity.forget(self.info)
             self._context.reactor.call_later(0, partial(self._log_loss, error))
@@ -131,33 +138,46 @@ class SenderConnection(Handler):
         self._context.reactor.run_in_thread(lambda: next(candidates, None), self._offer)
 
     def _offer(self, candidate: _Candidate | Exception | None) -> None:
-        if not isinstance(candidate, tuple):
+        if not isinstance(candidate, _Candidate):
             self._candidates = None
             if candidate:
                 self._passed_over.append(str(candidate))
             self._observer.on_link_failed(self, BackendError(f"no backend reaches {self.name}: {self._reasons()}"))
         elif self.error:
-            candidate[2].close()
+            candidate.inlet.close()
         else:
             backend, route, inlet = self._offered = candidate
             chunk_bytes = min(self._context.chunk_bytes, inlet.ring.slot_bytes if inlet.ring else 1 << 40)
             self.connection.tell(Open(backend, route, inlet.greeting, chunk_bytes))
 
-    def _attach(self, candidate: _Candidate, opened: Opened) -> Link:
-        backend, _, inlet = candidate
+    def _attach(self, candidate: _Candidate, opened: Opened) -> Link | None:
+        """None after the first round of a link that takes two."""
+        backend, route, inlet = candidate
         if opened.refusal:
             raise to_error(opened.refusal)
-        inlet.attach(opened.reply, self.address[:2])
+        if not isinstance(inlet, FabricInlet):
+            inlet.attach(opened.reply, self.address[:2])
+        elif route == ACCEPTED:
+            inlet.complete(opened.reply)
+        else:
+            inlet.attach(opened.reply, self.address[:2])
+            return None
         layout = self.profile.layout
         return Link(backend, inlet, layout if inlet.staged else layout.moved(inlet.locate))
 
-    def _attached(self, candidate: _Candidate, link: Link | Exception) -> None:
+    def _attached(self, candidate: _Candidate, link: Link | Exception | None) -> None:
         backend, _, inlet = candidate
         if self.error or isinstance(link, Exception):
             inlet.close()
-            self._passed_over.append(f"{backend}: {link}")
+            if isinstance(link, UnreachableError):
+                self._given_up.add(backend)
+            if not isinstance(link, InapplicableError):
+                self._passed_over.append(f"{backend}: {link}")
             if self._candidates and not self.error:
                 self._try_next(self._candidates)
+            return
+        if not link:
+            self._offer(candidate._replace(route=ACCEPTED))
             return
         self.link, self._candidates = link, None
         chunks, self._close_inlet = self._backends.bind(inlet, self._context.chunk_bytes, self.connection.close)

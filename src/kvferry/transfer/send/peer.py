@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from kvferry.backends.backend import Outlet
+from kvferry.backends.fabric import ACCEPTED, FabricOutlet
 from kvferry.backends.registry import Backends
 from kvferry.backends.ring import Ring
 from kvferry.errors import KVFerryError, PeerIncompatibleError, ProtocolError
@@ -32,6 +33,7 @@ class ReceiverConnection(Handler):
         self._refusal: Fault | None = None
         self._rings: set[Ring | None] = set()  # kept until `released`, since jobs may still write them
         self._close_outlet: Callable[[], None] | None = None
+        self._probed: FabricOutlet | None = None  # between the two rounds of its link
         self._opening = False
 
     def welcome(self, roster: Roster) -> None:
@@ -51,9 +53,13 @@ class ReceiverConnection(Handler):
     def handle(self, message: Message) -> None:
         if not isinstance(message, Open) or self._opening or self._refusal:
             raise ProtocolError(f"the receiver sent {type(message).__name__} out of turn")
+        self._opening = True
+        if self._probed and message.route == ACCEPTED:
+            outlet, self._probed = self._probed, None
+            self._reactor.run_in_thread(outlet.complete, partial(self._completed, message, outlet))
+            return
         self._core.set_outlet(self.connection.number, None)
         self._end_link()
-        self._opening = True
         make = partial(self._backends.outlet, message.backend, message.route, message.greeting)
         self._reactor.run_in_thread(make, partial(self._opened, message))
 
@@ -65,6 +71,11 @@ class ReceiverConnection(Handler):
     def released(self) -> None:
         self._rings.clear()
 
+    def _completed(self, request: Open, outlet: Outlet, error: Exception | None) -> None:
+        if error:
+            outlet.close()
+        self._opened(request, error or outlet)
+
     def _opened(self, request: Open, outlet: Outlet | Exception) -> None:
         self._opening = False
         if isinstance(outlet, Exception):
@@ -73,12 +84,18 @@ class ReceiverConnection(Handler):
         if self.connection.closed:
             outlet.close()
             return
-        self._rings.add(outlet.ring)
-        chunks, self._close_outlet = self._backends.bind(outlet, request.chunk_bytes, self.connection.close)
-        self._core.set_outlet(self.connection.number, chunks)
+        if isinstance(outlet, FabricOutlet) and request.route != ACCEPTED:
+            self._probed = outlet
+        else:
+            self._rings.add(outlet.ring)
+            chunks, self._close_outlet = self._backends.bind(outlet, request.chunk_bytes, self.connection.close)
+            self._core.set_outlet(self.connection.number, chunks)
         self.connection.tell(Opened(outlet.reply, None))
 
     def _end_link(self) -> None:
+        probed, self._probed = self._probed, None
+        if probed:
+            probed.close()
         close, self._close_outlet = self._close_outlet, None
         if close:
             close()
