@@ -11,8 +11,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-pytest.importorskip("cuda.bindings")
-
 import kvferry as kf
 from kvferry.backends import cuda_ipc, descriptors, shm
 from kvferry.backends.context import Context

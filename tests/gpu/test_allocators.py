@@ -96,6 +96,16 @@ def test_any_other_pool_is_staged_with_its_cause_and_cure(layers, caplog, alloca
     assert cure in caplog.text
 
 
+def test_two_receivers_of_one_process_map_a_pool_and_one_reads_on_when_the_other_has_closed(layers, caplog):
+    with sender("mixed", {}) as (_, address), allocators.open_rank(layers) as staying:
+        with allocators.open_rank(layers) as leaving:
+            done(leaving.receive("b", source=address, **allocators.REQUEST))
+            done(staying.receive("c", source=address, **allocators.REQUEST))
+        layers.fill_(255)
+        assert receive_whole(staying, address, layers) == "CUDA IPC", caplog.text
+    assert "cleaning up" not in caplog.text
+
+
 def test_a_ring_from_the_virtual_memory_api_is_usable_and_is_freed(monkeypatch):
     """As where the driver offers fabric handles, but with the handle type that every driver has."""
     from kvferry.native.cuda import driver, memory, virtual

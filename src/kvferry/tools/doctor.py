@@ -17,13 +17,17 @@ from kvferry.backends.registry import names
 from kvferry.backends.ucx.environment import rdma_devices
 from kvferry.config import TransceiverConfig
 from kvferry.errors import BackendError, KVFerryError
-from kvferry.native.gpus import num_gpus
+from kvferry.native.cuda.packages import install_command, mismatches
+from kvferry.native.gpus import driver_version, num_gpus
 from kvferry.tools.bench.cases import SAME
 from kvferry.tools.bench.pair import MIB, ProcessPair, Settings
 from kvferry.tools.synthetic.memory import free_host_bytes
 
 FORMAT = 1
-_LIBRARIES = "kvferry numpy torch cuda-bindings nixl-cu12 nixl-cu13 ucxx-cu12 ucxx-cu13 ucxx libucx-cu12 libucx-cu13"
+_LIBRARIES = (
+    "kvferry numpy torch cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-nvrtc-cu12 "
+    "nixl-cu12 nixl-cu13 ucxx-cu12 ucxx-cu13 ucxx libucx-cu12 libucx-cu13"
+)
 _MODULES = {"nixl": PACKAGES, "ucx": ("ucxx",)}
 _TRANSFER_TIMEOUT_S = 20.0
 _PROCESS_TIMEOUT_S = 60.0
@@ -48,18 +52,26 @@ def libraries() -> dict[str, str]:
 
 
 def gpus() -> dict[str, str]:
-    """The driver's version and an entry `cuda:N` for each GPU, or one entry `none` with the reason."""
-    try:
-        from kvferry.native.cuda.driver import call, cu
+    """The driver's version, an entry for each package that does not suit it, and `cuda:N` for each GPU.
 
-        call(cu.cuInit, 0)
-        devices = [call(cu.cuDeviceGet, ordinal) for ordinal in range(num_gpus())]
-    except BackendError as error:
-        return {"none": str(error)}
-    except RuntimeError:
+    Where no GPU can be listed, an entry `none` has the reason.
+    """
+    driver = driver_version()
+    if not driver:
         return {"none": "there is no CUDA driver"}
-    major, minor = divmod(call(cu.cuDriverGetVersion) // 10, 100)
-    found = {"driver": f"CUDA {major}.{minor}"}
+    found = {"driver": f"CUDA {driver[0]}.{driver[1]}"} | mismatches()
+    try:
+        return found | _devices()
+    except (BackendError, RuntimeError) as error:
+        return found | {"none": str(error)}
+
+
+def _devices() -> dict[str, str]:
+    from kvferry.native.cuda.driver import call, cu
+
+    call(cu.cuInit, 0)
+    devices = [call(cu.cuDeviceGet, ordinal) for ordinal in range(num_gpus())]
+    found = {}
     for ordinal, device in enumerate(devices):
         name = call(cu.cuDeviceGetName, 128, device).partition(b"\0")[0].decode()
         peers = [n for n, other in enumerate(devices) if n != ordinal and call(cu.cuDeviceCanAccessPeer, device, other)]
@@ -122,9 +134,9 @@ def _check(backend: str, memory: Literal["host", "gpu"], sender_device: str, rec
 
 def _what_to_install(backend: str, on_gpu: bool) -> str | None:
     if backend in _MODULES and not any(map(find_spec, _MODULES[backend])):
-        return f"pip install 'kvferry[{backend}]'"
+        return install_command(backend)
     if on_gpu and "cuda-bindings" not in libraries():
-        return "pip install 'kvferry[cuda]'"
+        return install_command("cuda")
     if on_gpu and not find_spec("torch"):
         return "this check needs torch: pip install torch"
     return None

@@ -1,1 +1,1 @@
-"""Setting a GPU up through the CUDA driver. It is imported only once a caller brings GPU memory."""
+"""Setting a GPU up through the CUDA driver. Whatever imports `driver` needs the CUDA bindings."""

@@ -6,6 +6,7 @@ from importlib.resources import files
 from cuda.bindings import nvrtc
 
 from kvferry.native.cuda.driver import call
+from kvferry.native.cuda.packages import install_command
 
 
 def main(architecture: str) -> None:
@@ -13,7 +14,7 @@ def main(architecture: str) -> None:
     try:
         program = call(nvrtc.nvrtcCreateProgram, source, b"kernel.cu", 0, [], [])
     except RuntimeError as error:
-        sys.exit(f"NVRTC is missing: pip install 'kvferry[cuda]' ({error})")
+        sys.exit(f"NVRTC is missing: {install_command('cuda')} ({error})")
     (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{architecture}".encode()])
     if status:
         output = b" " * call(nvrtc.nvrtcGetProgramLogSize, program)

@@ -9,11 +9,12 @@ from typing import Any
 
 from kvferry.errors import BackendError
 from kvferry.native.capture import RELAXED, exchange_capture_mode
+from kvferry.native.cuda.packages import install_command
 
 try:
     from cuda.bindings import driver as cu
 except ImportError as error:
-    raise BackendError("GPU memory needs the CUDA bindings: pip install 'cuda-bindings>=12.8'") from error
+    raise BackendError(f"GPU memory needs the CUDA bindings: {install_command('cuda')}") from error
 
 __all__ = ["Device", "call", "cu", "device"]
 
