@@ -55,6 +55,7 @@ nav:
       - Reliability: reliability.md
       - Configuration: configuration.md
       - Backends: backends.md
+      - GPU memory: gpu-memory.md
       - NIXL and UCX: fabrics.md
       - Planners: planners.md
       - Security: security.md
