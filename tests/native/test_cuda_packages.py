@@ -93,3 +93,13 @@ def test_a_transceiver_that_cannot_set_its_gpu_up_names_any_mismatch(machine, mo
     table.device = 0
     with pytest.raises(kf.BackendError, match=message):
         kf.Transceiver(table, model="m")
+
+
+def test_a_mismatch_that_lets_the_gpu_be_set_up_is_a_warning(machine, caplog):
+    machine((12, 8), CUDA_12)
+    with packages.reporting_mismatches():
+        pass
+    machine((12, 8), {"ucxx-cu13": "0.52.0"})
+    with packages.reporting_mismatches():
+        pass
+    assert [message.partition(",")[0] for message in caplog.messages] == ["ucxx is for CUDA 13"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvferry.errors import BackendError
 from kvferry.native.cuda.driver import call, cu, device
-from kvferry.native.cuda.packages import naming_mismatches
+from kvferry.native.cuda.packages import reporting_mismatches
 
 
 @cache
@@ -25,7 +25,7 @@ def compile_for(architecture: int) -> bytes:
     return magic + rest
 
 
-@naming_mismatches()
+@reporting_mismatches()
 def describe(ordinal: int, max_sms: int | None) -> tuple[int, int, int]:
     """The loaded kernel, as the struct of csrc/copy/cuda/copier.h. One block fills an SM."""
     num_sms = device(ordinal).attribute("MULTIPROCESSOR_COUNT")

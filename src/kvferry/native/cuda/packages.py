@@ -3,6 +3,7 @@
 A driver runs what was built for its own major version of CUDA or an earlier one.
 """
 
+import logging
 import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,8 @@ from importlib.metadata import PackageNotFoundError, distribution, version
 
 from kvferry.errors import BackendError
 from kvferry.native.gpus import driver_version
+
+log = logging.getLogger("kvferry")
 
 _OLDEST, _NEWEST = 12, 13  # the major versions that have extras
 
@@ -49,15 +52,17 @@ def mismatches() -> dict[str, str]:
 
 
 @contextmanager
-def naming_mismatches() -> Iterator[None]:
-    """If setting a GPU up fails inside this, the BackendError begins with any `mismatches`."""
+def reporting_mismatches() -> Iterator[None]:
+    """For setting a GPU up. If that fails, the BackendError begins with any `mismatches`. If not, they are logged."""
+    causes = "; ".join(f"{name} {text}" for name, text in mismatches().items())
     try:
         yield
     except (BackendError, RuntimeError) as error:  # the bindings raise the latter for a function that the driver lacks
-        causes = [f"{name} {text}" for name, text in mismatches().items()]
-        if not causes:
-            raise
-        raise BackendError(f"{'; '.join(causes)} ({error})") from error
+        if causes:
+            raise BackendError(f"{causes} ({error})") from error
+        raise
+    if causes:
+        log.warning("%s", causes)
 
 
 def _extras_major(driver: tuple[int, int]) -> int:
