@@ -22,7 +22,7 @@ def machine(monkeypatch, tmp_path):
                 raise PackageNotFoundError(name)
             return installed[name]
 
-        (tmp_path / "version.py").write_text(f"cuda = {torch_cuda!r}")
+        (tmp_path / "version.py").write_text(f"__version__ = '2.11.0'\ncuda: Optional[str] = {torch_cuda!r}")
         torch = SimpleNamespace(locate_file=lambda _: tmp_path / "version.py")
         monkeypatch.setattr(packages, "driver_version", lambda: driver)
         monkeypatch.setattr(packages, "version", version)

@@ -4,7 +4,7 @@ A driver runs what was built for its own major version of CUDA or an earlier one
 """
 
 import logging
-import runpy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, distribution, version
@@ -86,7 +86,7 @@ def _builds(name: str) -> set[int]:
 def _torch_majors() -> set[int]:
     """Only that file tells: the version of a wheel from PyPI names no CUDA."""
     try:
-        cuda = runpy.run_path(str(distribution("torch").locate_file("torch/version.py")))["cuda"]
+        source = distribution("torch").locate_file("torch/version.py").read_text()
     except (PackageNotFoundError, OSError):
         return set()
-    return {int(cuda.partition(".")[0])} if cuda else set()
+    return {int(major) for major in re.findall(r"^cuda\b.*= '(\d+)", source, re.MULTILINE)}
