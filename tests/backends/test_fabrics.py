@@ -1,7 +1,9 @@
 """What nixl and ucx have in common."""
 
+import ctypes
 import logging
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,10 @@ from pathlib import Path
 import pytest
 
 import kvferry as kf
+from kvferry.backends.context import Context
 from kvferry.backends.nixl.agent import PACKAGES
+from kvferry.backends.ucx import listeners
+from kvferry.backends.ucx.environment import copies
 from tests import world
 from tests.backends.support import LARGE, fabrics, hide, needs_nixl, needs_ucx, receiver_link, stall
 from tests.transfer.rig import RECEIVED, done, failed, move, until
@@ -61,6 +66,56 @@ def test_tcp_under_the_backend_is_named_and_can_be_refused(backend, over_tcp, ra
     assert strict.clean()
 
 
+def rings(rank):
+    return {purpose for purpose, _ in rank.ferry._runtime._backends.context._rings}
+
+
+@fabrics
+def test_a_route_that_is_refused_gets_no_ring(backend, over_tcp, rank):
+    sender, receiver = rank(backend), rank(backend, allow_tcp_fallback=False)
+    failed(receiver.receive("r", sender), kf.BackendError, "allow_tcp_fallback")
+    assert rings(sender) == rings(receiver) == {"probe"}
+
+
+@fabrics
+@pytest.mark.parametrize("side", ["send", "receive"])
+def test_a_ring_that_cannot_be_made_fails_only_that_attempt(backend, side, pair, monkeypatch):
+    sender, receiver = pair(backend)
+    ring = Context.ring
+
+    def ring_or_fail(context, purpose, on_gpu=False):
+        if purpose == side:
+            raise kf.BackendError("no room for a ring")
+        return ring(context, purpose, on_gpu)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Context, "ring", ring_or_fail)
+        failed(receiver.receive("r", sender), kf.BackendError, "no room for a ring")
+    move(sender, receiver)
+
+
+def ucx_listeners():
+    libraries = [ctypes.CDLL(file) for file in copies()]
+    return {each for each in listeners._listening() if any(listeners._is_watched(one, each.fd) for one in libraries)}
+
+
+@fabrics
+@pytest.mark.parametrize("transports", ["all", "tcp"])
+def test_a_rank_whose_listeners_are_lost_makes_new_links_and_keeps_its_old(backend, transports, rank, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", transports)
+    before = ucx_listeners()
+    own, old = rank(backend), rank(backend)
+    move(own, old, "out")
+    move(old, own, "in")
+    link = receiver_link(old)
+    for listener in ucx_listeners() - before:
+        ctypes.CDLL(None).shutdown(listener.fd, socket.SHUT_RDWR)  # `accept` fails, as when descriptors have run out
+        until(lambda listener=listener: listeners._inode(listener.fd) != listener.inode)
+    for number, (sender, receiver) in enumerate([(own, own), (own, old), (old, own)]):
+        move(sender, receiver, f"r{number}")
+    assert receiver_link(old) is link
+
+
 @fabrics
 def test_ucx_listens_only_on_loopback_by_default(backend, pair):
     move(*pair(backend))
@@ -93,7 +148,8 @@ def test_auto_takes_nixl_where_shm_does_not_reach(no_shm, pair):
 @needs_nixl
 def test_auto_passes_over_a_nixl_that_has_only_tcp_unless_the_peer_names_it(no_shm, over_tcp, rank, caplog):
     receiver = rank("auto")
-    assert move(rank("auto"), receiver).stats.backend == "tcp"
+    assert move(sender := rank("auto"), receiver).stats.backend == "tcp"
+    assert rings(sender) == rings(receiver) == {"probe"}
     assert "only by tcp/lo (software emulation)" in caplog.text
     assert move(rank("nixl"), receiver, "named").stats.backend == "nixl"
 

@@ -1,6 +1,7 @@
 """UCX gets its settings, and the process keeps its environment and its signals."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,13 +23,13 @@ def meet(backend):
 """
 
 
-def in_a_new_process(script, **variables):
+def in_a_new_process(script, stream="stdout", **variables):
     """UCX is loaded only once a process. Gives what the script printed."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("UCX_", "NIXL_"))} | variables
     command = [sys.executable, "-c", MEET + script]
     ended = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    return ended.stdout
+    return getattr(ended, stream)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +38,12 @@ def in_a_new_process(script, **variables):
 def test_the_environment_is_never_written_not_even_briefly(backend, taken):
     script = f"""
 import sys
-written = []
+from tests.backends.hosts import c_environment
+before, written = c_environment(), []
 sys.addaudithook(lambda event, arguments: event in ("os.putenv", "os.unsetenv") and written.append(arguments))
-print(meet({backend!r}), written)
+print(meet({backend!r}), written, c_environment() == before)
 """
-    assert in_a_new_process(script) == f"{taken} []\n"
+    assert in_a_new_process(script) == f"{taken} [] True\n"
 
 
 @needs_nixl
@@ -100,6 +102,40 @@ agent.Agent("UCX", True, None).close()
 @needs_ucx
 def test_ucx_starts_without_a_transport_that_kvferry_has_an_option_for():
     assert in_a_new_process("print(meet('ucx'))", UCX_MODULES="^ib,cma").endswith("ucx\n")
+
+
+@fabrics
+def test_a_table_that_ucx_makes_while_it_is_being_asked_is_not_printed(backend):
+    """The level is raised as for that question, but for as long as a whole first contact takes."""
+    script = f"""
+import ctypes
+from kvferry.backends.ucx.environment import copies
+Rank({backend!r})
+for file in copies():
+    ctypes.CDLL(file).ucs_global_opts_set_value(b"LOG_LEVEL", b"debug")
+print(meet({backend!r}))
+"""
+    assert in_a_new_process(script) == f"{backend}\n"
+
+
+@needs_nixl
+@pytest.mark.parametrize(
+    ("variable", "stream", "said"),
+    [("UCX_LOG_LEVEL", "stdout", "UCX  WARN"), ("NIXL_LOG_LEVEL", "stderr", "createBackend")],
+)
+def test_a_user_who_sets_a_log_level_gets_that_log(variable, stream, said):
+    script = """
+import contextlib
+with contextlib.suppress(kvferry.BackendError):
+    Rank("nixl")
+"""
+    assert said in in_a_new_process(script, stream, UCX_NET_DEVICES="absent0", **{variable: "WARN"})
+
+
+@fabrics
+def test_what_ucx_says_of_a_users_setting_is_one_warning_of_kvferry(backend):
+    said = in_a_new_process(f"Rank({backend!r})", "stderr", UCX_NET_DEVICES="lo,absent0")
+    assert re.fullmatch(r"UCX: network device 'absent0' is not available.*\n", said)
 
 
 def test_the_users_variables_win(monkeypatch):

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import kvferry as kf
-from tests.backends.support import needs_nixl
+from tests.backends.support import needs_nixl, needs_ucx
 from tests.transfer import plugins
 from tests.transfer.remote import start_remote
 from tests.transfer.rig import done, move, no_more, resources, until
@@ -75,6 +75,13 @@ def run_short(rank, far, backend, what, far_sends):
 def test_a_request_ends_and_the_next_works(rank, stack, monkeypatch, backend, what, side):
     monkeypatch.syspath_prepend(plugins.SITE)
     run_short(rank, start_remote(stack, backend=backend, **SETTINGS), backend, what, side == "sender")
+
+
+@pytest.mark.slow
+@needs_ucx
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+def test_ucx_works_again_after_descriptors_have_run_out(rank, stack, side):
+    run_short(rank, start_remote(stack, backend="ucx", **SETTINGS), "ucx", "descriptors", side == "sender")
 
 
 @pytest.mark.parametrize("what", RESOURCES)

@@ -9,7 +9,8 @@ import logging
 import socket
 import time
 from abc import ABC, abstractmethod
-from queue import Empty, SimpleQueue
+from concurrent.futures import Future, wait
+from functools import partial
 
 from kvferry.backends.backend import Inlet, Outlet
 from kvferry.backends.context import Context
@@ -49,6 +50,13 @@ def routes(context: Context) -> tuple[str, ...]:
     return ("ring",) if context.table.device is None else ("ring", "host")
 
 
+def settle(work: Future[None], error: Exception | None) -> None:
+    if error:
+        work.set_exception(error)
+    else:
+        work.set_result(None)
+
+
 class FabricOutlet(Outlet, ABC):
     """It carries no chunk before `complete`."""
 
@@ -67,25 +75,26 @@ class FabricInlet(Inlet):
     def complete(self, reply: bytes) -> None:
         """Sets `ring`, given the second reply. It may block. An exception moves on to the next route."""
 
-    def probe(
-        self, source: int, scratch: Ring, check: str = "the firewalls of both sides, and UCX_NET_DEVICES"
-    ) -> None:
-        """Blocks until the read has ended, or has taken so long that it is left to itself."""
-        reactor, config = self.context.reactor, self.context.config
+    def probe(self, source: int, scratch: Ring) -> None:
+        """Reads into `scratch`, and waits as `await_answer` does."""
+        read: Future[None] = Future()
+        with self.context.reactor:
+            self.read(Copy(TransferPlan(), 0, scratch.nbytes, source, scratch.address), 0, partial(settle, read))
+        self.await_answer(read)
+
+    def await_answer(self, work: Future[None]) -> None:
+        """Blocks until `work` has ended, for a few seconds at most, and not past `close`. Raises BackendError."""
+        config = self.context.config
         patience_s = min(max(config.heartbeat_s / 2, _MIN_PROBE_S), config.timeout_s / 2)
-        ended: SimpleQueue[Exception | None] = SimpleQueue()
-        with reactor:
-            self.read(Copy(TransferPlan(), 0, scratch.nbytes, source, scratch.address), 0, ended.put)
         deadline = time.monotonic() + patience_s
-        while not reactor.closed and time.monotonic() < deadline:
-            try:
-                error = ended.get(timeout=_LOOK_S)
-            except Empty:
-                continue
-            if error:
-                raise BackendError(f"the fabric's own connection failed ({error}): check {check}") from error
-            return
-        raise UnreachableError(f"the fabric's own connection got no answer in {patience_s:g} s: check {check}")
+        while not (work.done() or self.context.reactor.closed or time.monotonic() >= deadline):
+            wait([work], _LOOK_S)
+        devices = "UCX_NET_DEVICES" if config.nixl_plugin == "UCX" else "their devices"
+        hint = f"check the firewalls of both sides, and {devices}"
+        if not work.done():
+            raise UnreachableError(f"the fabric's own connection got no answer in {patience_s:g} s: {hint}")
+        if error := work.exception():
+            raise BackendError(f"the fabric's own connection failed ({error}): {hint}") from error
 
     def accept(self, transport: str, on_gpu: bool, peer: tuple[str, int]) -> None:
         """`transport` is just `UCX` where UCX did not tell."""

@@ -20,6 +20,8 @@ from kvferry.errors import BackendError
 
 PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
 
+_NAP_US = 250  # only UCX's progress thread wakes on a descriptor; the others sleep this long after each empty poll
+
 
 def package() -> Any:
     """The build that the process already uses, else the one for torch's CUDA, else any."""
@@ -114,18 +116,27 @@ class Agent:
             self._endpoints[name] = self._all_endpoints() - before or self._endpoints.get(name, set())
         return name
 
+    def await_greeting(self, name: str) -> None:
+        """Under a plugin that has peers greet each other. The agent can do nothing else meanwhile."""
+        with self._lock, current(self._device):
+            self._api.call("agent_make_connection", self.handle, name.encode(), None)
+
     def update(self, metadata: bytes) -> None:
         """Learns of the memory that a connected peer has registered since."""
         with self._lock:
             self._load(metadata)
 
     def disconnect(self, name: str) -> None:
-        """Only once the link's reads have ended: NIXL forgets how they are doing."""
+        """Only once the link's reads have ended: NIXL forgets how they are doing.
+
+        Under other plugins than UCX the peer stays known. LIBFABRIC answers an agent's greeting only once, so a second
+        connection would wait for that in vain.
+        """
         with self._lock:
             self._links[name] -= 1
             if not self._links[name]:
                 del self._links[name], self._endpoints[name]
-                if self._knows(name):
+                if self._plugin == "UCX" and self._knows(name):
                     self._api.call("invalidate_remote_md", self.handle, name.encode())
 
     def transport(self, name: str, on_gpu: bool) -> str:
@@ -147,7 +158,7 @@ class Agent:
         # NIXL gives it none if the agent is strict and has no progress thread.
         config = capi.AgentConfig(
             progress_thread=progress_thread,
-            progress_delay_us=IDLE_POLL_MS * 1000,
+            progress_delay_us=IDLE_POLL_MS * 1000 if self._plugin == "UCX" else _NAP_US,
             thread_sync=capi.SYNC_STRICT if progress_thread else capi.SYNC_READERS_WRITER,
             num_workers=1,
             listen_delay_us=IDLE_POLL_MS * 1000,

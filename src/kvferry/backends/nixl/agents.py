@@ -7,6 +7,7 @@ from typing import Literal
 from kvferry.backends.context import Context
 from kvferry.backends.fabric import is_loopback
 from kvferry.backends.nixl.agent import Agent
+from kvferry.backends.nixl.trials import Trials
 from kvferry.backends.ucx.renewal import Renewing
 
 Purpose = Literal["send", "read", "mail"]
@@ -25,10 +26,13 @@ class Agents:
     def __init__(self, context: Context) -> None:
         self._context, self._lock = context, threading.Lock()
         self.loopback = is_loopback(context.config.host)
+        self.trials = Trials(context)
         self._agents: dict[tuple[Purpose, bool], Renewing[Agent]] = {}
         self._spare: list[Agent] = []
         self._spare.append(self._make("send", self.loopback))  # now, so that trouble shows at start-up
         self._spare[0].metadata()
+        if context.config.nixl_plugin != "UCX":  # its thread polls, which a rank that never sends can do without
+            self._spare.pop().close()
 
     def get(self, purpose: Purpose, loopback: bool) -> Renewing[Agent]:
         """An agent whose `spec` the core has got is never given back, since the core keeps it until it stops."""

@@ -61,6 +61,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "register_mem": [_HANDLE, _HANDLE, _HANDLE],
     "get_local_md": [_HANDLE, _OUT, _SIZE_OUT],
     "load_remote_md": [_HANDLE, c_char_p, c_size_t, _OUT],
+    "agent_make_connection": [_HANDLE, c_char_p, _HANDLE],
     "check_remote_md": [_HANDLE, c_char_p, _HANDLE],
     "invalidate_remote_md": [_HANDLE, c_char_p],
 }

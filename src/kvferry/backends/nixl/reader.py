@@ -65,6 +65,8 @@ class NixlReader(NativeInlet, fabric.FabricInlet):
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
         context, sender = self.context, msgspec.msgpack.decode(reply, type=ProbeReply)
         on_gpu, loopback = sender.device is not None, fabric.is_loopback(peer[0])
+        if context.config.nixl_plugin != "UCX":
+            self.await_answer(self._agents.trials.of(peer[0], sender.metadata))
         agent = self._agent = self._agents.get("read", loopback).take()
         scratch = context.ring("probe", on_gpu)
         agent.register([(scratch.address, scratch.nbytes)], scratch.device)

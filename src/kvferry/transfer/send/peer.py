@@ -74,9 +74,9 @@ class ReceiverConnection(Handler):
     def _completed(self, request: Open, outlet: Outlet, error: Exception | None) -> None:
         if error:
             outlet.close()
-        self._opened(request, error or outlet)
+        self._opened(request, error or outlet, second_round=True)
 
-    def _opened(self, request: Open, outlet: Outlet | Exception) -> None:
+    def _opened(self, request: Open, outlet: Outlet | Exception, second_round: bool = False) -> None:
         self._opening = False
         if isinstance(outlet, Exception):
             self.connection.tell(Opened(b"", to_fault(outlet)))
@@ -84,7 +84,7 @@ class ReceiverConnection(Handler):
         if self.connection.closed:
             outlet.close()
             return
-        if isinstance(outlet, FabricOutlet) and request.route != ACCEPTED:
+        if isinstance(outlet, FabricOutlet) and not second_round:
             self._probed = outlet
         else:
             self._rings.add(outlet.ring)
