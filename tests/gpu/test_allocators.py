@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 import kvferry as kf
+from tests.backends.support import receiver_link
 from tests.gpu.test_transfers import assert_filled
-from tests.transfer.rig import done, resources, until
+from tests.transfer.rig import done, resources
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
@@ -17,6 +20,7 @@ allocators = pytest.importorskip("tests.gpu.allocators", exc_type=kf.BackendErro
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 SLACK_BYTES = 200 << 20  # half a layer
+PROMPT_S = 4
 
 
 @contextmanager
@@ -33,7 +37,10 @@ def sender(allocator, env):
 
 @pytest.fixture
 def layers():
-    layers = torch.full((allocators.NUM_LAYERS, *allocators.SHAPE), 255, dtype=torch.uint8, device="cuda")
+    layers = torch.zeros((allocators.NUM_LAYERS, *allocators.SHAPE), dtype=torch.uint8, device="cuda")
+    layers += (torch.arange(allocators.NUM_BLOCKS, device="cuda") % 251).to(torch.uint8)[:, None, None]
+    assert_filled(layers[0])  # loads its kernels, which take memory
+    layers.fill_(255)
     torch.cuda.synchronize()
     return layers
 
@@ -49,21 +56,43 @@ def free_bytes():
     return torch.cuda.mem_get_info()[0]
 
 
+def mapped_addresses(receiver):
+    return [local for _, local in receiver_link(SimpleNamespace(ferry=receiver)).inlet.windows]
+
+
+def is_mapped(address):
+    with allocators.driver.device(0):
+        return not allocators.cu.cuMemGetAddressRange(address)[0]
+
+
+def soon(condition):
+    deadline = time.monotonic() + PROMPT_S
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
 @pytest.mark.parametrize(
     ("allocator", "env"),
     [("one handle", {}), ("many handles", {}), ("memory pool", {}), ("mixed", {}), ("torch", EXPANDABLE)],
 )
-def test_an_exportable_pool_is_read_in_one_copy_and_outlives_a_killed_sender(layers, caplog, allocator, env):
+def test_an_exportable_pool_is_read_in_one_copy_and_outlives_a_sender_killed_in_mid_kernel(
+    layers, caplog, allocator, env
+):
+    """It measures the whole GPU's free memory, so nothing else may run there."""
     with allocators.open_rank(layers, max_sms=1) as receiver:  # one SM makes a kernel last some 30 ms
         free = free_bytes()
         with sender(allocator, env) as (child, address):
             assert receive_whole(receiver, address, layers) == "CUDA IPC", caplog.text
+            mapped = mapped_addresses(receiver)
+            assert all(map(is_mapped, mapped))
             doomed = [receiver.receive(request, source=address, **allocators.REQUEST) for request in "bcdefgh"]
             assert doomed[-1].wait(0.01) is kf.Status.PENDING
             child.kill()
-            assert doomed[-1].wait(30) is kf.Status.FAILED
+            assert doomed[-1].wait(PROMPT_S) is kf.Status.FAILED
             assert isinstance(doomed[-1].error, kf.PeerLostError)
-        until(lambda: free_bytes() > free - SLACK_BYTES)
+        assert soon(lambda: not any(map(is_mapped, mapped))), caplog.text
+        assert soon(lambda: free_bytes() > free - SLACK_BYTES), f"{free - free_bytes() >> 20} MiB did not come back"
         torch.cuda.synchronize()  # raises if a kernel has read unmapped memory
     assert "cleaning up" not in caplog.text
 
@@ -112,10 +141,10 @@ def test_a_ring_from_the_virtual_memory_api_is_usable_and_is_freed(monkeypatch):
 
     monkeypatch.setattr(virtual, "offers_fabric", lambda _: True)
     monkeypatch.setattr(virtual, "FABRIC", virtual.DESCRIPTOR)
-    gpu, free, nbytes = driver.device(0), free_bytes(), allocators.LAYER_BYTES + 1
+    gpu, nbytes = driver.device(0), allocators.LAYER_BYTES + 1
     address, release = memory.allocate(gpu, nbytes)
     with gpu:
         driver.call(driver.cu.cuMemsetD8, address, 1, nbytes)
         driver.call(driver.cu.cuCtxSynchronize)
     release()
-    assert free_bytes() > free - SLACK_BYTES
+    assert not is_mapped(address)
