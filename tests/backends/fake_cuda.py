@@ -37,6 +37,7 @@ class FakeDriver:
         self.physical = {}  # by handle
         self.mapped = {}  # the handle at each address
         self.reserved, self.pinned, self.memory_pools = set(), set(), set()
+        self.imported_pointers = {}  # by handle
         self.writable = {}  # by the address given to cuMemSetAccess
         self.num_references = 0  # to handles
         self.imex, self.peer_access, self.failing = False, True, {}
@@ -221,7 +222,9 @@ class FakeDriver:
         handle = _number(ctypes.string_at(pointer.getPtr(), 8))
         if self.physical[handle].memory_pool != int(memory_pool):
             return cu.CUresult.CUDA_ERROR_INVALID_VALUE, None
-        return self._map_anywhere(handle)
+        if self.mapped.get(self.imported_pointers.get(handle)) != handle:  # the driver keeps no count
+            self.imported_pointers[handle] = self._map_anywhere(handle)[1]
+        return OK, self.imported_pointers[handle]
 
 
 def _holding(struct, number):

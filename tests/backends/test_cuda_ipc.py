@@ -14,7 +14,7 @@ import pytest
 import kvferry as kf
 from kvferry.backends import cuda_ipc, descriptors, shm
 from kvferry.backends.context import Context
-from kvferry.native.cuda import driver, memory, virtual
+from kvferry.native.cuda import driver, exporting, importing, memory, virtual
 from tests.backends.fake_cuda import DESCRIPTOR, FABRIC, NONE, PAGE, FakeDriver
 from tests.transfer.rig import done, resources, until
 
@@ -127,6 +127,18 @@ def test_a_pool_is_mapped_read_only_until_its_sender_has_gone(cuda, move):
     assert not writable
     moved.sender.close()
     until(lambda: address not in cuda.reserved)
+
+
+def test_a_memory_pool_that_two_links_have_mapped_stays_until_both_have_closed(cuda):
+    layer, gpu = cuda.allocate([(1, FABRIC)], "pooled", 900), driver.device(0)
+    allocations = exporting.export(gpu, [(layer.ctypes.data, PAGE)], exporting.Importer(True, True, True))
+    before, mappings = cuda.holdings(), [importing.Mapping(gpu, "sender", iter(())) for _ in range(2)]
+    mappings[0].add(allocations)
+    ((_, _, address),) = mappings[1].add(allocations)
+    mappings[0].close()
+    assert address in cuda.mapped
+    mappings[1].close()
+    assert cuda.holdings() == before
 
 
 def test_a_pool_may_have_more_handles_than_a_process_may_have_descriptors(cuda, move, stack):

@@ -43,6 +43,7 @@ class _Greeting(msgspec.Struct, array_like=True):
 
 class _Reply(msgspec.Struct, array_like=True):
     machine: bytes
+    process: str
     gpu: str
     allocations: list[Allocation] = []
     owner: int | None = None  # a key of `_owners`, in place of the allocations
@@ -141,7 +142,7 @@ class _CudaInlet(MappedInlet):
     def _map(self, sender: _Reply, allocations: list[Allocation], fds: Iterator[int]) -> list[tuple[int, int, int]]:
         from kvferry.native.cuda import importing, memory
 
-        mapping = importing.Mapping(self._gpu, fds)
+        mapping = importing.Mapping(self._gpu, sender.process, fds)
         self.on_close(mapping.close)
         try:
             return mapping.add(allocations)
@@ -164,7 +165,7 @@ def _share(gpu: "Device", owner: Ring | PageTable, peer: _Greeting, importer: "I
     """A refusal is part of the reply, so that the receiver still learns which GPU it is."""
     from kvferry.native.cuda import exporting
 
-    reply, is_own_process = _Reply(machine(), gpu.uuid), peer.process == _process()
+    reply, is_own_process = _Reply(machine(), _process(), gpu.uuid), peer.process == _process()
     if not (is_own_process and peer.gpu == gpu.uuid):
         try:
             reply.allocations = exporting.export(gpu, _regions(owner), importer)

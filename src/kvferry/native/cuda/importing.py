@@ -1,8 +1,10 @@
 """The receiver's half of sharing GPU memory: maps another process's allocations."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,18 +12,22 @@ from kvferry.native.cuda import memory, virtual
 from kvferry.native.cuda.allocation import HANDLE_BYTES, Allocation
 from kvferry.native.cuda.driver import Device, call, cu
 
+_imports: dict[Hashable, Any] = {}  # this process's imported memory pools, and their allocations
+_num_users: Counter[Hashable] = Counter()
+_imports_lock = threading.Lock()
+
 
 class Mapping:
     """Another process's memory in this one's address space, until `close`. The memory outlives that process.
 
     Args:
         gpu: The GPU that will read it.
+        exporter: Tells that process from all others.
         fds: A file descriptor for each allocation that has no handle, in their order. They are not closed.
     """
 
-    def __init__(self, gpu: Device, fds: Iterator[int]) -> None:
-        self._gpu, self._fds = gpu, fds
-        self._memory_pools: dict[int, Any] = {}
+    def __init__(self, gpu: Device, exporter: str, fds: Iterator[int]) -> None:
+        self._gpu, self._exporter, self._fds = gpu, exporter, fds
         self._undo = ExitStack()
 
     def add(self, allocations: Sequence[Allocation]) -> list[tuple[int, int, int]]:
@@ -53,21 +59,37 @@ class Mapping:
         return address
 
     def _open_pooled(self, allocation: Allocation) -> int:
-        shareable = self._shareable_handle(allocation)
-        if allocation.memory_pool not in self._memory_pools:
-            imported = call(cu.cuMemPoolImportFromShareableHandle, *shareable, 0)
-            self._undo.callback(self._gpu.release, cu.cuMemPoolDestroy, imported)
-            call(cu.cuMemPoolSetAccess, imported, [virtual.access(self._gpu, writable=True)], 1)  # it has no read-only
-            self._memory_pools[allocation.memory_pool] = imported
+        key = self._exporter, allocation.memory_pool
+        import_pool = partial(call, cu.cuMemPoolImportFromShareableHandle, *self._shareable_handle(allocation), 0)
+        destroy = partial(self._gpu.release, cu.cuMemPoolDestroy)
+        memory_pool = self._undo.enter_context(_imported_once(key, import_pool, destroy))
+        call(cu.cuMemPoolSetAccess, memory_pool, [virtual.access(self._gpu, writable=True)], 1)  # it has no read-only
         pointer = _from_bytes(cu.CUmemPoolPtrExportData(), allocation.pointer)
-        address = int(call(cu.cuMemPoolImportPointer, self._memory_pools[allocation.memory_pool], pointer))
-        self._undo.callback(self._gpu.release, cu.cuMemFree, address)
-        return address
+        import_pointer = partial(call, cu.cuMemPoolImportPointer, memory_pool, pointer)
+        free = partial(self._gpu.release, cu.cuMemFree)
+        return int(self._undo.enter_context(_imported_once((key, allocation.pointer), import_pointer, free)))
 
     def _shareable_handle(self, allocation: Allocation) -> tuple[bytes | int, Any]:
         if allocation.handle:
             return allocation.handle, virtual.FABRIC
         return next(self._fds), virtual.DESCRIPTOR
+
+
+@contextmanager
+def _imported_once(key: Hashable, make: Callable[[], Any], release: Callable[[Any], None]) -> Iterator[Any]:
+    """The driver does not count the imports of a pooled allocation: the first free would unmap it for all links."""
+    with _imports_lock:
+        if key not in _imports:
+            _imports[key] = make()
+        _num_users[key] += 1
+    try:
+        yield _imports[key]
+    finally:
+        with _imports_lock:
+            _num_users[key] -= 1
+            if not _num_users[key]:
+                del _num_users[key]
+                release(_imports.pop(key))
 
 
 def _runs(allocations: Sequence[Allocation]) -> list[list[Allocation]]:
