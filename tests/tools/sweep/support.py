@@ -41,7 +41,7 @@ def write_config(folder, backends=("TCP",), lengths=(16, 64), sets=None, **secti
 
 
 def write_quick_starter(folder):
-    """The config of `--init`, with one timed request a cell."""
+    """The config of `--init`, with one timed request a cell, and so one round."""
     assert kvferry(folder, "sweep", "--init").returncode == 0
     path = folder / "sweep.yaml"
     document = yaml.safe_load(path.read_text())

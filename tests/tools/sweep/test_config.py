@@ -221,3 +221,11 @@ def test_a_serving_file_is_sent_to_check(tmp_path):
     (tmp_path / "disagg.yaml").write_text("model: m\ngeneration_servers: {}\n")
     with pytest.raises(UsageError, match="for `kvferry check`"):
         load_sweep(tmp_path / "disagg.yaml", local=True)
+
+
+def test_rounds_that_outnumber_the_requests_are_refused_and_too_few_get_a_notice(tmp_path):
+    with pytest.raises(UsageError, match=r"run\.rounds: 4 rounds need a request each"):
+        load_sweep(write_config(tmp_path, run={"rounds": 4}), local=True)
+    plan, _, notices = load_sweep(write_config(tmp_path, ["TCP", "SHM"]), local=True)
+    assert plan.rounds == 3
+    assert "num_requests_per_length is 3, but it takes 4 rounds to tell a tie from a lead in this sweep" in notices

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ from tests.tools.sweep.support import (
     write_config,
     write_quick_starter,
 )
+
+ONE_ROUND = {"rounds": 1}
 
 
 def sweep(folder, **env):
@@ -51,13 +54,37 @@ def test_unlike_sides_pass_and_a_rerun_keeps_their_results(tmp_path):
 
 
 def test_each_set_has_its_own_processes_and_variables(tmp_path):
-    write_config(tmp_path, lengths=[8], sets={"a": watched(tmp_path, A=AWKWARD), "b": watched(tmp_path, B="on")})
+    write_config(
+        tmp_path, lengths=[8], sets={"a": watched(tmp_path, A=AWKWARD), "b": watched(tmp_path, B="on")}, run=ONE_ROUND
+    )
     assert sweep(tmp_path, A="stale", B="stale", UCX_TLS="stale").returncode == 0
     seen = [
         (env.get("A"), env.get("B"), env.get("UCX_TLS"), env["UCX_PROTO_INFO"]) for env in witnesses(tmp_path).values()
     ]
     assert sorted(seen, key=str) == sorted([(AWKWARD, None, None, "y"), (None, "on", None, "y")] * 2, key=str)
     assert not (tmp_path / "PWNED").exists()
+
+
+@pytest.mark.slow
+def test_each_round_has_new_processes_and_the_rounds_share_the_requests(tmp_path):
+    sets = {name: watched(tmp_path) for name in "ab"}
+    write_config(tmp_path, lengths=[8], sets=sets, run={"rounds": 2})
+    done = sweep(tmp_path)
+    assert re.findall(r"Starting \S+ (\w)", done.stdout) == ["a", "b", "b", "a"]
+    assert len(witnesses(tmp_path)) == 8
+    assert [(row["num_samples"], row["num_rounds"]) for row in rows(tmp_path / "out").values()] == [(3, 2), (3, 2)]
+
+
+@pytest.mark.slow
+@needs_nixl
+def test_a_plugin_reaches_nixl_from_a_combination_and_from_a_sets_variable(tmp_path):
+    matrix = {"combinations": [{"backend": "NIXL"}, {"backend": "NIXL", "nixl_plugin": "pigeon"}]}
+    sets = {"a": {"TRTLLM_NIXL_KVCACHE_BACKEND": "OWL"}}
+    write_config(tmp_path, lengths=[8], sets=sets, test_matrix=matrix)
+    assert sweep(tmp_path, **LOOPBACK).returncode == 1
+    results = rows(tmp_path / "out")
+    assert "no plugin 'OWL'" in results["NIXL", "a"]["error_detail"]
+    assert "no plugin 'PIGEON'" in results["NIXL:PIGEON", "a"]["error_detail"]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +178,7 @@ def test_the_starter_config_tells_real_transports_apart(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("ucxx"), reason="needs UCXX")
 def test_ucxx_reports_each_sets_transport(tmp_path):
-    write_config(tmp_path, ["UCX"], [1024], {"all": {"UCX_TLS": "all"}, "tcp": {"UCX_TLS": "tcp"}})
+    write_config(tmp_path, ["UCX"], [1024], {"all": {"UCX_TLS": "all"}, "tcp": {"UCX_TLS": "tcp"}}, run=ONE_ROUND)
     done = sweep(tmp_path, **LOOPBACK)
     assert done.returncode == 0, done.stdout
     assert [row["selected_transport"] for row in rows(tmp_path / "out").values()] == ["cma", "tcp"]
@@ -171,14 +198,14 @@ def test_pools_in_gpu_memory_move_over_cuda_ipc(tmp_path):
 @pytest.mark.slow
 def test_a_rerun_may_correct_or_drop_what_never_ran(tmp_path):
     broken = {"PYTHONHOME": str(tmp_path / "nowhere")}
-    write_config(tmp_path, lengths=[16], sets={"typo": broken}, kv_cache={"num_layers": 3})
+    write_config(tmp_path, lengths=[16], run=ONE_ROUND, sets={"typo": broken}, kv_cache={"num_layers": 3})
     assert kvferry(tmp_path, "sweep", "--local").returncode == 1
-    write_config(tmp_path, lengths=[16], sets={"good": {}, "typo": broken, "hopeless": broken})
+    write_config(tmp_path, lengths=[16], run=ONE_ROUND, sets={"good": {}, "typo": broken, "hopeless": broken})
     assert kvferry(tmp_path, "sweep", "--local").returncode == 1
-    write_config(tmp_path, lengths=[16], sets={"good": {}, "typo": {}})
+    write_config(tmp_path, lengths=[16], run=ONE_ROUND, sets={"good": {}, "typo": {}})
     done = kvferry(tmp_path, "sweep", "--local")
     assert done.returncode == 0
     assert "has 1 of 2 cells" in done.stdout
     assert {name: row["env"] for (_, name), row in rows(tmp_path / "out").items()} == {"good": {}, "typo": {}}
-    write_config(tmp_path, lengths=[16], sets={"good": {}})
+    write_config(tmp_path, lengths=[16], run=ONE_ROUND, sets={"good": {}})
     assert "set 'typo' is changed or gone" in kvferry(tmp_path, "sweep", "--local").stderr

@@ -5,13 +5,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from kvferry.errors import UsageError
 from kvferry.tools.sweep.cell import Cell, Sample, worst
 from kvferry.tools.sweep.config.load import load_sweep
 from kvferry.tools.sweep.report.write import report
 from kvferry.tools.sweep.store import Store
-from tests.tools.sweep.support import AWKWARD, kvferry, rows, statuses, write_config
+from tests.tools.sweep.support import AWKWARD, assert_resumes_at_64_tokens, kvferry, rows, statuses, write_config
 from tests.tools.sweep.test_transport import HOST_READ, table
 
 SETS = {"fast": {"UCX_TLS": "all", "ODD": AWKWARD}, "slow": {"UCX_TLS": "tcp", "UCX_RNDV_SCHEME": "get_zcopy"}}
@@ -19,8 +20,8 @@ ROWS = {"fast": "0..inf | zero-copy | rc_mlx5/mlx5_0:1", "slow": "0..inf | softw
 RATES = {"fast": range(11, 21), "slow": [1] * 10}
 
 
-def record(folder, rates=RATES, failures=None, sets=SETS):
-    """A finished sweep of two ranks, in which rank 1 is twice as fast as rank 0."""
+def record(folder, rates=RATES, failures=None, sets=SETS, has_rounds=True):
+    """A finished sweep of two ranks, in which rank 1 is twice as fast as rank 0. A round has one request."""
     loaded = load_sweep(write_config(folder, ["NIXL"], sets=sets), local=True)
     store = Store(loaded.root)
     with store.claim(loaded.plan):
@@ -28,9 +29,8 @@ def record(folder, rates=RATES, failures=None, sets=SETS):
             (store.logs / f"{kind}.log").write_text(table(HOST_READ, ROWS[kind]))
             samples = [Sample(n, rank, 10**9, 1 / r / (rank + 1)) for n, r in enumerate(rates[kind]) for rank in (0, 1)]
             status, reason = (failures or {}).get((kind, length), ("PASS", ""))
-            store.append(
-                Cell(env_set, backend, length, status, reason, tuple(samples), "nixl", "host", (f"{kind}.log",))
-            )
+            cell = Cell(env_set, backend, length, status, reason, tuple(samples), "nixl", "host", (f"{kind}.log",))
+            store.append(replace(cell, rounds=tuple(range(len(rates[kind]))) if has_rounds else ()))
     return loaded.root
 
 
@@ -59,6 +59,7 @@ def test_the_files_and_the_terminal_give_the_samples_figures(tmp_path, capsys):
         "selected_transport": "rc_mlx5",
         "status": "PASS",
         "per_gpu_BW_GBps": 21,
+        "p10_BW_GBps": 12,
         "p90_BW_GBps": 36,
         "aggregate_BW_GBps": 42,
         "num_gpus": 2,
@@ -79,23 +80,73 @@ def test_the_files_and_the_terminal_give_the_samples_figures(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "Best: fast, 21.0 GB/s a rank at 64 tokens over rc_mlx5\n  UCX_TLS=all" in shown
     assert "slow: software emulation, TCP fallback" in shown
-    assert "noise" not in shown
+    assert re.search(r"GB/s +p10 +p90 .*\n.*\nfast +16 +PASS +21.0 +12.0 +36.0 ", shown)
 
 
 @pytest.mark.parametrize(
-    ("fast", "slow", "tied"),
+    ("fast", "slow", "outcome", "words"),
     [
-        ([10, 14, 6, 13, 7], [9, 12, 5, 11, 6], True),
-        ([10.2] * 5, [10] * 5, True),
-        ([20], [10], True),
-        ([12, 12.1, 11.9], [10, 10.1, 9.9], False),
+        ([10, 14, 11, 13, 7], [12, 9, 5, 11, 8], "tied", "its lead is within the noise"),
+        ([10.2] * 5, [10] * 5, "tied", "its lead is too small to matter"),
+        ([20], [10], "undecided", "too few of the same rounds"),
+        ([12, 12.1, 11.9], [10, 10.1, 9.9], "undecided", "A verdict takes 4 shared rounds"),
+        ([50, 51, 49], [10, 10.1, 9.9], "slower", "fast is 5.00x as fast as slow"),
+        ([12, 24, 6, 12, 18], [10, 20, 5, 10, 15], "slower", "fast is 1.20x as fast as slow"),
     ],
 )
-def test_a_lead_within_the_noise_is_a_tie(tmp_path, capsys, fast, slow, tied):
+def test_a_lead_counts_only_beyond_the_noise(tmp_path, capsys, fast, slow, outcome, words):
     root = record(tmp_path, {"fast": fast, "slow": slow})
     report(root)
-    assert best(root)[0]["within_noise_of"] == (["slow"] if tied else [])
-    assert ("Its lead over slow is within the noise" in capsys.readouterr().out) == tied
+    assert [other["outcome"] for other in best(root)[0]["compared_with"]] == [outcome]
+    assert best(root)[0]["within_noise_of"] == ([] if outcome == "slower" else ["slow"])
+    shown = capsys.readouterr().out
+    assert words in shown
+    assert ("Best: fast" in shown) == (outcome == "slower")
+
+
+def test_results_without_rounds_get_their_figures_and_no_verdict(tmp_path, capsys):
+    root = record(tmp_path, has_rounds=False)
+    assert report(root)
+    shown = capsys.readouterr().out
+    assert "no verdict on its sets" in shown.splitlines()[0]
+    assert "each set was launched only once" in shown
+    assert "as fast as" not in shown
+    assert best(root)[0]["best_sweep"] == "fast"
+
+
+@pytest.mark.parametrize(
+    ("nixl", "shm", "headline"),
+    [
+        ((20, 10), 5, "Use NIXL/kvferry with set a."),
+        ((20, 20.1), 5, "Use NIXL/kvferry with set a or b: they tie."),
+        ((10, 20), 19.9, "Use NIXL/kvferry with set b. It ties with SHM/kvferry."),
+        ((20, 10), 50, "Use SHM/kvferry with set a or b: they tie."),
+    ],
+)
+def test_every_report_leads_with_one_recommendation_across_backends(tmp_path, capsys, nixl, shm, headline):
+    sets = {"a": {"UCX_TLS": "all"}, "b": {"UCX_TLS": "^ib"}}
+    plan, root, _ = load_sweep(write_config(tmp_path, ["SHM", "NIXL"], [16], sets), local=True)
+    with Store(root).claim(plan):
+        for env_set, backend, length in plan.cells():
+            rate = shm if backend == "shm" else nixl[plan.sets.index(env_set)]
+            samples = tuple(Sample(n, 0, 10**9, 1 / rate) for n in range(6))
+            Store(root).append(Cell(env_set, backend, length, "PASS", "", samples, backend, rounds=tuple(range(6))))
+    report(root)
+    assert capsys.readouterr().out.splitlines()[0] == headline
+    assert re.search(r"</h1>\s*<div[^>]*><p[^>]*>(.*?)</p>", (root / "report.html").read_text())[1] == headline
+    assert (root / "best.env").read_text().splitlines()[0] == f"# {headline}"
+    for name in ("results.json", "results.best.json"):
+        assert json.loads((root / name).read_text())["recommendation"]["text"] == headline
+
+
+def test_a_combinations_plugin_is_its_transport_and_is_in_best_env(tmp_path):
+    plan, root, _ = load_sweep(write_config(tmp_path, ["NIXL"], [16]), local=True, nixl_plugin="libfabric")
+    with Store(root).claim(plan):
+        Store(root).append(Cell(*plan.cells()[0], "PASS", "", (Sample(0, 0, 8, 1),), "nixl", nixl_plugin="LIBFABRIC"))
+    report(root)
+    row = rows(root)["NIXL:LIBFABRIC", "plain"]
+    assert (row["selected_transport"], row["flags"]) == ("libfabric", [])
+    assert "\nexport TRTLLM_NIXL_KVCACHE_BACKEND=LIBFABRIC\n" in (root / "best.env").read_text()
 
 
 def test_statuses_are_ordered_from_pass_to_mismatch():
@@ -192,7 +243,10 @@ def test_results_of_format_1_still_report_and_resume(tmp_path):
     root = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "out")
     assert report(root)
     assert rows(root)["TCP", "plain"]["num_samples"] == 3
-    assert load_sweep(write_config(tmp_path), local=True).plan.differences(Store(root).plan()) == []
+    write_config(tmp_path)
+    done = kvferry(tmp_path, "sweep", "--local")
+    assert_resumes_at_64_tokens(done)
+    assert [cell["num_samples"] for cell in rows(root)["TCP", "plain"]["by_length"]] == [3, 3]
 
 
 def test_a_sweep_of_a_model_resumes_from_a_plan_that_has_only_the_keys_of_format_1(tmp_path):

@@ -54,6 +54,37 @@ def last_job(cluster, field):
     return subprocess.check_output(argv, text=True).splitlines()[-1]
 
 
+def with_pyxis(folder, prefix="pyxis_"):
+    """A PATH with stand-ins for a container runtime. A container is a folder under `folder`/enroot/NODE.
+
+    The one for srun notes its arguments, makes the named container, and enters `folder`/image/NODE if that exists.
+    """
+    scripts = {
+        "srun": f"""
+echo "$@" >> {folder}/calls
+for word; do case $word in --nodelist=*) node=${{word#*=}};; --container-name=*) name=${{word#*=}};; esac; done
+for word; do shift; case $word in --container-*) ;; *) set -- "$@" "$word";; esac; done
+[ -z "$name" ] || mkdir -p {folder}/enroot/$node/{prefix}$name
+PATH={folder}/image/$node/bin:$PATH exec {shutil.which("srun")} "$@"
+""",
+        "enroot": f"""
+cd "${{ENROOT_DATA_PATH:-{folder}/enroot/$SLURMD_NODENAME}}"
+case "$1 $2" in "list ") ls -1;; "remove --force") sleep 0.3; rmdir "$3";; *) exit 2;; esac
+""",
+    }
+    (folder / "tools").mkdir()
+    for name, script in scripts.items():
+        (folder / "tools" / name).write_text(f"#!/bin/sh{script}")
+        (folder / "tools" / name).chmod(0o755)
+    for node in ("n1", "n2"):
+        (folder / "enroot" / node / "pyxis_other").mkdir(parents=True)
+    return f"{folder}/tools:{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+def containers(folder):
+    return sorted(str(path.relative_to(folder / "enroot")) for path in folder.glob("enroot/*/*"))
+
+
 def test_each_role_runs_on_its_own_node_and_awkward_text_stays_text(tmp_path, cluster):
     root = tmp_path / AWKWARD.replace("\\", "")
     write_config(
@@ -127,34 +158,56 @@ def test_a_wheel_is_built_once_and_installed_on_each_node_and_in_containers(tmp_
         assert first == wheel.with_name(env["ROLE"])
         assert (first / "kvferry/tools/sweep/launch/rank.py").exists()
 
-    # No container runtime here: a stand-in for srun notes pyxis's options and enters the node's own environment.
-    image, tools = tmp_path / "image", tmp_path / "tools"
+    image = tmp_path / "image"
     for node in ("n1", "n2"):
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", image / node], check=True)
         (packages,) = (image / node).glob("lib/*/site-packages")
         (packages / "base.pth").write_text(sysconfig.get_path("purelib"))
-    tools.mkdir()
-    (tools / "srun").write_text(
-        f"""#!/bin/sh
-echo "$@" >> {tmp_path}/calls
-for word; do case $word in --nodelist=*) node=${{word#*=}};; esac; done
-for word; do shift; case $word in --container-*) ;; *) set -- "$@" "$word";; esac; done
-PATH={image}/$node/bin:$PATH exec {shutil.which("srun")} "$@"
-"""
-    )
-    (tools / "srun").chmod(0o755)
     environment = {"container_image": "my.sqsh", "container_mount": "/a:/b", "kvferry_wheel_path": str(wheel)}
     write_config(tmp_path, lengths=[8], environment=environment)
-    done = kvferry(
-        tmp_path, "sweep", "--work-dir", "boxed", before=cluster, PATH=f"{tools}:{os.environ['PATH']}", **OFFLINE_PIP
-    )
+    done = kvferry(tmp_path, "sweep", "--work-dir", "boxed", before=cluster, PATH=with_pyxis(tmp_path), **OFFLINE_PIP)
     assert done.returncode == 0, done.stdout
     assert f"kvferry is in {packages}/kvferry" in next((tmp_path / "boxed/logs").glob("job-*.log")).read_text()
-    calls = (tmp_path / "calls").read_text().splitlines()
+    calls = [call for call in (tmp_path / "calls").read_text().splitlines() if "enroot" not in call]
     assert len(calls) == 6
     for call in calls:
         assert "--container-image=my.sqsh" in call
         assert f"--container-mounts=/a:/b,{wheel}:{wheel}" in call
+    assert containers(tmp_path) == ["n1/pyxis_other", "n2/pyxis_other"]
+
+
+def test_a_job_that_fails_while_it_prepares_removes_its_containers(tmp_path, cluster):
+    wheel = tmp_path / "kvferry.whl"
+    wheel.touch()
+    write_config(tmp_path, environment={"container_image": "my.sqsh", "kvferry_wheel_path": str(wheel)})
+    path = with_pyxis(tmp_path, prefix="pyxis_${SLURM_JOB_ID}_")
+    done = kvferry(tmp_path, "sweep", before=cluster, PATH=path, ENROOT_DATA_PATH=str(tmp_path), **OFFLINE_PIP)
+    assert "installing the wheel on each node failed" in done.stdout
+    assert containers(tmp_path) == ["n1/pyxis_other", "n2/pyxis_other"]
+
+
+def test_a_job_that_is_cancelled_removes_its_containers(tmp_path, cluster):
+    sets = {"a": watched(tmp_path, "freeze generation 0 16")}
+    write_config(tmp_path, sets=sets, environment={"container_image": "my.sqsh"})
+    argv = [*cluster, f"PATH={with_pyxis(tmp_path)}", *KVFERRY, "sweep"]
+    with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until((tmp_path / "witness/frozen").exists)
+            assert len(containers(tmp_path)) == 4
+        finally:
+            subprocess.run([*cluster, "scancel", last_job(cluster, "%i")], check=True)
+        shown, _ = process.communicate()
+    assert containers(tmp_path) == ["n1/pyxis_other", "n2/pyxis_other"]
+    assert "may be left" not in shown
+
+
+def test_a_container_that_cannot_be_removed_is_named_and_fails_nothing(tmp_path, cluster):
+    write_config(tmp_path, lengths=[8], environment={"container_image": "my.sqsh"})
+    path = with_pyxis(tmp_path)
+    (tmp_path / "tools/enroot").write_text("#!/bin/sh\nexit 1\n")
+    done = kvferry(tmp_path, "sweep", before=cluster, PATH=path)
+    assert done.returncode == 0, done.stdout
+    assert f"the container kvferry-{last_job(cluster, '%i')}-generation may be left on n2" in done.stdout
 
 
 @needs_nixl

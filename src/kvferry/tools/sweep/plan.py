@@ -1,5 +1,6 @@
 """A checked config: what a sweep needs in order to run. The field names are the keys of the stored sweep.json."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
@@ -8,6 +9,7 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from kvferry.deployment.nixl_plugin import BACKENDS_WITH_PLUGIN, DEFAULT_PLUGIN, PLUGIN_VARIABLE, plugin_name
 from kvferry.models.geometry import Geometry
 from kvferry.tools.synthetic.sharding import ShardingSpec
 
@@ -56,17 +58,30 @@ class Cluster(Struct, frozen=True):
 class Plan(Struct, frozen=True):
     workload: Workload
     backends: tuple[str, ...]
+    """A name may end in a NIXL plugin, as in `nixl:LIBFABRIC`."""
     lengths: tuple[int, ...]
     sets: tuple[EnvironmentSet, ...]
     cell_s: float
     sweep_s: float
-    """The time limit for all cells of one set."""
+    """The time limit for all cells of one set in one round."""
     proto_info: str | None
     """The value for UCX_PROTO_INFO."""
     cluster: Cluster | None
+    rounds: int = 1
+    """The launches among which each cell's requests are shared."""
 
     def cells(self) -> list[tuple[EnvironmentSet, str, int]]:
         return list(product(self.sets, self.backends, self.lengths))
+
+    def launches(self, round_number: int) -> list[tuple[EnvironmentSet, str]]:
+        """Each set with each backend, in that round's order. Rounds count from 1.
+
+        Every second round runs the one before it backwards, and then the order turns by one place. So neither a
+        steady drift nor a place in the order favours anyone.
+        """
+        order = deque((env_set, backend) for backend in self.backends for env_set in self.sets)
+        order.rotate(-((round_number - 1) // 2))
+        return list(order if round_number % 2 else reversed(order))
 
     def differences(self, other: "Plan") -> list[str]:
         """Why the two plans' results are not comparable. A geometry's notes on where it came from do not count."""
@@ -82,6 +97,24 @@ class Plan(Struct, frozen=True):
 def swept_variables(sets: Iterable[EnvironmentSet]) -> set[str]:
     """The variables that no set inherits from outside."""
     return {"UCX_TLS"}.union(*(env_set.env for env_set in sets))
+
+
+def join_backend(name: str, plugin: str) -> str:
+    """An entry of `Plan.backends`. Without a plugin, each set chooses one."""
+    return f"{name}:{plugin}" if plugin else name
+
+
+def split_backend(backend: str) -> tuple[str, str]:
+    name, _, plugin = backend.partition(":")
+    return name, plugin
+
+
+def plugin_of(backend: str, env_set: EnvironmentSet) -> str:
+    """The `nixl_plugin` that a backend runs with in a set."""
+    name, plugin = split_backend(backend)
+    if name not in BACKENDS_WITH_PLUGIN:
+        return DEFAULT_PLUGIN
+    return plugin or plugin_name(env_set.env.get(PLUGIN_VARIABLE) or DEFAULT_PLUGIN)
 
 
 def label(backend: str) -> str:

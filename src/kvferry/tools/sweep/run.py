@@ -19,7 +19,8 @@ def run_sweep(plan: Plan, root: Path) -> int:
     """Returns the exit status: 0 if every cell passed, else 1, or 128 plus the signal that ended the sweep."""
     store = Store(root)
     with SignalTrap() as trap:
-        if plan.cluster and len(store.settled()) < len(plan.cells()):
+        complete = [cell for cell in store.settled().values() if not cell.num_pending]
+        if plan.cluster and len(complete) < len(plan.cells()):
             passed = submit(plan, plan.cluster, store, trap)
         else:  # A Slurm sweep with nothing left to run needs no job.
             with store.claim(plan):
@@ -45,3 +46,4 @@ def dry_run(plan: Plan, root: Path) -> Iterator[str]:
         f"# {len(plan.cells())} cells: {', '.join(map(label, plan.backends))} x {len(plan.sets)} sets x "
         f"{', '.join(map(str, plan.lengths))} tokens. Results go to {root}."
     )
+    yield f"# Rounds, each of which launches every backend in every set: {plan.rounds}."

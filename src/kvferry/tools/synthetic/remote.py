@@ -18,7 +18,7 @@ from kvferry.errors import ProtocolError
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-VERSION = 2
+VERSION = 3
 """Raise it when a remote function changes its arguments or its result: the two ends may be different installations."""
 _MARK = b"kvferry-message "
 _END = b"."

@@ -101,4 +101,5 @@ def _check_time(file: File, slurm: Slurm, reader: Reader, notices: list[str]) ->
     if 0 < seconds < cap and "run.max_sweep_s" not in reader.errors:
         reader.error("slurm.job_time", f"is {seconds} s, less than the {cap:g} s that run.max_sweep_s gives one set")
     elif 0 < seconds < cap * sets:
-        notices.append(f"slurm.job_time is {seconds} s, but {sets} sets may take {cap * sets:g} s; a rerun resumes")
+        limit = f"{sets} sets may take {cap * sets:g} s a round"
+        notices.append(f"slurm.job_time is {seconds} s, but {limit}; a rerun resumes")

@@ -44,6 +44,9 @@ class Environment:
 class MatrixEntry:
     backend: str
     runtime: Literal["kvferry", "PYTHON", "CPP"] = "kvferry"
+    nixl_plugin: str = ""
+
+    SLIPS: ClassVar = {"plugin": "nixl_plugin", "nixl_backend": "nixl_plugin"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Parallel:
 
 @dataclass(frozen=True)
 class Run:
+    rounds: Annotated[int, Range(1, 1000)] | None = None
     timeout_per_cell_s: Seconds = 60.0
     max_sweep_s: Seconds = 180.0
     capture_proto_info: str = "true"

@@ -8,11 +8,12 @@ from typing import NamedTuple, cast
 from kvferry.deployment.schema import Reader, same
 from kvferry.deployment.yaml_file import load_yaml
 from kvferry.errors import UsageError
+from kvferry.tools.sweep.config.backends import read_backends
 from kvferry.tools.sweep.config.cluster import read_cluster
-from kvferry.tools.sweep.config.keys import Environment, File, Matrix, Run
+from kvferry.tools.sweep.config.keys import Environment, File, Run
 from kvferry.tools.sweep.config.workload import read_workload
+from kvferry.tools.sweep.noise import rounds_needed
 from kvferry.tools.sweep.plan import EnvironmentSet, Plan, Workload, swept_variables
-from kvferry.tools.synthetic.rank_host import check_backend
 
 _DEFAULT_WORK_DIR = "sweep-results"
 _PLACEHOLDER = re.compile(r"<[A-Za-z][\w -]*>")
@@ -25,7 +26,7 @@ class SweepConfig(NamedTuple):
     notices: list[str]
 
 
-def load_sweep(path: Path, local: bool, work_dir: Path | None = None) -> SweepConfig:
+def load_sweep(path: Path, local: bool, work_dir: Path | None = None, nixl_plugin: str | None = None) -> SweepConfig:
     reader, notices = Reader(), list[str]()
     document = reader.fold(load_yaml(path), "", {})
     if "generation_servers" in document and "test_matrix" not in document:
@@ -40,12 +41,19 @@ def load_sweep(path: Path, local: bool, work_dir: Path | None = None) -> SweepCo
     if _CONTROL.search(named) or os.path.isfile(root):
         reader.error("--work-dir" if work_dir else "environment.work_dir", f"{named!r} cannot be a directory")
     cluster = None if local else read_cluster(file, root, reader, notices)
-    backends, lengths = _read_matrix(file.test_matrix, reader, notices) if file.test_matrix else ((), ())
+    backends: tuple[str, ...] = ()
+    lengths: tuple[int, ...] = ()
+    if matrix := file.test_matrix:
+        _require_entries("test_matrix.combinations", matrix.combinations, reader)
+        _require_entries("test_matrix.request_lengths", matrix.request_lengths, reader)
+        backends = read_backends(matrix.combinations or (), file.ucx_env_sweep or (), nixl_plugin, reader, notices)
+        lengths = tuple(sorted(set(matrix.request_lengths or ())))
     workload = read_workload(file, max(lengths, default=0), local, reader, notices)
     sets, run = file.ucx_env_sweep, file.run
     proto_info = _proto_info(run)
     _check_sets(sets or (), proto_info, reader, notices)
     _require_entries("ucx_env_sweep", sets, reader)
+    rounds = _rounds(file, len(backends) * len(sets or ()), reader, notices) if matrix else 1
     if run.max_sweep_s <= run.timeout_per_cell_s and "run.timeout_per_cell_s" not in reader.errors:
         text = f"must exceed timeout_per_cell_s ({run.timeout_per_cell_s:g}), but is {run.max_sweep_s:g}"
         reader.error("run.max_sweep_s", text)
@@ -58,9 +66,8 @@ def load_sweep(path: Path, local: bool, work_dir: Path | None = None) -> SweepCo
     if reader.inert:
         notices.append(f"these keys concern only TensorRT-LLM, and have no effect: {', '.join(reader.inert)}")
     reader.finish(path)
-    plan = Plan(
-        cast(Workload, workload), backends, lengths, sets, run.timeout_per_cell_s, run.max_sweep_s, proto_info, cluster
-    )
+    cell_s, sweep_s = run.timeout_per_cell_s, run.max_sweep_s
+    plan = Plan(cast(Workload, workload), backends, lengths, sets, cell_s, sweep_s, proto_info, cluster, rounds)
     return SweepConfig(plan, root, list(dict.fromkeys(notices)))
 
 
@@ -86,25 +93,21 @@ def _require_entries(key: str, entries: tuple[object, ...], reader: Reader) -> N
         reader.error(key, "must not be empty")
 
 
-def _read_matrix(matrix: Matrix, reader: Reader, notices: list[str]) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The backends and the request lengths."""
-    _require_entries("test_matrix.combinations", matrix.combinations, reader)
-    _require_entries("test_matrix.request_lengths", matrix.request_lengths, reader)
-    backends = []
-    for index, combination in enumerate(matrix.combinations or ()):
-        if combination.runtime == "CPP":
-            notices.append("runtime CPP: kvferry has one runtime, so each backend runs once, labelled kvferry")
-        if combination.backend is None:
-            continue
-        name = combination.backend.lower()
-        if name == "default":
-            notices.append("backend DEFAULT is NIXL, as in TensorRT-LLM")
-            name = "nixl"
-        try:
-            backends.append(check_backend(name))
-        except UsageError as error:
-            reader.error(f"test_matrix.combinations[{index}].backend", str(error))
-    return tuple(dict.fromkeys(backends)), tuple(sorted(set(matrix.request_lengths or ())))
+def _rounds(file: File, num_rivals: int, reader: Reader, notices: list[str]) -> int:
+    """By default one more than a verdict needs, since an interruption splits one."""
+    num_requests, needed = file.test_matrix.num_requests_per_length, rounds_needed(num_rivals)
+    if file.run.rounds and file.run.rounds > num_requests:
+        text = f"{file.run.rounds} rounds need a request each, but num_requests_per_length is {num_requests}"
+        reader.error("run.rounds", text)
+    if num_rivals <= 1:
+        return file.run.rounds or 1
+    rounds = file.run.rounds or min(needed + 1, num_requests)
+    if rounds < needed:
+        key = "run.rounds" if file.run.rounds else "num_requests_per_length"
+        notices.append(f"{key} is {rounds}, but it takes {needed} rounds to tell a tie from a lead in this sweep")
+    if rounds > 1 and not file.test_matrix.warmup_requests:
+        notices.append("warmup_requests is 0, so each round's first timed request includes making the connection")
+    return rounds
 
 
 def _check_sets(sets: tuple[EnvironmentSet, ...], proto_info: str | None, reader: Reader, notices: list[str]) -> None:

@@ -26,10 +26,11 @@ environment:                   # not needed with --local
 test_matrix:
   combinations:                # NIXL, UCX, TCP, or on one host SHM and CUDA_IPC
     - {backend: NIXL}
+    # - {backend: NIXL, nixl_plugin: LIBFABRIC}  # for AWS EFA
     - {backend: TCP}
   request_lengths: [128, 512, 2048]  # in tokens; the longest decides which set is best
-  num_requests_per_length: 8
-  warmup_requests: 2
+  num_requests_per_length: 21  # shared among the rounds
+  warmup_requests: 2           # in each round
 
 kv_cache:
   # model: llama-3.1-8b        # a preset or a model folder, in place of the next three keys
@@ -56,6 +57,7 @@ ucx_env_sweep:
     env: {UCX_TLS: "tcp,cuda_copy"}
 
 run:
-  timeout_per_cell_s: 60       # all requests of one backend, set and length
-  max_sweep_s: 180             # all cells of one set
+  # rounds: 7                  # launches of each backend in each set; by default, enough for a verdict
+  timeout_per_cell_s: 60       # a round's requests of one backend, set and length
+  max_sweep_s: 180             # a round's cells of one set
   capture_proto_info: true     # have UCX log which transport it chose

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kvferry.errors import KVFerryError
 from kvferry.process import Interrupted, SignalTrap
+from kvferry.tools.sweep.launch.containers import removing_containers
 from kvferry.tools.sweep.launch.runner import Runner, say
 from kvferry.tools.sweep.launch.slurm import SlurmLauncher, slurm
 from kvferry.tools.sweep.plan import ROLES
@@ -28,9 +29,10 @@ def run_job(root: Path) -> bool:
     launcher = SlurmLauncher(plan, plan.cluster, root, os.environ["SLURM_JOB_ID"], nodes)
     launcher.hosts = {role: _address(node) for role, node in nodes.items()}
     say(f"Context runs on {nodes['context']}, generation on {nodes['generation']}.")
-    with SignalTrap() as trap, store.claim(plan):
+    log = store.logs / f"job-{launcher.job}.log"
+    with SignalTrap() as trap, store.claim(plan), removing_containers(launcher, log):
         with suppress(Interrupted):
-            _prepare_nodes(launcher, store.logs / f"job-{launcher.job}.log", trap)
+            _prepare_nodes(launcher, log, trap)
             Runner(launcher, store, trap).run()
         return report(root)
 
@@ -42,6 +44,7 @@ def _address(node: str) -> str:
 
 def _prepare_nodes(launcher: SlurmLauncher, log: Path, trap: SignalTrap) -> None:
     for doing, commands in launcher.preparations():
+        trap.check()
         say(f"{doing.capitalize()}.")
         with log.open("ab") as out:
             processes = [subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=out) for argv in commands]

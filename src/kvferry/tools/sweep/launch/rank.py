@@ -37,12 +37,13 @@ class SweepRank(RankHost):
         self._rank = int(rank or os.environ["SLURM_PROCID"])
 
     @remote
-    def start(self, plan: Plan, backend: str, key: str, hosts: dict[str, str]) -> tuple[str, str]:
+    def start(self, plan: Plan, backend: str, nixl_plugin: str, key: str, hosts: dict[str, str]) -> tuple[str, str]:
         """Picks a device, and on rank 0 opens the Transceiver. Returns the device and rank 0's address."""
         workload, host = plan.workload, hosts.get(self._role, "127.0.0.1")
         timeout_s = 2 * plan.sweep_s  # later than the sweep's own limits, so that whatever is stuck is called TIMEOUT
         config = kf.TransceiverConfig(
             backend=backend,
+            nixl_plugin=nixl_plugin,
             host=_address_to_bind(host),
             advertise_host=host,
             key=key,

@@ -6,12 +6,15 @@ import time
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from msgspec.structs import replace
+
+from kvferry.deployment.nixl_plugin import DEFAULT_PLUGIN
 from kvferry.process import SignalTrap
-from kvferry.tools.sweep.cell import UCX_INITIATORS, Cell, Sample, Status, worst
+from kvferry.tools.sweep.cell import Cell, Sample, Status, worst
 from kvferry.tools.sweep.launch.commands import Launcher
 from kvferry.tools.sweep.launch.processes import RankId, RankProcesses
 from kvferry.tools.sweep.launch.rank import SweepRank
-from kvferry.tools.sweep.plan import ROLES, EnvironmentSet
+from kvferry.tools.sweep.plan import ROLES, EnvironmentSet, plugin_of, split_backend
 from kvferry.tools.sweep.store import Store
 from kvferry.tools.synthetic.oracle import Request
 from kvferry.tools.synthetic.remote import Call, CallResult
@@ -30,9 +33,10 @@ class RankGroup:
     def __init__(
         self, launcher: Launcher, store: Store, trap: SignalTrap, env_set: EnvironmentSet, backend: str, deadline: float
     ) -> None:
-        """`deadline` is that of the whole set, by `time.monotonic`."""
+        """`deadline` is that of the whole set in this round, by `time.monotonic`."""
         self._plan, self._hosts, self._store, self._trap = launcher.plan, launcher.hosts, store, trap
         self._set, self._backend, self._set_deadline = env_set, backend, deadline
+        self._plugin = plugin_of(backend, env_set)
         self._ranks = self._plan.workload.ranks
         self._num_calls = self._num_requests = 0
         self._idle = False
@@ -44,17 +48,19 @@ class RankGroup:
     def start(self) -> None:
         self._limit_time(max(self._plan.cell_s, _MIN_START_S), "the limit for starting")
         self._doing = "starting"
-        started = self._call(SweepRank.start, self._plan, self._backend, secrets.token_hex(), self._hosts)
+        backend, _ = split_backend(self._backend)
+        started = self._call(SweepRank.start, self._plan, backend, self._plugin, secrets.token_hex(), self._hosts)
         if not self.failures:
             self.devices = {rank: device for rank, (device, _) in started.items()}
             self._call(SweepRank.join, {role: started[role, 0][1] for role in ROLES})
 
-    def run(self, length: int) -> Cell:
+    def run(self, length: int, timed: range) -> Cell:
+        """Runs the warm-ups, and then the cell's timed requests that have these numbers."""
         workload = self._plan.workload
         self._limit_time(self._plan.cell_s, "run.timeout_per_cell_s")
         samples: list[Sample] = []
         used = ""
-        for number in range(-workload.warmups, workload.requests):
+        for number in (*range(-workload.warmups, 0), *timed):
             self._doing = f"in request {number + 1}" if number >= 0 else f"in warm-up {number + workload.warmups + 1}"
             request = Request(length, seed=self._num_requests)
             self._num_requests += 1
@@ -73,8 +79,10 @@ class RankGroup:
                         samples.append(Sample(number, rank, received.nbytes, received.seconds))
         status, reason = self._status(samples)
         memory = self.devices.get(("generation", 0), "").partition(":")[0].replace("cpu", "host")
-        logs = tuple(self._processes.log_name(rank) for rank in self._ranks if rank[0] == UCX_INITIATORS.get(used))
-        return Cell(self._set, self._backend, length, status, reason, tuple(samples), used, memory, logs)
+        plugin = self._plugin if used == "nixl" else DEFAULT_PLUGIN
+        cell = Cell(self._set, self._backend, length, status, reason, tuple(samples), used, memory, nixl_plugin=plugin)
+        logs = (self._processes.log_name(rank) for rank in self._ranks if rank[0] == cell.ucx_initiator)
+        return replace(cell, logs=tuple(logs))
 
     def close(self) -> None:
         """UCX prints its tables of `used` protocols only at a clean exit, so healthy ranks get the time for one."""

@@ -1,5 +1,6 @@
-"""Runs the cells that have no settled result, stores each as it ends, and shows the progress."""
+"""Runs the cells that are not complete, round by round. It stores each as it grows, and shows the progress."""
 
+import math
 import time
 from contextlib import closing, suppress
 
@@ -13,46 +14,80 @@ from kvferry.tools.sweep.store import Store
 
 
 class Runner:
+    """A round launches each backend in each set once, for a share of each cell's requests.
+
+    A rerun goes on with new round numbers, so launches that have the same number ran close together.
+    """
+
     def __init__(self, launcher: Launcher, store: Store, trap: SignalTrap) -> None:
         self._plan, self._launcher, self._store, self._trap = launcher.plan, launcher, store, trap
-        self._settled = store.settled()
-        self._num_done, self._num_cells = len(self._settled), len(self._plan.cells())
+        kept = store.settled()
+        self._is_resuming = bool(kept)
+        self._next_round = 1 + max((number for cell in kept.values() for number in cell.rounds), default=0)
+        fresh = (Cell(*place, "NO_DATA", num_pending=self._plan.workload.requests) for place in self._plan.cells())
+        self._cells = {cell.key: kept.get(cell.key, cell) for cell in fresh}
         self._last_notice = ""
 
     def run(self) -> None:
         """Returns early, with every process ended, when interrupted."""
-        if self._settled:
-            progress = f"{self._num_done} of {self._num_cells} cells"
-            say(f"Resuming: {self._store.root} has {progress}. Another --work-dir starts afresh.")
+        if self._is_resuming:
+            say(f"Resuming: {self._store.root} has {self._progress} cells. Another --work-dir starts afresh.")
         try:
-            for env_set in self._plan.sets:
-                deadline = time.monotonic() + self._plan.sweep_s
-                for backend in self._plan.backends:
-                    self._run_lengths(env_set, backend, deadline)
+            while pending := [cell for cell in self._cells.values() if cell.num_pending]:
+                num_left = max(map(self._num_rounds_left, pending))
+                if self._plan.rounds > 1:
+                    say(f"Round {self._plan.rounds - num_left + 1} of {self._plan.rounds}.")
+                self._run_round(self._next_round)
+                self._next_round += 1
         except Interrupted:
-            say(f"Interrupted after {self._num_done} of {self._num_cells} cells. The same command resumes.")
+            say(f"Interrupted after {self._progress} cells. The same command resumes.")
 
-    def _run_lengths(self, env_set: EnvironmentSet, backend: str, deadline: float) -> None:
-        lengths = [length for length in self._plan.lengths if (env_set.name, backend, length) not in self._settled]
-        while lengths and time.monotonic() < deadline:
+    @property
+    def _num_complete(self) -> int:
+        return sum(1 for cell in self._cells.values() if not cell.num_pending)
+
+    @property
+    def _progress(self) -> str:
+        return f"{self._num_complete} of {len(self._cells)}"
+
+    def _num_rounds_left(self, cell: Cell) -> int:
+        return max(1, self._plan.rounds - len(set(cell.rounds)))
+
+    def _run_round(self, number: int) -> None:
+        seconds_left = {env_set.name: self._plan.sweep_s for env_set in self._plan.sets}
+        for env_set, backend in self._plan.launches(number):
+            deadline = time.monotonic() + seconds_left[env_set.name]
+            self._run_lengths(env_set, backend, number, deadline)
+            seconds_left[env_set.name] = deadline - time.monotonic()
+
+    def _run_lengths(self, env_set: EnvironmentSet, backend: str, number: int, deadline: float) -> None:
+        cells = [self._cells[env_set.name, backend, length] for length in self._plan.lengths]
+        cells = [cell for cell in cells if cell.num_pending]
+        while cells and time.monotonic() < deadline:
             self._trap.check()
             say(f"Starting {label(backend)}, {env_set.name}: {text.variables(env_set)}")
             with closing(RankGroup(self._launcher, self._store, self._trap, env_set, backend, deadline)) as group:
                 group.start()
                 self._note_devices(list(group.devices.values()))
                 cannot_start = bool(group.failures)  # Then every length gets this failure, with no further launch.
-                self._record(group.run(lengths.pop(0)))
-                while lengths and (cannot_start or not group.failures) and time.monotonic() < deadline:
-                    self._record(group.run(lengths.pop(0)))
+                self._run_share(group, cells.pop(0), number)
+                while cells and (cannot_start or not group.failures) and time.monotonic() < deadline:
+                    self._run_share(group, cells.pop(0), number)
         reason = f"run.max_sweep_s ({self._plan.sweep_s:g} s) passed first"
-        for length in lengths:
-            self._record(Cell(env_set, backend, length, "NO_DATA", reason))
+        for cell in cells:
+            self._record(cell.extended(Cell(env_set, backend, cell.length, "NO_DATA", reason), number, 0))
+
+    def _run_share(self, group: RankGroup, cell: Cell, number: int) -> None:
+        num_requests = math.ceil(cell.num_pending / self._num_rounds_left(cell))
+        share = group.run(cell.length, range(len(cell.rounds), len(cell.rounds) + num_requests))
+        self._record(cell.extended(share, number, num_requests))
 
     def _record(self, cell: Cell) -> None:
         self._store.append(cell)
-        self._num_done += 1
-        result = cell.reason or f"{text.number(cell.rate)} GB/s a rank"
-        say(f"[{self._num_done}/{self._num_cells}] {text.cell_name(cell)}: {cell.status} {result}")
+        self._cells[cell.key] = cell
+        if not cell.num_pending:
+            result = cell.reason or f"{text.number(cell.rate)} GB/s a rank"
+            say(f"[{self._num_complete}/{len(self._cells)}] {text.cell_name(cell)}: {cell.status} {result}")
 
     def _note_devices(self, devices: list[str]) -> None:
         num_gpus = len(set(devices) - {"cpu"})

@@ -10,6 +10,20 @@ from kvferry.errors import KVFerryError
 from kvferry.tools.sweep.launch.commands import Launcher, Step
 from kvferry.tools.sweep.plan import ROLES, Cluster, EnvironmentSet, Plan
 
+# The arguments are the container's possible names. pyxis hides the user's paths from enroot, so both places are tried.
+_REMOVE_CONTAINER = """
+trap : TERM INT; echo ready; read -r _; trap '' TERM INT PIPE;
+remove() {
+  listed=$(enroot list) || return;
+  for name; do
+    if printf '%s\\n' "$listed" | grep -qxF "$name"; then enroot remove --force "$name" || return; fi;
+  done;
+};
+persist() { remove "$@" || { sleep 2; remove "$@"; }; };
+persist "$@"; failed=$?;
+unset ENROOT_DATA_PATH XDG_DATA_HOME; persist "$@" && exit $failed
+"""
+
 
 def slurm(*argv: str) -> str:
     """Runs one of Slurm's commands, and returns its output."""
@@ -35,6 +49,7 @@ def batch_script(plan: Plan, cluster: Cluster, root: Path, needs_gpus: bool) -> 
         *(f"#SBATCH {_quote_for_sbatch(word)}" for word in ours),
         *(f"#SBATCH {' '.join(map(_quote_for_sbatch, words))}" for words in cluster.options),
         "",
+        *(["export SLURM_OVERLAP=1"] if cluster.image else []),  # Steps run beside those that remove the containers.
         f"{python} -P -c 'import kvferry' || {{ printf 'error: %s\\n' {shlex.quote(advice)}; exit 1; }}",
         f"exec {python} -P -m kvferry.tools.sweep.launch.job {shlex.quote(str(root))}",
     ]
@@ -78,6 +93,7 @@ class SlurmLauncher(Launcher):
         if memory == "auto" and not asks_for_gpus(self.cluster):
             yield "# --gpus-per-node is added if the partition has GPUs."
         yield "# The job first runs:"
+        yield from (f"#   {shlex.join(command)}" for command in self.removals().values())
         for _, commands in self.preparations(dry_run=True):
             yield from (f"#   {shlex.join(command)}" for command in commands)
 
@@ -91,6 +107,21 @@ class SlurmLauncher(Launcher):
         if wheel:
             yield "installing the wheel on each node", [self._install(role, wheel) for role in ROLES]
         yield "importing this version of kvferry on each node", [self._probe(role) for role in ROLES]
+
+    def removals(self) -> dict[str, list[str]]:
+        """For each role with a container, a step that prints a line, waits for its input to end, and removes that."""
+        if not self.cluster.image:
+            return {}
+        steps = {}
+        for role in ROLES:
+            name = self.container_name(role)
+            by_scope = f"pyxis_{name}", f"pyxis_{self.job}_{name}"  # pyxis's container_scope is global or job
+            script = " ".join(_REMOVE_CONTAINER.split())
+            steps[role] = [*self._srun_on_host(role, 1), "--mem=0", "sh", "-c", script, "remove-container", *by_scope]
+        return steps
+
+    def container_name(self, role: str) -> str:
+        return f"kvferry-{self.job}-{role}"
 
     def _built_wheel(self) -> str:
         wheel = next(self.wheel_dir.glob("kvferry-*.whl"), None)
@@ -119,16 +150,19 @@ class SlurmLauncher(Launcher):
         return str(self.wheel_dir / role) if has_wheel and not self.cluster.image else ""
 
     def _srun(self, role: str, tasks: int, *flags: str) -> list[str]:
+        return [*self._srun_on_host(role, tasks), *flags, *self._container(role)]
+
+    def _srun_on_host(self, role: str, tasks: int) -> list[str]:
         """Every rank sees all of the node's GPUs and takes its own, so that UCX can find the paths between them."""
         place = ("--nodes=1", f"--nodelist={self.nodes[role]}", f"--ntasks={tasks}", f"--ntasks-per-node={tasks}")
-        return ["srun", f"--job-name={role}", *place, "--cpu-bind=none", "--mpi=none", *flags, *self._container(role)]
+        return ["srun", f"--job-name={role}", *place, "--cpu-bind=none", "--mpi=none"]
 
     def _container(self, role: str) -> list[str]:
         """The options of NVIDIA's pyxis. A named container lasts from step to step."""
         cluster = self.cluster
         if not cluster.image:
             return []
-        name = f"kvferry-{self.job}-{role}"
+        name = self.container_name(role)
         options = [f"--container-image={cluster.image}", f"--container-name={name}", "--container-writable"]
         shared = [cluster.repo, str(self.root)] if cluster.repo else [cluster.wheel]
         mounts = ",".join(filter(None, [cluster.mounts, *(f"{path}:{path}" for path in shared if path)]))

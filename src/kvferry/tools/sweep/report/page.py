@@ -6,17 +6,21 @@ from importlib.resources import files
 from string import Template
 
 from kvferry.tools.sweep.plan import label
-from kvferry.tools.sweep.report import text
+from kvferry.tools.sweep.report import advice, text
 from kvferry.tools.sweep.report.chart import chart, stroke
-from kvferry.tools.sweep.report.summary import Combination, Point, Summary
+from kvferry.tools.sweep.report.series import Point
+from kvferry.tools.sweep.report.summary import Combination, Summary
 
 
 def page(summary: Summary) -> str:
     statuses = [point.cell.status for series in summary.series for point in series.points]
+    headline, *reasons = advice.recommendation(summary)
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         outcome=f"{statuses.count('PASS')} of {len(statuses)} cells passed",
         kind="good" if summary.passed else "bad",
         setting=escape(text.subtitle(summary)),
+        headline=escape(headline),
+        reasons=_lines(reasons, ""),
         problems=_lines(summary.problems, "warn"),
         sections="\n".join(_section(combination, summary.lengths) for combination in summary.combinations),
         legend=escape(text.LEGEND),
@@ -24,7 +28,7 @@ def page(summary: Summary) -> str:
 
 
 def _section(combination: Combination, lengths: tuple[int, ...]) -> str:
-    headline, *details = text.verdict(combination)
+    headline, *details = advice.best_set(combination.verdict)
     keys = "".join(
         f'<li><svg width="26" height="10"><path d="M0 5H26" {stroke(index)}/></svg> <b>{escape(series.set.name)}</b> '
         f"{escape(series.longest.transport and f'over {series.longest.transport}')}"
@@ -34,7 +38,7 @@ def _section(combination: Combination, lengths: tuple[int, ...]) -> str:
     bodies = "".join(f"<tbody>{''.join(map(_row, series.points))}</tbody>" for series in combination.series)
     return f"""<section>
 <h2>{escape(label(combination.backend))}</h2>
-{_lines([headline], "good" if combination.best else "bad")}{_lines(details, "")}
+{_lines([headline], "good" if combination.verdict else "bad")}{_lines(details, "")}
 <div class="plot">{chart(combination, lengths)}<ul>{keys}</ul></div>
 {_lines(text.failures(combination), "bad")}{_lines(text.warnings(combination), "warn")}
 <div class="wide"><table><thead><tr>{_cells("th", text.COLUMNS)}</tr></thead>{bodies}</table></div>

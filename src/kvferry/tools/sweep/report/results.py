@@ -4,19 +4,21 @@ The JSON has the fields of TensorRT-LLM's harness, with their meanings, and more
 """
 
 import shlex
-from typing import Any
 
-from kvferry.tools.sweep.cell import median, p90
-from kvferry.tools.sweep.plan import label, swept_variables
-from kvferry.tools.sweep.report.summary import Combination, Point, Series, Summary
+from kvferry.deployment.nixl_plugin import PLUGIN_VARIABLE
+from kvferry.tools.sweep.plan import label, split_backend, swept_variables
+from kvferry.tools.sweep.report.advice import recommendation
+from kvferry.tools.sweep.report.figures import Json, figures, rounded
+from kvferry.tools.sweep.report.series import Series
+from kvferry.tools.sweep.report.summary import Summary
+from kvferry.tools.sweep.report.verdict import Comparison, Outcome, Verdict
 from kvferry.tools.sweep.store import FORMAT
-
-Json = dict[str, Any]
 
 
 def all_results(summary: Summary) -> Json:
     return {
         "format_version": FORMAT,
+        "recommendation": _recommendation(summary),
         "req_len": summary.lengths[-1],
         "by_combination": [
             {"combination": label(combination.backend), "sweeps": [_series(series) for series in combination.series]}
@@ -29,48 +31,42 @@ def all_results(summary: Summary) -> Json:
 def best_results(summary: Summary) -> Json:
     return {
         "format_version": FORMAT,
+        "recommendation": _recommendation(summary),
         "req_len": summary.lengths[-1],
-        "best_per_combination": [_best(c, c.best) for c in summary.combinations if c.best],
+        "best_per_combination": [_best(c.verdict) for c in summary.combinations if c.verdict],
     }
 
 
 def best_env(summary: Summary) -> str:
-    """Shell lines for the fastest combination's best set, preferring those over UCX. The others are comments."""
-    winners = sorted((c.best for c in summary.combinations if c.best), key=lambda s: (not s.over_ucx, -s.rate))
+    """The recommendation, and shell lines for the fastest combination's best set. The others' are comments.
+
+    A combination on which its set's variables have no effect comes last.
+    """
+    winners = [combination.verdict.best for combination in summary.combinations if combination.verdict]
+    winners.sort(key=lambda series: (not _has_variables_to_set(series), -series.rate))
     swept = swept_variables(series.set for series in summary.series)
-    blocks = []
+    if any(split_backend(series.backend)[1] for series in summary.series):
+        swept.add(PLUGIN_VARIABLE)
+    blocks = ["\n".join(f"# {line}" for line in "\n".join(recommendation(summary)).splitlines())]
     for series in winners:
-        name = label(series.longest.cell.backend)
-        commands = [f"unset {variable}" for variable in sorted(swept - series.set.env.keys())]
-        commands += [f"export {variable}={shlex.quote(value)}" for variable, value in series.set.env.items()]
-        heading = f"# {name}: {series.set.name!r}, {series.rate:.3g} GB/s a rank at {summary.lengths[-1]} tokens"
+        env = _env(series)
+        commands = [f"unset {variable}" for variable in sorted(swept - env.keys())]
+        commands += [f"export {variable}={shlex.quote(value)}" for variable, value in env.items()]
+        rate = f"{series.rate:.3g} GB/s a rank at {summary.lengths[-1]} tokens"
+        heading = f"# {label(series.backend)}: {series.set.name!r}, {rate}"
         prefix = "" if series is winners[0] else "# "
         blocks.append("\n".join([heading, *(prefix + command for command in commands)]))
-    return "\n\n".join(blocks or ["# No environment set passed."]) + "\n"
+    return "\n\n".join(blocks) + "\n"
 
 
-def figures(point: Point) -> Json:
-    cell = point.cell
-    by_rank = {rank: [sample.rate for sample in cell.samples if sample.rank == rank] for rank in cell.ranks}
-    return {
-        "req_len": cell.length,
-        "status": cell.status,
-        "selected_transport": point.transport,
-        "flags": point.flags,
-        "memory": cell.memory,
-        "per_gpu_BW_GBps": _rounded(cell.rate),
-        "p90_BW_GBps": _rounded(p90([sample.rate for sample in cell.samples])),
-        "aggregate_BW_GBps": _rounded(cell.rate and cell.rate * len(by_rank)),
-        "latency_ms": _rounded(median(cell.latencies_ms())),
-        "p90_latency_ms": _rounded(p90(cell.latencies_ms())),
-        "num_gpus": len(by_rank),
-        "num_samples": len(cell.samples),
-        "error_detail": cell.reason,
-        "by_rank": [
-            {"rank": rank, "per_gpu_BW_GBps": _rounded(median(rates)), "p90_BW_GBps": _rounded(p90(rates))}
-            for rank, rates in by_rank.items()
-        ],
-    }
+def _has_variables_to_set(series: Series) -> bool:
+    return series.longest.cell.used in ("nixl", "ucx") or bool(series.relevant_env)
+
+
+def _env(series: Series) -> dict[str, str]:
+    """The set's variables, and the one that chooses the combination's own plugin."""
+    _, plugin = split_backend(series.backend)
+    return series.set.env | {PLUGIN_VARIABLE: plugin} if plugin else series.set.env
 
 
 def _series(series: Series) -> Json:
@@ -85,16 +81,36 @@ def _series(series: Series) -> Json:
     }
 
 
-def _best(combination: Combination, best: Series) -> Json:
-    longest = figures(best.longest)
+def _recommendation(summary: Summary) -> Json | None:
+    among_backends = summary.verdict
+    if among_backends is None:
+        return None
+    among_sets = summary.verdict_on_sets(among_backends.best)
+    both = Verdict(among_backends.best, among_backends.others + among_sets.others)
+    return {"text": recommendation(summary)[0], **_described(both)}
+
+
+def _best(verdict: Verdict) -> Json:
+    not_slower = verdict.rivals(Outcome.TIED, Outcome.UNDECIDED)
+    return {**_described(verdict), "within_noise_of": [series.set.name for series in not_slower]}
+
+
+def _described(verdict: Verdict) -> Json:
+    best, longest = verdict.best, figures(verdict.best.longest)
     return {
-        "combination": label(combination.backend),
+        "combination": label(best.backend),
         "best_sweep": best.set.name,
-        "env": best.set.env,
+        "env": _env(best),
         **{key: longest[key] for key in ("per_gpu_BW_GBps", "aggregate_BW_GBps", "selected_transport", "flags")},
-        "within_noise_of": [series.set.name for series in combination.ties],
+        "compared_with": [_comparison(other) for other in verdict.others],
     }
 
 
-def _rounded(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.5g}")
+def _comparison(comparison: Comparison) -> Json:
+    lead = comparison.lead
+    return {
+        "combination": label(comparison.rival.backend),
+        "sweep": comparison.rival.set.name,
+        "outcome": comparison.outcome.value,
+        "lead": lead and {"ratio": rounded(lead.ratio), "low": rounded(lead.low), "high": rounded(lead.high)},
+    }

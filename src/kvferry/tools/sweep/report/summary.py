@@ -1,79 +1,24 @@
-"""A work directory's results: each cell with its transport, and each combination's best environment set."""
+"""A work directory's results: each cell with its transport, each combination's best set, and the best of those."""
 
-import math
-import statistics
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 from kvferry.errors import UsageError
-from kvferry.tools.sweep.cell import UCX_INITIATORS, Cell, Status, worst
+from kvferry.tools.sweep.cell import Cell
 from kvferry.tools.sweep.plan import EnvironmentSet, Plan
+from kvferry.tools.sweep.report.series import Point, Series
 from kvferry.tools.sweep.report.transport import read_log, transport_and_flags
+from kvferry.tools.sweep.report.verdict import Verdict, judge
 from kvferry.tools.sweep.store import Store
-
-MIN_LEAD = 0.05
-"""Two launches of the same settings differ by more than one launch's samples show, so a smaller lead is noise."""
-
-
-@dataclass(frozen=True)
-class Point:
-    cell: Cell
-    transport: str
-    flags: list[str]
-
-
-@dataclass(frozen=True)
-class Series:
-    """One backend in one environment set, from the shortest length to the longest."""
-
-    set: EnvironmentSet
-    points: tuple[Point, ...]
-
-    @property
-    def status(self) -> Status:
-        return worst(point.cell.status for point in self.points)
-
-    @property
-    def longest(self) -> Point:
-        return self.points[-1]
-
-    @property
-    def rate(self) -> float:
-        return self.longest.cell.rate or 0.0
-
-    @property
-    def over_ucx(self) -> bool:
-        return self.longest.cell.used in UCX_INITIATORS
-
-    @property
-    def relevant_env(self) -> dict[str, str]:
-        """The variables that can have made a difference."""
-        return {name: value for name, value in self.set.env.items() if self.over_ucx or not name.startswith("UCX_")}
-
-    @property
-    def failures(self) -> list[Cell]:
-        return [point.cell for point in self.points if point.cell.status != "PASS"]
 
 
 @dataclass(frozen=True)
 class Combination:
     backend: str
     series: tuple[Series, ...]
-
-    @property
-    def ranking(self) -> list[Series]:
-        """The sets that pass at every length, by their rate at the longest."""
-        return sorted((series for series in self.series if series.status == "PASS"), key=lambda series: -series.rate)
-
-    @property
-    def best(self) -> Series | None:
-        return next(iter(self.ranking), None)
-
-    @property
-    def ties(self) -> list[Series]:
-        """The sets that the best one leads by no more than the noise."""
-        return [other for other in self.ranking[1:] if _within_noise(self.ranking[0], other)]
+    verdict: Verdict | None
+    """Among its sets. None if none passes at every length."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +27,8 @@ class Summary:
     combinations: tuple[Combination, ...]
     lengths: tuple[int, ...]
     problems: tuple[str, ...]
+    is_complete: bool
+    """False if a cell has requests still to run. So it is without the plan, since cells may then be missing."""
 
     @property
     def series(self) -> list[Series]:
@@ -89,8 +36,16 @@ class Summary:
 
     @property
     def passed(self) -> bool:
-        """False without the plan, since cells may then be missing."""
-        return self.plan is not None and all(series.status == "PASS" for series in self.series)
+        return self.is_complete and all(series.status == "PASS" for series in self.series)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Among the backends, each with its best set."""
+        return judge((c.verdict.best for c in self.combinations if c.verdict), len(self.series))
+
+    def verdict_on_sets(self, best: Series) -> Verdict:
+        """The verdict from which a backend's best set came."""
+        return next(c.verdict for c in self.combinations if c.verdict and c.verdict.best is best)
 
 
 def summarize(root: Path) -> Summary:
@@ -115,27 +70,12 @@ def summarize(root: Path) -> Summary:
             points.append(Point(cell, *transport_and_flags(cell, [log(name) for name in cell.logs])))
         return Series(env_set, tuple(points))
 
-    combinations = tuple(
-        Combination(backend, tuple(series(env_set, backend) for env_set in sets.values()))
-        for backend in dict.fromkeys(backend for _, backend, _ in matrix)
-    )
-    return Summary(plan, combinations, lengths, tuple(store.problems))
-
-
-def _within_noise(first: Series, second: Series) -> bool:
-    if (first.over_ucx, first.relevant_env) == (second.over_ucx, second.relevant_env):
-        return True
-    margin = _uncertainty(first.longest.cell) + _uncertainty(second.longest.cell)
-    return first.rate - second.rate <= max(margin, MIN_LEAD * second.rate)
-
-
-def _uncertainty(cell: Cell) -> float:
-    """Half a box plot's notch: two medians whose notches do not overlap differ at about 95% confidence.
-
-    The ranks of one request are not independent, so each request counts once.
-    """
-    rates = [statistics.median(sample.rate for sample in request) for request in cell.requests()]
-    if len(rates) < 3:
-        return math.inf
-    low, _, high = statistics.quantiles(rates, n=4, method="inclusive")
-    return 1.58 * (high - low) / math.sqrt(len(rates))
+    backends = dict.fromkeys(backend for _, backend, _ in matrix)
+    combinations = []
+    for backend in backends:
+        rivals = tuple(series(env_set, backend) for env_set in sets.values())
+        combinations.append(Combination(backend, rivals, judge(rivals, len(backends) * len(sets))))
+    unfinished = [cell for cell in cells.values() if cell.num_pending]
+    if unfinished:
+        store.problems.append(f"the sweep has not finished: {len(unfinished)} of its cells have rounds still to run")
+    return Summary(plan, tuple(combinations), lengths, tuple(store.problems), plan is not None and not unfinished)

@@ -4,12 +4,17 @@ import shlex
 
 from kvferry.tools.sweep.cell import Cell
 from kvferry.tools.sweep.plan import ROLES, EnvironmentSet, Plan, label
-from kvferry.tools.sweep.report.results import figures
-from kvferry.tools.sweep.report.summary import Combination, Point, Summary
+from kvferry.tools.sweep.report.figures import figures
+from kvferry.tools.sweep.report.series import Point, Series
+from kvferry.tools.sweep.report.summary import Combination, Summary
 
-COLUMNS = ("set", "tokens", "status", "GB/s", "p90", "total", "ms", "n", "transport")
+COLUMNS = ("set", "tokens", "status", "GB/s", "p10", "p90", "total", "ms", "n", "transport")
 NUMERIC = frozenset(COLUMNS) - {"set", "status", "transport"}
-LEGEND = "GB/s and p90: one rank's median and 90th percentile. total: all ranks. ms: median latency. n: samples."
+LEGEND = (
+    "GB/s: one rank's median rate. p10: its slow tail. p90: its fast tail. total: all ranks. ms: median latency. "
+    "n: samples."
+)
+_FIGURES = ("per_gpu_BW_GBps", "p10_BW_GBps", "p90_BW_GBps", "aggregate_BW_GBps", "latency_ms")
 
 
 def number(value: float | None) -> str:
@@ -44,32 +49,16 @@ def subtitle(summary: Summary) -> str:
 
 def row(point: Point) -> list[str]:
     cell, known = point.cell, figures(point)
-    rates = [number(known[key]) for key in ("per_gpu_BW_GBps", "p90_BW_GBps", "aggregate_BW_GBps", "latency_ms")]
+    rates = [number(known[key]) for key in _FIGURES]
     return [cell.set.name, str(cell.length), cell.status, *rates, str(len(cell.samples)), point.transport or "-"]
 
 
-def verdict(combination: Combination) -> list[str]:
-    """The best set, its variables, and how sure its lead is."""
-    best, ranking, ties = combination.best, combination.ranking, combination.ties
-    if best is None:
-        return ["No environment set passed at every length."]
-    point = best.longest
-    lines = [
-        f"Best: {best.set.name}, {number(best.rate)} GB/s a rank at {point.cell.length} tokens "
-        f"over {point.transport or 'an unknown transport'}",
-        f"  {variables(best.set)}",
-    ]
-    if ties:
-        lines.append(f"  Its lead over {', '.join(series.set.name for series in ties)} is within the noise.")
-    slower = [series for series in ranking[1:] if series not in ties and series.rate]
-    if slower:
-        lines.append(f"  It is {best.rate / slower[0].rate:.2f}x as fast as {slower[0].set.name}.")
-    return lines
+def flags(series: Series) -> str:
+    return ", ".join(dict.fromkeys(flag for point in series.points for flag in point.flags))
 
 
 def warnings(combination: Combination) -> list[str]:
-    flagged = {s.set.name: dict.fromkeys(flag for p in s.points for flag in p.flags) for s in combination.series}
-    return [f"{name}: {', '.join(flags)}" for name, flags in flagged.items() if flags]
+    return [f"{series.set.name}: {flags(series)}" for series in combination.series if flags(series)]
 
 
 def failures(combination: Combination) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvferry.backends.ucx.tables import ProtocolRow, ProtocolTable, read_tables
-from kvferry.tools.sweep.cell import UCX_INITIATORS, Cell
+from kvferry.tools.sweep.cell import Cell
 from kvferry.tools.sweep.store import Store
 
 _IGNORED_SETTING = re.compile(r"UCX +WARN +(unused environment variables?: .+|[\w ]+ '.+?' (?:is|are) not available)")
@@ -27,8 +27,10 @@ def read_log(store: Store, name: str) -> UcxLog:
 
 
 def transport_and_flags(cell: Cell, logs: list[UcxLog]) -> tuple[str, list[str]]:
-    if cell.used not in UCX_INITIATORS:
-        fell_back = cell.backend == "auto" and cell.used == "tcp"
+    if cell.used == "nixl" and not cell.over_ucx:
+        return cell.nixl_plugin.lower(), []
+    if not cell.over_ucx:
+        fell_back = cell.backend != "tcp" and cell.used == "tcp"
         return cell.used, ["TCP fallback"] if fell_back else []
     nbytes = max((sample.nbytes for sample in cell.samples), default=2**30)
     protocols = _payload_protocols([table for log in logs for table in log.tables], cell.memory, nbytes)

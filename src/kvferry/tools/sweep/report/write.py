@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvferry.tools.sweep.plan import label
-from kvferry.tools.sweep.report import text
+from kvferry.tools.sweep.report import advice, text
 from kvferry.tools.sweep.report.page import page
 from kvferry.tools.sweep.report.results import all_results, best_env, best_results
 from kvferry.tools.sweep.report.summary import Summary, summarize
@@ -41,6 +41,9 @@ def _show(summary: Summary, console: Console) -> None:
     def say(line: str, style: str = "") -> None:
         console.print(line, style=style, soft_wrap=True)
 
+    headline, *reasons = advice.recommendation(summary)
+    say(headline, "bold")
+    say("\n".join([*reasons, ""]))
     say(text.subtitle(summary))
     say(text.LEGEND, "dim")
     for combination in summary.combinations:
@@ -57,6 +60,6 @@ def _show(summary: Summary, console: Console) -> None:
             say(line, "red")
         for line in text.warnings(combination):
             say(f"warning: {line}", "yellow")
-        say("\n".join(text.verdict(combination)), "green" if combination.best else "red")
+        say("\n".join(advice.best_set(combination.verdict)), "green" if combination.verdict else "red")
     for problem in summary.problems:
         say(f"warning: {problem}", "yellow")
