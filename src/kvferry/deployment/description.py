@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from kvferry.config import TransceiverConfig
@@ -72,6 +72,11 @@ class Side:
         """Whether a context worker sends each chunk of a prompt as it is computed."""
         raise NotImplementedError
 
+    @property
+    def plugin_variable(self) -> str | None:
+        """The variable by which this engine chooses NIXL's plugin, if it has one besides TensorRT-LLM's."""
+        return None
+
     def layout(self, model: Model) -> PoolLayout:
         raise NotImplementedError
 
@@ -138,6 +143,9 @@ class Deployment:
     """kvferry's name for the backend that both sides use."""
     backend_notices: tuple[str, ...]
     """How the backend was chosen, where the user should be told."""
+    nixl_plugin: str
+    plugin_notices: tuple[str, ...]
+    """The same for NIXL's plugin."""
     notices: tuple[str, ...]
     """What else the user should be told. One that begins with `warning:` is a warning."""
     benchmark_tokens: int | None = None
@@ -171,12 +179,10 @@ class Deployment:
 
     def transceiver_config(self, side: Side) -> TransceiverConfig:
         block = side.servers.cache_transceiver_config
-        config = TransceiverConfig(
+        return TransceiverConfig(
             backend=self.backend,
             timeout_s=block.kv_transfer_timeout_ms / 1000,
+            staging_mb=block.kv_cache_bounce_size_mb or TransceiverConfig.staging_mb,
+            nixl_plugin=self.nixl_plugin,
             bounded_replay_on_generation=self.service.bounded_replay_on_generation,
         )
-        plugin = side.variable("TRTLLM_NIXL_KVCACHE_BACKEND")
-        if plugin and self.backend in ("auto", "nixl"):
-            config = replace(config, nixl_plugin=plugin)
-        return replace(config, staging_mb=block.kv_cache_bounce_size_mb or config.staging_mb)

@@ -7,6 +7,7 @@ from kvferry.deployment.description import ROLES, ROUTING_KEYS, Deployment, Side
 from kvferry.deployment.engines import read_side
 from kvferry.deployment.formats import outline_of
 from kvferry.deployment.formats.one_side import section_of
+from kvferry.deployment.nixl_plugin import choose_plugin
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
 from kvferry.deployment.transfer_backend import choose_backend
@@ -15,12 +16,17 @@ from kvferry.errors import UsageError
 
 
 def load_deployment(
-    path: Path | None, backend: str | None = None, context: str | None = None, generation: str | None = None
+    path: Path | None,
+    backend: str | None = None,
+    context: str | None = None,
+    generation: str | None = None,
+    nixl_plugin: str | None = None,
 ) -> Deployment:
     """Raises one UsageError that lists all the problems.
 
     `context` and `generation` are each a worker's own file or its command line, and replace the worker's settings in
-    `path`. With none of the three, there is one worker of each kind. `backend` overrides the sides' own.
+    `path`. With none of the three, there is one worker of each kind. `backend` and `nixl_plugin` override the
+    sides' own.
     """
     arguments = {role: text for role, text in zip(ROLES, (context, generation), strict=True) if text is not None}
     if path is None and len(arguments) == 1:
@@ -47,6 +53,7 @@ def load_deployment(
         reader.error(sides["generation"].path_of("num_instances"), "must be at least 1 worker")
     running = [side for side in sides.values() if side.servers.num_instances]
     chosen, backend_notices = choose_backend(reader, running, backend)
+    plugin, plugin_notices = choose_plugin(reader, running, chosen, nixl_plugin, is_backend_overridden=bool(backend))
 
     models = list(dict.fromkeys(section.model for section in separate.values() if section.model))
     if len(models) > 1:
@@ -63,6 +70,8 @@ def load_deployment(
         sides=sides,
         backend=chosen,
         backend_notices=backend_notices,
+        nixl_plugin=plugin,
+        plugin_notices=plugin_notices,
         notices=tuple(dict.fromkeys(notices)),
         benchmark_tokens=outline.benchmark_tokens,
     )

@@ -47,11 +47,14 @@ class KvCache:
 @dataclass(frozen=True)
 class CacheTransceiver:
     backend: Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI", "auto", "shm", "cuda_ipc", "tcp"] | None = None
+    nixl_plugin: str | None = None
+    """kvferry's own key. TensorRT-LLM has only a variable for it."""
     transceiver_runtime: Literal["PYTHON", "CPP", "auto"] = "PYTHON"
     kv_transfer_timeout_ms: Positive = 60_000
     kv_cache_bounce_size_mb: Annotated[int, Range(0, 2**20)] = 0
     enable_pipelined_transfer: bool = False
 
+    SLIPS: ClassVar = {"plugin": "nixl_plugin", "nixl_backend": "nixl_plugin"}
     INERT: ClassVar = names("""
         agent_bounce_buffer_enable agent_bounce_params kv_transfer_poll_interval_ms
         kv_transfer_sender_future_timeout_ms max_num_tokens max_tokens_in_buffer""")

@@ -6,6 +6,7 @@ from typing import cast, get_args
 from kvferry.deployment.description import ROLES, Side
 from kvferry.deployment.engines.flags import ModelDtype, float_dtype
 from kvferry.deployment.engines.trtllm import repeats_sparse_attention
+from kvferry.deployment.nixl_plugin import PLUGIN_VARIABLE
 from kvferry.deployment.schema import Reader
 from kvferry.models.dtypes import KvDtype, canonical_dtype
 from kvferry.models.geometry import Geometry
@@ -20,6 +21,7 @@ _FRONT_END = {
 _TRANSFER = {
     "cache_transceiver_config.backend", "cache_transceiver_config.transceiver_runtime",
     "cache_transceiver_config.kv_transfer_timeout_ms", "cache_transceiver_config.kv_cache_bounce_size_mb",
+    "cache_transceiver_config.nixl_plugin",
 }  # fmt: skip
 _REFUSED = {
     "bounded_replay_on_generation": "neither engine replays a tail; remove it",
@@ -62,7 +64,7 @@ _REFUSED_FLAGS = {
 """A flag of vLLM or SGLang, and the key above that is refused for the same reason."""
 _EQUAL_ON_BOTH_SIDES = ("dtype", "kv_cache_config.dtype", "kv_cache_config.mamba_ssm_cache_dtype", "revision")
 _OFF = ("{}", "none", "", "0", "false", "no", "off", "auto")
-_VARIABLES_READ = ("VLLM_PP_LAYER_PARTITION", "SGLANG_PP_LAYER_PARTITION", "TRTLLM_USE_", "TRTLLM_NIXL_KVCACHE_BACKEND")
+_VARIABLES_READ = ("VLLM_PP_LAYER_PARTITION", "SGLANG_PP_LAYER_PARTITION", "TRTLLM_USE_", PLUGIN_VARIABLE)
 
 
 def validate(options: Options) -> list[str]:
@@ -80,6 +82,7 @@ def validate(options: Options) -> list[str]:
         notices += _compare_sides(reader, options)
         if options.deployment_arguments:
             notices += deployment.backend_notices
+        notices += deployment.plugin_notices
     if options.engine == "vllm" and not options.attach:
         notices += vllm_engine.check_commands(reader, options)
     reader.finish(deployment.source)
@@ -87,7 +90,7 @@ def validate(options: Options) -> list[str]:
     notices += deployment.notices
     if deployment.missing_settings and not options.attach:
         notices.append(deployment.missing_settings)
-    variables = {name for side in deployment.running_sides for name in side.environment}
+    variables = {name for side in deployment.running_sides for name in side.environment if name != side.plugin_variable}
     not_set = sorted(name for name in variables if not name.startswith(_VARIABLES_READ))
     if not_set and not options.attach:
         notices.append(f"the workers inherit the environment of kvferry serve, and do not get: {', '.join(not_set)}")

@@ -24,6 +24,9 @@ def command(
     model: Annotated[str | None, typer.Option(help="A preset, a folder with config.json, or a hub id.")] = None,
     tokens: Annotated[int, typer.Option(min=1, max=2**22, help="The request's length.")] = 500,
     backend: Annotated[str | None, typer.Option(help="Overrides the file's: auto, shm, tcp, nixl, ...")] = None,
+    nixl_plugin: Annotated[
+        str | None, typer.Option(help="NIXL's plugin, such as LIBFABRIC. Overrides the file's.")
+    ] = None,
     device: Annotated[str, typer.Option(help="Where the pools lie: cpu, cuda or cuda:N.")] = "cpu",
     plan_only: Annotated[bool, typer.Option("--plan-only", help="Plan the transfer, and start no rank.")] = False,
     rate: Annotated[float | None, typer.Option(help="Size the links for this many requests a second.")] = None,
@@ -47,7 +50,7 @@ def command(
         for flag, value in (("--rate", rate), ("--link-gbps", link_gbps)):
             if value is not None and not _SMALLEST <= value <= _LARGEST:
                 raise UsageError(f"{flag} must be a positive number from {_SMALLEST:g} to {_LARGEST:g}, not {value:g}")
-        deployment = load_deployment(config, backend and check_backend(backend), context, generation)
+        deployment = load_deployment(config, backend and check_backend(backend), context, generation, nixl_plugin)
         scenario = build_scenario(deployment, model, tokens, check_device(device))
         tell(*scenario.notices)
         result = plan(scenario) if plan_only else transfer_and_verify(scenario)

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvferry.cli.notices import tell
 from kvferry.errors import KVFerryError, UsageError
 
 if TYPE_CHECKING:
@@ -41,6 +41,9 @@ def command(
         EngineName, typer.Option(help="What the workers run. Sides given as vLLM's flags make vllm the default.")
     ] = EngineName.transformers,
     device: Annotated[str, typer.Option(help="For transformers: auto, cpu, cuda or cuda:N.")] = "auto",
+    nixl_plugin: Annotated[
+        str | None, typer.Option(help="NIXL's plugin, such as LIBFABRIC. Overrides the file's.")
+    ] = None,
     attach: Annotated[bool, typer.Option("--attach", help="Use the workers that run at the file's urls.")] = False,
     role: Annotated[Role | None, typer.Option(help="Run just one worker, for a front end to attach to.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the workers' commands, and stop.")] = False,
@@ -63,7 +66,7 @@ def command(
     from kvferry.serve.validation import validate
 
     check_device(device)
-    deployment = load_deployment(config, context=context, generation=generation)
+    deployment = load_deployment(config, context=context, generation=generation, nixl_plugin=nixl_plugin)
     if not _was_given(invocation, "engine") and any(side.ENGINE == "vLLM" for side in deployment.running_sides):
         engine = EngineName.vllm
     if vllm_arguments and (engine != "vllm" or attach):
@@ -72,6 +75,10 @@ def command(
         raise UsageError("--device is for workers that the transformers engine starts")
     if attach and (role or dry_run):
         raise UsageError("--attach starts no worker, so it goes with neither --role nor --dry-run")
+    if nixl_plugin and attach:
+        raise UsageError("--attach starts no worker: give --nixl-plugin to each worker where it starts")
+    if nixl_plugin and not deployment.context.num_instances:
+        raise UsageError("--nixl-plugin has no effect: there are no context servers, so no cache moves")
     if role and max_requests:
         raise UsageError("--max-requests is for the front end, which --role does not start")
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
@@ -79,14 +86,13 @@ def command(
     model = model or deployment.service.model
     if not model:
         raise UsageError("no model is named: pass --model, or -c with a file that has `model`")
-    given = {"-c": config, "--context": context, "--generation": generation}
+    given = {"-c": config, "--context": context, "--generation": generation, "--nixl-plugin": nixl_plugin}
     arguments = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
     options = Options(deployment, arguments, model, engine, device, attach, api_key, tuple(vllm_arguments or ()))
     notices = validate(options)
     workers = [] if role else plan(options, notices, dry_run)
     if LAUNCHED not in os.environ:
-        for notice in notices:
-            print(notice if notice.startswith("warning:") else f"notice: {notice}", file=sys.stderr)
+        tell(*notices)
     if engine == "vllm" and not (attach or dry_run or shutil.which("vllm")):
         raise KVFerryError("--engine vllm needs the vllm command on PATH: pip install 'kvferry[vllm]'")
 

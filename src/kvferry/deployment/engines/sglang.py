@@ -33,6 +33,10 @@ class SglangSide(Side):
     def streams(self) -> bool:
         return self.servers.enable_chunked_prefill
 
+    @property
+    def plugin_variable(self) -> str | None:
+        return "SGLANG_DISAGGREGATION_NIXL_BACKEND" if self.flags.disaggregation_transfer_backend == "nixl" else None
+
     def layout(self, model: Model) -> PoolLayout:
         stages = self.servers.pp_partition or _stages(model.geometry.layers, self.flags.pp_size)
         cp_interleave = 1 if self.flags.dcp_size > 1 else None

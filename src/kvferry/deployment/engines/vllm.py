@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, cast
 
-from kvferry.deployment.description import PoolLayout, Problems, Side
+from kvferry.deployment.description import PoolLayout, Problems, Setting, Side
 from kvferry.deployment.engines import vllm_rules
-from kvferry.deployment.engines.flags import float_dtype, layer_partition, path_of_flag, read_flags
+from kvferry.deployment.engines.flags import float_dtype, layer_partition, path_of_flag, read_flags, spelled
 from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
 from kvferry.deployment.model import Model
+from kvferry.deployment.nixl_plugin import PLUGIN_KEY
 from kvferry.deployment.schema import Count, Range, Reader
 from kvferry.deployment.section import Section
 from kvferry.deployment.serving_keys import CacheTransceiver, KvCache, Servers, Speculative
@@ -16,6 +17,7 @@ from kvferry.models.dtypes import KvDtype
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import CacheOptions
 
+_EXTRA = "kv_transfer_config.kv_connector_extra_config."
 _LAYOUT_VARIABLE = "VLLM_KV_CACHE_LAYOUT"
 _LAYOUTS = ("NHD", "HND", "LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC")
 """The order of layer, block, head, token (N) and content, outermost first."""
@@ -26,8 +28,19 @@ class _ConnectorSettings:
     """The part of KVFerryConnector's `kv_connector_extra_config` that a serving file also has."""
 
     backend: str = "auto"
+    nixl_plugin: str | None = None
     timeout_s: Annotated[float, Range(0.001)] = 60
     staging_mb: Count = 0
+
+    OPEN: ClassVar = True
+    SLIP_SIMILARITY: ClassVar = 1
+
+
+@dataclass(frozen=True)
+class _NixlConnectorSettings:
+    """The part of NixlConnector's `kv_connector_extra_config` that kvferry follows."""
+
+    backends: tuple[str, ...] = ()
 
     OPEN: ClassVar = True
     SLIP_SIMILARITY: ClassVar = 1
@@ -126,6 +139,14 @@ def read(reader: Reader, section: Section) -> VllmSide:
         reader.error(path_of_flag(section, "prefill_context_parallel_size"), text)
     if section.environment.get(_LAYOUT_VARIABLE, "NHD") not in _LAYOUTS:
         reader.error(f"{section.path} {_LAYOUT_VARIABLE}", f"must be one of {', '.join(_LAYOUTS)}")
+    transceiver, notices = _transceiver(reader, section, flags), []
+    if plugins := _nixl_connector_plugins(reader, section, flags):
+        transceiver = replace(transceiver, nixl_plugin=plugins[0])
+        name = f"{_EXTRA}backends"
+        settings = {key: setting for key, setting in settings.items() if key.removesuffix("+") != spelled(name)}
+        settings[PLUGIN_KEY] = Setting(path_of_flag(section, name), spelled(name), plugins[0])
+        if len(plugins) > 1:
+            notices.append(f"warning: kvferry runs one NIXL plugin, so of {', '.join(plugins)} it takes the first")
     servers = Servers(
         num_instances=1 if section.num_instances is None else section.num_instances,
         dtype=float_dtype(flags.dtype),
@@ -143,7 +164,7 @@ def read(reader: Reader, section: Section) -> VllmSide:
             enable_block_reuse=flags.enable_prefix_caching,
             enable_partial_reuse=False,
         ),
-        cache_transceiver_config=_transceiver(reader, section, flags),
+        cache_transceiver_config=transceiver,
         enable_chunked_prefill=flags.enable_chunked_prefill,
         max_batch_size=flags.max_num_seqs,
         max_num_tokens=flags.max_num_batched_tokens,
@@ -159,6 +180,7 @@ def read(reader: Reader, section: Section) -> VllmSide:
         settings=settings,
         environment=section.environment,
         num_dp_groups=flags.data_parallel_size,
+        notices=tuple(notices),
         flags=flags,
         section=section,
     )
@@ -178,11 +200,23 @@ def _transceiver(reader: Reader, section: Section, flags: VllmFlags) -> CacheTra
         return CacheTransceiver(backend="auto")
     relative = Reader()
     extra = relative.read(_ConnectorSettings, transfer.kv_connector_extra_config)
-    block = relative.read(CacheTransceiver, {"backend": extra.backend})
-    reader.adopt_errors(relative, path_of_flag(section, "kv_transfer_config.kv_connector_extra_config."))
+    block = relative.read(CacheTransceiver, {"backend": extra.backend, "nixl_plugin": extra.nixl_plugin})
+    reader.adopt_errors(relative, path_of_flag(section, _EXTRA))
     return replace(
         block, kv_transfer_timeout_ms=round(extra.timeout_s * 1000), kv_cache_bounce_size_mb=extra.staging_mb
     )
+
+
+def _nixl_connector_plugins(reader: Reader, section: Section, flags: VllmFlags) -> tuple[str, ...]:
+    """Its `backends`, as JSON or in vLLM's dotted form for a list: `backends+ A,B`."""
+    transfer = flags.kv_transfer_config
+    if transfer is None or transfer.kv_connector != "NixlConnector":
+        return ()
+    relative = Reader()
+    listed = relative.read(_NixlConnectorSettings, transfer.kv_connector_extra_config).backends
+    reader.adopt_errors(relative, path_of_flag(section, _EXTRA))
+    appended = transfer.kv_connector_extra_config.get("backends+")
+    return (*listed, *str(appended).split(",")) if appended else listed
 
 
 def _stages(num_layers: int, num_stages: int) -> tuple[int, ...]:

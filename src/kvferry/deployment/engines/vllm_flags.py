@@ -97,6 +97,7 @@ class VllmFlags:
         "speculative_config.method": "speculative_config.decoding_type",
         "speculative_config.num_speculative_tokens": "speculative_config.max_draft_len",
         "kv_transfer_config.kv_connector_extra_config.backend": "cache_transceiver_config.backend",
+        "kv_transfer_config.kv_connector_extra_config.nixl_plugin": "cache_transceiver_config.nixl_plugin",
         "kv_transfer_config.kv_connector_extra_config.timeout_s": "cache_transceiver_config.kv_transfer_timeout_ms",
         "kv_transfer_config.kv_connector_extra_config.staging_mb": "cache_transceiver_config.kv_cache_bounce_size_mb",
     }

@@ -64,7 +64,7 @@ def build_scenario(deployment: Deployment, model_name: str | None, num_tokens: i
     if not model_name:
         raise UsageError("the deployment names no model: pass --model with a preset, a folder or a hub id")
     config = load_config(model_name)
-    notices = [*deployment.notices, *deployment.backend_notices]
+    notices = [*deployment.notices, *deployment.backend_notices, *deployment.plugin_notices]
     if deployment.missing_settings:
         notices.insert(0, deployment.missing_settings)
     context, generation = deployment.sides.values()

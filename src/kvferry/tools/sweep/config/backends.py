@@ -5,6 +5,7 @@ import os
 from kvferry.deployment.nixl_plugin import (
     BACKENDS_WITH_PLUGIN,
     DEFAULT_PLUGIN,
+    PLUGIN_FLAG,
     PLUGIN_VARIABLE,
     plugin_name,
     read_plugin,
@@ -15,8 +16,6 @@ from kvferry.tools.sweep.config.keys import MatrixEntry
 from kvferry.tools.sweep.plan import EnvironmentSet, join_backend, swept_variables
 from kvferry.tools.synthetic.rank_host import check_backend
 
-_FLAG = "--nixl-plugin"
-
 
 def read_backends(
     entries: tuple[MatrixEntry, ...],
@@ -26,7 +25,7 @@ def read_backends(
     notices: list[str],
 ) -> tuple[str, ...]:
     """For `Plan.backends`. The plugin is `override`, or else the entry's, or else the set's or the shell's variable."""
-    forced = "" if override is None else read_plugin(reader, _FLAG, override)
+    forced = "" if override is None else read_plugin(reader, PLUGIN_FLAG, override)
     backends, plugins = [], []
     for index, entry in enumerate(entries):
         path = f"test_matrix.combinations[{index}]"
@@ -34,7 +33,7 @@ def read_backends(
         written = entry.nixl_plugin and read_plugin(reader, f"{path}.nixl_plugin", entry.nixl_plugin)
         if name in BACKENDS_WITH_PLUGIN:
             if forced and written not in ("", forced):
-                notices.append(f"{_FLAG} {forced} overrides the file's nixl_plugin {written}")
+                notices.append(f"{PLUGIN_FLAG} {forced} overrides the file's nixl_plugin {written}")
             plugins.append(forced or written)
             backends.append(join_backend(name, forced or written or _inherited_plugin(sets, reader, notices)))
         elif name:
@@ -42,7 +41,7 @@ def read_backends(
                 reader.error(f"{path}.nixl_plugin", f"is a setting of the NIXL backend, not of {name.upper()}")
             backends.append(name)
     if forced and not plugins:
-        reader.error(_FLAG, "is a setting of the NIXL backend, which is not among test_matrix.combinations")
+        reader.error(PLUGIN_FLAG, "is a setting of the NIXL backend, which is not among test_matrix.combinations")
     _check_variable(sets, plugins, reader, notices)
     return tuple(dict.fromkeys(backends))
 
