@@ -293,6 +293,7 @@ void Core::settle() {
     do {
         for (; !ending_.empty(); ending_.erase(ending_.begin())) finish(ending_.front());
         endpoint_.settle();
+        copier_->flush();
         for (; !unflushed_.empty(); unflushed_.pop_back()) flush(unflushed_.back());
     } while (!ending_.empty());
     transfers_.publish();

@@ -84,8 +84,14 @@ class Mover {
 public:
     virtual ~Mover() = default;
 
+    // Called on an inlet when chunks have been asked for, so that its thread can wake meanwhile.
+    virtual void expect_jobs() {}
+
     // A failure to start is reported through the job's `done`.
     virtual void start(const JobPtr& job) = 0;
+
+    // Called on the copier before the lock is let go. It may put jobs off until then, in order to join them.
+    virtual void flush() {}
 
     // Calls `then` once the jobs so far are under way: at once, unless that takes Python.
     virtual void once_started(std::function<void()> then) { then(); }
@@ -102,6 +108,9 @@ public:
     // Called on the copier at each step of the progress thread, which keeps stepping while it `needs_polling`.
     virtual void poll() {}
     virtual bool needs_polling() const { return false; }
+
+    // Of the copier: how many neighbouring chunks it runs as one copy.
+    virtual i64 max_joined() const { return 1; }
 
     // Of the copier: how long other work may keep a job waiting, in the normal course of things.
     virtual double jitter_s() const { return 0.002; }

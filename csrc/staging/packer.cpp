@@ -86,9 +86,10 @@ void Packer::resume() {
                 free(*chunk);
             }
         }
-        if (closed_ || !has_work() || !has_room()) return;
+        if (closed_ || !has_work()) return;
+        if (!has_room()) return window_.pause(resources_.copier->max_joined());
         const std::optional<Slot> slot = settings_.ring ? settings_.ring->acquire(*this) : Slot{};
-        if (!slot) return;
+        if (!slot) return window_.pause(resources_.copier->max_joined());
         pack(std::make_shared<Chunk>(Chunk{next_span(), *slot, resources_.environment.now(), nullptr}));
     }
 }

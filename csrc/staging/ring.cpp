@@ -29,7 +29,7 @@ void Ring::release(i64 address) {
     if (--num_held_[owner->second] == 0) num_held_.erase(owner->second);
     owners_.erase(owner);
     exposed_.erase(address);
-    free_.push_back(address);
+    free_.insert(std::lower_bound(free_.begin(), free_.end(), address, std::greater()), address);
 }
 
 void Ring::forget(RingUser& user) {

@@ -66,7 +66,7 @@ private:
     i64 take(RingUser* user, bool exposed);
 
     const i64 num_slots_, slot_bytes_;
-    Words free_;  // a stack, so that warm slots are used first
+    Words free_;  // the lowest is last and is used first, so that slots stay warm, and chunks are neighbours
     std::map<i64, RingUser*> owners_;
     std::map<RingUser*, i64> num_held_;
     std::map<i64, RingUser*> exposed_;

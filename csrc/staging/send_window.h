@@ -20,14 +20,22 @@ public:
     SendWindow(i64 chunk_bytes, double jitter_s)
         : chunk_bytes_(chunk_bytes), jitter_s_(jitter_s), size_(kMinWindowChunks * chunk_bytes) {}
 
-    i64 size() const { return size_; }
-    bool has_room() const { return in_flight_ + chunk_bytes_ <= size_; }
+    bool has_room() const { return in_flight_ <= resume_at_ && in_flight_ + chunk_bytes_ <= size_; }
+
+    // The link could take no more. It waits until several chunks have come back, so that they are packed as one.
+    void pause(i64 max_chunks) {
+        const i64 num_chunks = std::min(max_chunks, in_flight_ / chunk_bytes_ / 2);
+        if (num_chunks > 1 && resume_at_ == kNoPause) resume_at_ = in_flight_ - num_chunks * chunk_bytes_;
+    }
 
     void add(i64 nbytes) {
         in_flight_ += nbytes;
         most_in_flight_ = std::max(most_in_flight_, in_flight_);
     }
-    void remove(i64 nbytes) { in_flight_ -= nbytes; }
+    void remove(i64 nbytes) {
+        in_flight_ -= nbytes;
+        if (in_flight_ <= resume_at_) resume_at_ = kNoPause;
+    }
 
     // The receiver has released a chunk, `seconds` after its packing began.
     void adapt(i64 nbytes, double seconds) {
@@ -41,10 +49,13 @@ public:
     }
 
 private:
+    static constexpr i64 kNoPause = std::numeric_limits<i64>::max();
+
     const i64 chunk_bytes_;
     const double jitter_s_;
     i64 size_;
     i64 in_flight_ = 0;
+    i64 resume_at_ = kNoPause;
     i64 most_in_flight_ = 0;
     double quickest_s_ = std::numeric_limits<double>::infinity();
 };

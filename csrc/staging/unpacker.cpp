@@ -13,6 +13,7 @@ ChunkLabel label_of(const Packed& message) { return {message.read, message.tag, 
 
 void Unpacker::expect(i64 number, PlanPtr plan, PoolWritesPtr writes, Done done) {
     reads_.emplace(number, Read{std::move(plan), std::move(writes), std::move(done), 0, 0, {}});
+    settings_.inlet->expect_jobs();
 }
 
 void Unpacker::close() {
@@ -46,13 +47,15 @@ void Unpacker::packed(const Packed& message) {
 void Unpacker::confirm(const Confirm& message) {
     auto found = unconfirmed_.find(message.tag);
     if (found == unconfirmed_.end()) return;
-    const Packed chunk = found->second;
+    const ChunkPtr chunk = found->second;
     unconfirmed_.erase(found);
-    count(chunk, message.intact);
+    if (!message.intact && chunk->unpacking) spoilt_.insert(message.tag);
+    if (!message.intact || !chunk->unpacking) count(chunk->message, message.intact);
 }
 
+// While spoilt bytes are being unpacked, nothing is begun, so that their repeat cannot overtake them.
 void Unpacker::resume() {
-    while (!announced_.empty()) {
+    while (!announced_.empty() && spoilt_.empty()) {
         const std::optional<Slot> slot = settings_.ring ? settings_.ring->acquire(*this) : Slot{};
         if (!slot) return;
         const ChunkPtr chunk = announced_.front();
@@ -110,8 +113,7 @@ void Unpacker::landed(const ChunkPtr& chunk, bool given_up, const MaybeFault& fa
         count(chunk->message, false);
     } else if (reads_.count(chunk->message.read)) {
         settings_.ring->secure(chunk->slot);
-        // A revocable chunk is released only once it is unpacked, so that its repeat cannot overtake it.
-        if (!chunk->message.revocable) release(*chunk);
+        release(*chunk);
         return unpack(resources_.copier, chunk, chunk->slot);
     }
     retire(*chunk);
@@ -121,21 +123,24 @@ void Unpacker::unpack(const MoverPtr& mover, const ChunkPtr& chunk, i64 source) 
     const Packed& message = chunk->message;
     const Read& read = reads_.at(message.read);
     const Copy copy{read.plan, message.begin, message.begin + message.nbytes, source, 0};
+    if (message.revocable) unconfirmed_[message.tag] = chunk;
+    chunk->unpacking = true;
     read.writes->start(mover, copy, label_of(message), [self = shared_from_this(), chunk](const MaybeFault& failure) {
         self->unpacked(*chunk, failure);
     });
 }
 
 void Unpacker::unpacked(Chunk& chunk, const MaybeFault& failure) {
+    chunk.unpacking = false;
     retire(chunk);
-    if (failure) return resources_.environment.disconnect(connection_, *failure);
+    if (failure) {
+        forget(chunk.message.read);  // so that no Confirm makes the chunk count
+        return resources_.environment.disconnect(connection_, *failure);
+    }
+    if (spoilt_.erase(chunk.message.tag)) return resume();
     if (!reads_.count(chunk.message.read)) return;
     num_unpacked_++;
-    if (chunk.message.revocable) {
-        unconfirmed_[chunk.message.tag] = chunk.message;
-    } else {
-        count(chunk.message, true);
-    }
+    if (!unconfirmed_.count(chunk.message.tag)) count(chunk.message, true);
 }
 
 void Unpacker::count(const Packed& message, bool intact) {

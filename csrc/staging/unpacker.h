@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "staging/pool_writes.h"
 #include "staging/resources.h"
@@ -64,6 +65,7 @@ private:
         i64 source = 0;
         i64 slot = 0;
         bool released = false;
+        bool unpacking = false;
     };
     using ChunkPtr = std::shared_ptr<Chunk>;
 
@@ -82,7 +84,8 @@ private:
     std::map<i64, Read> reads_;
     std::deque<ChunkPtr> announced_;
     std::map<i64, JobPtr> landing_;      // by tag: on their way into a slot
-    std::map<i64, Packed> unconfirmed_;  // by tag
+    std::map<i64, ChunkPtr> unconfirmed_;  // by tag
+    std::set<i64> spoilt_;  // tags of chunks that were not intact, and are still being unpacked
     i64 next_tag_ = 0;
     i64 num_borrowed_ = 0;
     i64 num_unpacked_ = 0;

@@ -65,6 +65,10 @@ FAULTS = {
         "true}); } if (message.again)",
         "wrong byte|ChecksumError",
     ),
+    "lets a repeat overtake a spoilt chunk": Planted(UNPACKER, " && spoilt_.empty()", "", "wrong byte|ChecksumError"),
+    "counts a chunk before it is confirmed": Planted(
+        UNPACKER, "if (!unconfirmed_.count(chunk.message.tag)) count", "count", "wrong byte|ChecksumError"
+    ),
     "ends before its jobs let go": Planted(
         RECEIVER,
         "request.writes->finish();",
@@ -78,7 +82,7 @@ FAULTS = {
         PACKER,
         "for (const auto& [tag, chunk] : lent_) free(*chunk);",
         "if (!lent_.empty()) new auto(shared_from_this());",  # or its destructor would free them
-        "leaked a slot",
+        "leaked a slot|is never released",
     ),
     "never takes a slot back": Planted(
         PACKER, "if (!chunk->slot.revocable || chunk->revoked) continue;", "continue;", "held up a healthy one"

@@ -49,6 +49,11 @@ def test_leases_and_outcomes_last_as_long_as_they_should():
     run(ROOT / PLAIN / "leases")
 
 
+def test_windows_fit_their_links_and_rings_are_shared_fairly():
+    run("make", PLAIN / "staging")
+    run(ROOT / PLAIN / "staging")
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_still_fits_its_file(name):
     FAULTS[name].mutate(ROOT)

@@ -75,9 +75,11 @@ void Copier::allocate() {
 
 void Copier::start(const JobPtr& job) {
     if (closed_) return completions_.report(job, link_closed());
-    Queue& queue = queues_[job->copy.nbytes() > kSmallCopyBytes];
-    queue.waiting.push_back(job);
-    feed(queue);
+    queues_[job->copy.nbytes() > kSmallCopyBytes].waiting.push_back(job);
+}
+
+void Copier::flush() {
+    for (Queue& queue : queues_) feed(queue);
 }
 
 bool Copier::cancel(const JobPtr& job) {
@@ -87,10 +89,7 @@ bool Copier::cancel(const JobPtr& job) {
 }
 
 void Copier::poll() {
-    for (Queue& queue : queues_) {
-        retire(queue);
-        feed(queue);
-    }
+    for (Queue& queue : queues_) retire(queue);
 }
 
 // After a pause, the driver's first launch takes several times as long as the next. This one copies nothing.
@@ -117,7 +116,7 @@ void Copier::close() {
         if (!queue.stream) continue;
         driver().stream_synchronize(queue.stream);
         driver().stream_destroy(queue.stream);
-        for (const Launch& each : queue.running) completions_.report(each.job, link_closed());
+        for (const Launch& each : queue.running) report(each.jobs, link_closed());
         for (const JobPtr& job : queue.waiting) completions_.report(job, link_closed());
         queue.running.clear();
         queue.waiting.clear();
@@ -128,21 +127,23 @@ void Copier::close() {
 
 void Copier::feed(Queue& queue) {
     while (!queue.waiting.empty() && queue.running.size() < kMaxLaunches && queue.running_bytes < kRunningBytes) {
-        const JobPtr job = std::move(queue.waiting.front());
+        const JobPtr first = std::move(queue.waiting.front());
         queue.waiting.pop_front();
-        if (job->cancelled) continue;
+        if (first->cancelled) continue;
+        JobGroup jobs(first, first->copy);
+        while (!queue.waiting.empty() && jobs.join(queue.waiting.front())) queue.waiting.pop_front();
         try {
-            launch(queue, job);
+            launch(queue, jobs);
         } catch (const Fault& failure) {
-            completions_.report(job, failure);
+            report(jobs, failure);
         } catch (const std::bad_alloc&) {
-            completions_.report(job, out_of_memory());
+            report(jobs, out_of_memory());
         }
     }
 }
 
-void Copier::launch(Queue& queue, const JobPtr& job) {
-    const Copy& copy = job->copy;
+void Copier::launch(Queue& queue, const JobGroup& jobs) {
+    const Copy& copy = jobs.copy();
     if (!copy.plan || copy.plan->num_words > kMaxPlanWords) {
         throw fault("BackendError", "a GPU copy needs a plan, of at most ", kMaxPlanWords / 2, " pairs of addresses");
     }
@@ -150,14 +151,14 @@ void Copier::launch(Queue& queue, const JobPtr& job) {
     try {
         Table& table = uploaded(queue, copy.plan);
         launch_kernel(queue, table.gpu, {nullptr, copy.begin, copy.end, copy.src, copy.dst});
-        queue.running.push_back({job, &table, Event(kernel_.ordinal, queue.stream)});
+        queue.running.push_back({jobs, &table, Event(kernel_.ordinal, queue.stream)});
         table.num_launches++;
     } catch (...) {
         driver().stream_synchronize(queue.stream);  // the kernel may be running, with no event to say when it ends
         throw;
     }
     queue.running_bytes += copy.nbytes();
-    job->num_workers = 1;
+    for (const JobPtr& job : jobs) job->num_workers = 1;
 }
 
 void Copier::launch_kernel(const Queue& queue, i64 table, Copy copy) const {
@@ -180,9 +181,13 @@ void Copier::retire(Queue& queue) {
         }
         note_activity();
         oldest.table->num_launches--;
-        queue.running_bytes -= oldest.job->copy.nbytes();
-        completions_.report(oldest.job, std::move(failure));
+        queue.running_bytes -= oldest.jobs.copy().nbytes();
+        report(oldest.jobs, failure);
     }
+}
+
+void Copier::report(const JobGroup& jobs, const MaybeFault& failure) {
+    for (const JobPtr& job : jobs) completions_.report(job, failure);
 }
 
 // There are as many tables as launches, so one is always free. One whose plan is gone is taken first.

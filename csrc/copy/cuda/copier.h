@@ -1,11 +1,12 @@
-// The copier for GPU memory: one launch a copy, polled by the progress thread. Used under the core's lock.
+// The copier for GPU memory: one launch for a copy or for a few neighbouring chunks, polled by the progress thread.
+// Used under the core's lock.
 #pragma once
 
 #include <array>
 #include <deque>
 
 #include "copy/cuda/driver.h"
-#include "copy/mover.h"
+#include "copy/job_group.h"
 
 namespace kvferry::cuda {
 
@@ -24,9 +25,11 @@ public:
     ~Copier() override { Copier::close(); }
 
     void start(const JobPtr& job) override;
+    void flush() override;
     bool cancel(const JobPtr& job) override;
     void poll() override;
     bool needs_polling() const override { return !queues_[0].running.empty() || !queues_[1].running.empty(); }
+    i64 max_joined() const override { return JobGroup::kMaxJobs; }
     double jitter_s() const override { return 0.025; }  // the engine's kernels, and other processes' time slices
     void warm_up() override;
     void close() override;
@@ -49,7 +52,7 @@ private:
     };
 
     struct Launch {
-        JobPtr job;
+        JobGroup jobs;
         Table* table;
         Event event;
     };
@@ -65,7 +68,8 @@ private:
 
     void allocate();
     void feed(Queue& queue);
-    void launch(Queue& queue, const JobPtr& job);
+    void launch(Queue& queue, const JobGroup& jobs);
+    void report(const JobGroup& jobs, const MaybeFault& failure);
     void retire(Queue& queue);
     void launch_kernel(const Queue& queue, i64 table, Copy copy) const;
     static Table& uploaded(Queue& queue, const PlanPtr& plan);

@@ -3,6 +3,11 @@
 #include "copy/cuda/driver.h"
 
 namespace kvferry::nixl {
+namespace {
+
+constexpr double kLingerS = 2e-3;  // how long the thread that reads chunks stays awake for the next ones
+
+}  // namespace
 
 Agent::Agent(const AgentSpec& spec, double spin_s)
     : api(spec.library), handle(reinterpret_cast<Handle>(spec.handle)), device_(spec.device), spin_s_(spin_s) {
@@ -80,6 +85,7 @@ void Agent::collect_mail() {
 void Agent::work(Thread& self, i64 number) {
     std::optional<cuda::Scope> scope;  // UCX needs the context in order to recognise GPU memory
     if (device_) scope.emplace(*device_);
+    const double linger_s = number == 0 ? std::min(spin_s_, kLingerS) : 0;
     double moved_at = 0;
     for (bool stopping = false; !stopping;) {
         bool moved = false;
@@ -92,7 +98,7 @@ void Agent::work(Thread& self, i64 number) {
         const auto called = [&] { return stopping_ || !self.woken.empty(); };
         const double waited_s = monotonic() - moved_at;
         if (self.busy.empty()) {
-            self.has_work.wait(lock, called);
+            if (!moved && waited_s >= linger_s) self.has_work.wait(lock, called);
         } else if (!moved && waited_s >= spin_s_) {
             self.has_work.wait_for(lock, std::chrono::duration<double>(nap_after(waited_s)), called);
         }

@@ -48,7 +48,8 @@ Reader::Reader(Agent& agent, Completions& completions, ReaderSpec spec, Words bo
 void Reader::start(const JobPtr& job) {
     std::lock_guard lock(mutex_);
     if (closed_) return completions_.report(job, link_closed());
-    agent_.wake(shared_from_this(), job->copy.plan && !is_small(job->copy) ? job->copy.plan->num_fragments : 1);
+    const bool is_divisible = job->copy.plan && !is_small(job->copy);
+    agent_.wake(shared_from_this(), is_divisible ? job->copy.plan->num_fragments : 1);
     queue_.push(job, is_small(job->copy));
 }
 
@@ -83,7 +84,7 @@ Channel::State Reader::advance(i64 thread) {
         MaybeFault failure;
         if (batch->status)
             failure = fault("PeerLostError", "a NIXL read from the sender failed: status ", batch->status);
-        finish(*batch, std::move(failure));
+        finish(*batch, failure);
         batch = posted.erase(batch);
         moved = true;
     }
@@ -99,21 +100,36 @@ void Reader::abandon() {
     }
 }
 
+// Chunks are joined only on a GPU. On the host a post may do the whole copy, and unpacking should not wait for several.
+std::optional<JobGroup> Reader::take_next() {
+    std::lock_guard lock(mutex_);
+    while (!queue_.empty() && queue_.front()->cancelled) queue_.served(0, true);
+    if (queue_.empty()) return std::nullopt;
+    const auto take = [this](i64 nbytes) {
+        Job& job = *queue_.front();
+        job.cursor += nbytes;
+        job.num_workers++;
+        queue_.served(nbytes, job.cursor == job.copy.nbytes());
+    };
+    const JobPtr first = queue_.front();
+    const i64 nbytes = batch_size(*first, spec_.batch_bytes / agent_.num_threads());
+    JobGroup jobs(first, first->copy.slice(first->cursor, nbytes));
+    take(nbytes);
+    if (!spec_.device || first->copy.plan) return jobs;
+    while (jobs.copy().nbytes() < spec_.batch_bytes && !queue_.empty() && jobs.join(queue_.front())) {
+        take(queue_.front()->copy.nbytes());
+    }
+    return jobs;
+}
+
 // False if nothing is left to post.
 bool Reader::post_next(std::list<Batch>& posted) {
-    std::unique_lock lock(mutex_);
-    while (!queue_.empty() && queue_.front()->cancelled) queue_.served(0, true);
-    if (queue_.empty()) return false;
-    Batch batch{queue_.front()};
-    Job& job = *batch.job;
-    const Copy copy = job.copy.slice(job.cursor, batch_size(job, spec_.batch_bytes / agent_.num_threads()));
-    job.cursor += copy.nbytes();
-    job.num_workers++;
-    queue_.served(copy.nbytes(), job.cursor == job.copy.nbytes());
-    lock.unlock();
+    const std::optional<JobGroup> jobs = take_next();
+    if (!jobs) return false;
+    Batch batch{*jobs};
     try {
         std::list<Batch> added{batch};
-        post(added.front(), copy);
+        post(added.front());
         posted.splice(posted.end(), added);
     } catch (const Fault& failure) {
         finish(batch, failure);
@@ -123,7 +139,7 @@ bool Reader::post_next(std::list<Batch>& posted) {
     return true;
 }
 
-void Reader::post(Batch& batch, const Copy& copy) {
+void Reader::post(Batch& batch) {
     const Api& api = agent_.api;
     const auto check = [](int status) {
         if (status) throw fault("BackendError", "NIXL cannot make a read from the sender: status ", status);
@@ -131,7 +147,7 @@ void Reader::post(Batch& batch, const Copy& copy) {
     Owned local(api.destroy_list), remote(api.destroy_list);
     check(api.create_list(spec_.device ? Api::kGpuMemory : Api::kHostMemory, &local.handle));
     check(api.create_list(spec_.their_device ? Api::kGpuMemory : Api::kHostMemory, &remote.handle));
-    for (const Fragment& fragment : joined_fragments(copy, borders_)) {
+    for (const Fragment& fragment : joined_fragments(batch.jobs.copy(), borders_)) {
         check(api.add_to_list(local.handle, fragment.dst, fragment.size, spec_.device.value_or(0)));
         check(api.add_to_list(remote.handle, fragment.src, fragment.size, spec_.their_device.value_or(0)));
     }
@@ -140,20 +156,21 @@ void Reader::post(Batch& batch, const Copy& copy) {
     batch.status = api.post(agent_.handle, batch.request, nullptr);
 }
 
-void Reader::finish(Batch& batch, MaybeFault failure) {
+void Reader::finish(Batch& batch, const MaybeFault& failure) {
     if (batch.request) {
         agent_.api.release(agent_.handle, batch.request);
         agent_.api.destroy(batch.request);
     }
     note_activity();
     std::lock_guard lock(mutex_);
-    Job& job = *batch.job;
-    if (failure) {
-        job.fault = std::move(failure);
-        job.cancelled = true;
+    for (const JobPtr& job : batch.jobs) {
+        if (failure) {
+            job->fault = failure;
+            job->cancelled = true;
+        }
+        if (--job->num_workers) continue;
+        if (job->cancelled || job->cursor == job->copy.nbytes()) completions_.report(job, job->fault);
     }
-    if (--job.num_workers) return;
-    if (job.cancelled || job.cursor == job.copy.nbytes()) completions_.report(batch.job, job.fault);
 }
 
 }  // namespace kvferry::nixl

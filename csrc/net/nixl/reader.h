@@ -6,6 +6,7 @@
 
 #include <list>
 
+#include "copy/job_group.h"
 #include "copy/work_queue.h"
 #include "net/nixl/agent.h"
 
@@ -23,6 +24,7 @@ public:
     // Neighbouring fragments are read as one, except where one of `borders` begins a registered range.
     Reader(Agent& agent, Completions& completions, ReaderSpec spec, Words borders);
 
+    void expect_jobs() override { agent_.wake(shared_from_this()); }
     void start(const JobPtr& job) override;
     bool cancel(const JobPtr& job) override;
     bool always_cancels() const override { return false; }
@@ -33,14 +35,15 @@ public:
 
 private:
     struct Batch {
-        JobPtr job;
+        JobGroup jobs;
         Handle request = nullptr;
         int status = Api::kInProgress;
     };
 
     bool post_next(std::list<Batch>& posted);
-    void post(Batch& batch, const Copy& copy);
-    void finish(Batch& batch, MaybeFault failure);
+    std::optional<JobGroup> take_next();
+    void post(Batch& batch);
+    void finish(Batch& batch, const MaybeFault& failure);
 
     Agent& agent_;
     Completions& completions_;

@@ -55,6 +55,7 @@ struct Deployment {
     i64 max_chunks = 0;
     i64 send_slots = 0;
     i64 receive_slots = 0;
+    i64 max_joined = 1;
     bool pulls_can_stop = true;
     bool checksums = false;
     bool python_plans = false;
@@ -69,9 +70,10 @@ struct Deployment {
 inline void draw_link(Deployment& drawn, Random& random) {
     drawn.link = kLinkKinds[random.below(std::size(kLinkKinds))];
     drawn.chunk_bytes = random.pick({7, 16, 16, 32, 64});
-    drawn.max_chunks = random.pick({1, 2, 4, 8});
-    drawn.send_slots = random.pick({1, 2, 3, 6});
-    drawn.receive_slots = random.pick({1, 2, 3, 6});
+    drawn.max_chunks = random.pick({1, 2, 4, 8, 64});
+    drawn.send_slots = random.pick({1, 2, 3, 6, 12});
+    drawn.receive_slots = random.pick({1, 2, 3, 6, 12});
+    drawn.max_joined = random.pick({1, 8});
     drawn.pulls_can_stop = drawn.mood == Mood::kFrozen || random.chance(0.5);
     drawn.checksums = !drawn.is_orderly() && random.chance(0.15);
     drawn.python_plans = !drawn.is_orderly() && random.chance(0.15);

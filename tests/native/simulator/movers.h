@@ -157,6 +157,7 @@ public:
     explicit Copier(Host& host, DataPath* path = nullptr, const Gate* peer = nullptr) : FakeMover(host, path, peer) {}
 
     bool always_cancels() const override { return !path_ || host_.world.deployment.pulls_can_stop; }
+    i64 max_joined() const override { return host_.world.deployment.max_joined; }
 
 private:
     bool move_some() override {
