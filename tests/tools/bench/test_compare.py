@@ -71,3 +71,10 @@ def test_every_library_runs_and_a_small_size_has_no_bounds():
     for result in results.values():
         assert result["value"] == pytest.approx(result["detail"]["gb_s"] / result["detail"]["peer_gb_s"])
         assert result["met"] is None
+
+
+@pytest.mark.slow
+@needs_nixl
+def test_every_library_moves_the_cache_of_the_model_that_is_given():
+    report, _ = bench("--compare", "--model", "gpt-oss", "--case", "same", "--size-mb", 4, "--repeats", 1)
+    assert {result["detail"]["fragment_bytes"] for result in report["results"]} == {8 * 16 * 64 * 2}

@@ -77,8 +77,6 @@ def command(
         raise UsageError(f"{'--backend' if backends else '--direct'} has no effect on {' or '.join(chosen)}")
     if direct and "compare" in chosen:
         raise UsageError("--compare chooses its own settings: leave --direct out")
-    if model and "compare" in chosen:
-        raise UsageError("--compare does not take --model")
     if cases and not any(suite.ROWS[row].uses_cases for row in chosen):
         raise UsageError("--case has an effect only on --row bandwidth and --compare")
     backends = [check_backend(name) for name in backends or settings.default_backends]

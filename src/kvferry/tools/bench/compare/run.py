@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from kvferry.backends.nixl.agent import package
 from kvferry.errors import KVFerryError
-from kvferry.tools.bench.cases import CASES, LLAMA, SAME, Case
+from kvferry.tools.bench.cases import Case
 from kvferry.tools.bench.compare.fragments import Result, load_fragments, median_seconds
 from kvferry.tools.bench.compare.mooncake import import_mooncake, mooncake
 from kvferry.tools.bench.compare.namespace import isolate
@@ -21,7 +21,7 @@ from kvferry.tools.synthetic.sharding import ShardingSpec
 log = logging.getLogger("kvferry")
 KIB = 1024
 _LARGE_BLOCKS = (512, 2048, 8192)
-"""The case `same` also runs with these block sizes, which give fragments of 1, 4 and 16 MiB."""
+"""The case `same` also runs with these block sizes, which give Llama fragments of 1, 4 and 16 MiB."""
 
 
 def compare(pair: ProcessPair) -> Iterator[Figure]:
@@ -29,19 +29,22 @@ def compare(pair: ProcessPair) -> Iterator[Figure]:
     package()  # raises if NIXL is not installed
     default_mb = 1024 if pair.settings.on_gpu else 256
     size_mb = pair.settings.size_mb or default_mb
-    for figure in _all_cases(pair, size_mb * MIB):
-        yield figure if size_mb == default_mb else replace(figure, at_least=None)
+    for name, case in pair.settings.cases.items():
+        has_bounds = case.has_bounds and size_mb == default_mb
+        for figure in _figures_of(pair, name, case, size_mb * MIB):
+            yield figure if has_bounds else replace(figure, at_least=None)
 
 
-def _all_cases(pair: ProcessPair, nbytes: int) -> Iterator[Figure]:
-    for name in dict.fromkeys(pair.settings.cases):
-        yield from _against_nixl(pair, name, CASES[name], nbytes)
-        for block in _LARGE_BLOCKS:
-            if name == "same" and LLAMA.nbytes(block) <= nbytes:
-                case = Case(LLAMA, ShardingSpec(block=block), ShardingSpec(block=block))
-                yield from _against_nixl(pair, f"block{block}", case, nbytes)
-    if "same" in pair.settings.cases and not pair.settings.on_gpu:
-        yield from _over_tcp(pair, nbytes)
+def _figures_of(pair: ProcessPair, name: str, case: Case, nbytes: int) -> Iterator[Figure]:
+    yield from _against_nixl(pair, name, case, nbytes)
+    if name != "same":
+        return
+    for block in _LARGE_BLOCKS:
+        if block <= case.request(nbytes).tokens:
+            large = replace(case, sender=ShardingSpec(block=block), receiver=ShardingSpec(block=block))
+            yield from _against_nixl(pair, f"block{block}", large, nbytes)
+    if not pair.settings.on_gpu:
+        yield from _over_tcp(pair, case, nbytes)
 
 
 def _against_nixl(pair: ProcessPair, name: str, case: Case, nbytes: int) -> Iterator[Figure]:
@@ -64,16 +67,16 @@ def _against_nixl(pair: ProcessPair, name: str, case: Case, nbytes: int) -> Iter
         yield ratio(direct, stock, 0.9 if fragment_bytes >= 4 * MIB else None)
 
 
-def _over_tcp(pair: ProcessPair, nbytes: int) -> Iterator[Figure]:
+def _over_tcp(pair: ProcessPair, case: Case, nbytes: int) -> Iterator[Figure]:
     try:
         isolate(pair)
         why_no_mooncake = pair.sender.call(import_mooncake) or pair.receiver.call(import_mooncake)
     except KVFerryError as error:
         pair.close()
         why_no_mooncake = str(error)
-    (total_bytes, fragment_bytes), _ = pair.call_both(load_fragments, SAME, SAME.request(nbytes))
+    (total_bytes, fragment_bytes), _ = pair.call_both(load_fragments, case, case.request(nbytes))
     ratio = partial(_ratio, "same", total_bytes, fragment_bytes)
-    tcp = _kvferry(pair, SAME, nbytes, "tcp")
+    tcp = _kvferry(pair, case, nbytes, "tcp")
     yield ratio(tcp, nixl_direct(pair, tcp=True), 2)
     if why_no_mooncake:
         log.warning("Mooncake is left out: %s", why_no_mooncake)
