@@ -83,7 +83,8 @@ class Outlet:
         ring: If set, kvferry packs each chunk into a slot of it. If not, `post` must pack, or the link is not staged.
 
     Attributes:
-        max_chunks: The most chunks in flight, however small. It must not exceed the inlet's.
+        max_chunks: The most chunks in flight, however small. It must not exceed the inlet's. Beyond four full ones,
+            kvferry uses as many as the link carries without a queue.
     """
 
     max_chunks: int = WINDOW

@@ -13,7 +13,7 @@ from kvferry.backends.copier import Copier
 from kvferry.cache.memory import shared_array
 
 WINDOW = 4
-"""Full chunks that a link has between being packed and being released."""
+"""The fewest full chunks that keep all stages of a link busy."""
 
 _RETRY_S = 0.001
 
