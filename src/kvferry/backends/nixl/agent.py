@@ -20,7 +20,7 @@ from kvferry.errors import BackendError
 
 PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
 
-_NAP_US = 250  # only UCX's progress thread wakes on a descriptor; the others sleep this long after each empty poll
+_NAP_US = 1000  # only UCX's progress thread wakes on a descriptor; the others sleep this long after each empty poll
 
 
 def package() -> Any:
