@@ -259,13 +259,19 @@ def test_a_pool_without_them_reaches_it_through_a_ring_that_has_one(cuda, move, 
     until(lambda: gc.collect() is not None and cuda.holdings() == before)
 
 
-@pytest.mark.parametrize("imex", [False, True])
-def test_a_machine_that_nvlink_does_not_reach_gets_the_next_backend(cuda, move, two_machines, caplog, imex):
-    caplog.set_level("INFO", "kvferry")
-    cuda.imex, cuda.failing["cuMemImportFromShareableHandle"] = imex, 0
+def test_a_machine_that_nvlink_does_not_reach_gets_the_next_backend(cuda, move, two_machines, caplog):
+    cuda.imex, cuda.failing["cuMemImportFromShareableHandle"] = True, 0
     moved = move(cuda.allocate([(2, FABRIC)]))
     assert (moved.transport, moved.rings) == ("tcp", {HOST_RING})
-    assert "cuda_ipc: the peer is on another machine" in caplog.text
+    assert "cuda_ipc: the peer is on another machine, which NVLink does not reach" in caplog.text
+    assert caplog.text.count("another machine") == 1
+
+
+def test_another_machine_is_no_cause_for_a_warning(cuda, move, two_machines, monkeypatch, caplog):
+    monkeypatch.setattr("kvferry.backends.registry._GPU_BACKENDS", ("cuda_ipc", "shm", "tcp"))
+    moved = move(*POOLS["plain"](cuda))
+    assert (moved.transport, moved.rings) == ("tcp", {HOST_RING})
+    assert caplog.messages == []
 
 
 def test_a_receiver_without_an_imex_channel_is_told_so_and_costs_no_gpu_ring(cuda, move, monkeypatch, caplog):

@@ -9,7 +9,7 @@ from kvferry.backends.context import Context
 from kvferry.backends.native_ends import NativeInlet, Window
 
 ANOTHER_MACHINE = "the peer is on another machine"
-"""How a refusal begins that is no fault of the setup."""
+"""The one refusal that nothing could cure, so it is not logged once another backend has made the link."""
 
 
 def machine() -> bytes:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from kvferry.backends.backend import Inlet
 from kvferry.backends.fabric import ACCEPTED, FabricInlet, InapplicableError, UnreachableError
+from kvferry.backends.mapped import ANOTHER_MACHINE
 from kvferry.backends.native_ends import NativeInlet
 from kvferry.backends.registry import Backends
 from kvferry.cache.layout import CacheLayout
@@ -183,6 +184,7 @@ class SenderConnection(Handler):
         chunks, self._close_inlet = self._backends.bind(inlet, self._context.chunk_bytes, self.connection.close)
         windows = inlet.windows if isinstance(inlet, NativeInlet) else None
         self._context._core.open_link(self.connection.number, (backend, inlet.transport, inlet.staged, chunks, windows))
+        self._passed_over = [reason for reason in self._passed_over if not reason.endswith(ANOTHER_MACHINE)]
         slower = f"; passed over {self._reasons()}" if self._passed_over else ""
         level = logging.WARNING if slower and inlet.staged else logging.INFO
         log.log(level, "reading from %s by %s (%s)%s", self.name, backend, inlet.transport, slower)
