@@ -57,6 +57,9 @@ class FakeDriver:
             address += pages * PAGE
         return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(base))
 
+    def sleep_and_wake(self, address):
+        self._map(address, self._create(*self.physical[self.mapped[address]]))
+
     def holdings(self):
         return set(self.mapped), set(self.reserved), set(self.pinned), set(self.memory_pools), self.num_references
 
@@ -152,6 +155,7 @@ class FakeDriver:
         physical = self.physical[self.mapped[address]]
         known = SimpleNamespace(
             IS_LEGACY_CUDA_IPC_CAPABLE=physical.kind == "plain",
+            BUFFER_ID=self.mapped[address],
             IS_MANAGED=physical.kind == "managed",
             ALLOWED_HANDLE_TYPES=physical.handle_types,
             MEMPOOL_HANDLE=cu.CUmemoryPool(physical.memory_pool),

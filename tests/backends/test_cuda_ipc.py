@@ -171,6 +171,18 @@ def test_any_other_pool_is_staged_with_its_cause_and_cure(cuda, move, monkeypatc
     assert text in caplog.text
 
 
+def test_a_pool_that_has_slept_is_refused_while_a_receiver_has_its_old_memory(cuda, move):
+    (layer,) = POOLS["one handle"](cuda)
+    moved, request = move(layer), {"blocks": {"g": [0]}, "tokens": 1}
+    moved.sender.send("before", **request)
+    cuda.sleep_and_wake(layer.ctypes.data)
+    with pytest.raises(kf.UsageError, match="unmapped, as in sleep mode"):
+        moved.sender.send("after", **request)
+    moved.receiver.close()
+    until(lambda: not moved.sender._send_checks)
+    assert moved.sender.send("after", **request).status is kf.Status.PENDING
+
+
 def test_a_pool_that_has_yet_to_grow_is_staged(cuda, move, caplog):
     layer = cuda.allocate([(2, DESCRIPTOR), (2, None)])
     assert move(layer, num_blocks=4).transport == "CUDA IPC, staged"

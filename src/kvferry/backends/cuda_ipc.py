@@ -9,6 +9,7 @@ import secrets
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -20,7 +21,7 @@ from kvferry.backends.mapped import ANOTHER_MACHINE, MappedInlet, machine
 from kvferry.backends.ring import Ring
 from kvferry.backends.shm import ShmBackend
 from kvferry.cache.page_table import PageTable
-from kvferry.errors import BackendError
+from kvferry.errors import BackendError, UsageError
 from kvferry.native.cuda.allocation import Allocation
 
 if TYPE_CHECKING:
@@ -91,7 +92,32 @@ class CudaIpcBackend(Backend):
                 reply.probe = _share(gpu, probe, peer, importer).allocations
             if courier:
                 courier.send([exporting.descriptor(gpu, each) for each in reply.allocations if not each.handle])
+        remappable = [each.address for each in reply.allocations if each.kind == "virtual"]
+        if remappable and not ring:
+            return _RemappableOutlet(msgspec.msgpack.encode(reply), self.context.table, remappable[0])
         return Outlet(msgspec.msgpack.encode(reply), ring)
+
+
+class _RemappableOutlet(Outlet):
+    """Makes `send` refuse a pool that has slept, since the receiver would read the memory that it had before."""
+
+    def __init__(self, reply: bytes, table: PageTable, address: int) -> None:
+        from kvferry.native.cuda import exporting
+
+        super().__init__(reply)
+        self._table, self._mapping_id = table, partial(exporting.mapping_id, address)
+        self._exported_id = self._mapping_id()
+        table._send_checks.append(self._check)
+
+    def close(self) -> None:
+        self._table._send_checks.remove(self._check)
+
+    def _check(self) -> None:
+        if self._mapping_id() != self._exported_id:
+            raise UsageError(
+                "the pool was unmapped, as in sleep mode, and a receiver still reads its old memory: "
+                "close this Transceiver, and make a new one"
+            )
 
 
 class _CudaInlet(MappedInlet):

@@ -1,6 +1,6 @@
 """All the cache that one rank holds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvferry.cache.buffer import Buffer
 from kvferry.cache.layer_group import LayerGroup
@@ -34,6 +34,7 @@ class PageTable:
             if buffer._array.device != self.device:
                 raise UsageError(f"{_place(buffer)}, but {_place(buffers[0])}; a PageTable lies on one device")
         self._unwritable = next((buffer._layout for buffer in buffers if not _writable(buffer)), None)
+        self._send_checks: list[Callable[[], None]] = []  # of the links by which a receiver has mapped the pool
 
 
 def _place(buffer: Buffer) -> str:

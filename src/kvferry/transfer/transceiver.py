@@ -86,6 +86,7 @@ class Transceiver:
         try:
             runtime.start(table, info, leader_address, describer, config)
             self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
+            self._send_checks = table._send_checks
             self._writes_timings = runtime.reporter.writes_timings
             self.address: str = str(runtime.address)
             """What peers pass as `source` or `leader`. It changes when the rank restarts, even on the same port."""
@@ -123,9 +124,12 @@ class Transceiver:
                 `query()`. By default the current CUDA stream.
 
         Raises:
-            UsageError: An argument is wrong, the id was already sent, or the Transceiver is closed.
+            UsageError: An argument is wrong, the id was already sent, the Transceiver is closed, or a GPU pool was
+                unmapped while receivers had it mapped.
             BusyError: `max_transfers` sends are in flight.
         """
+        for check in self._send_checks.copy():
+            check()
         shared = self._shared
         transfer = Transfer()
         transfer.id, transfer.kind, transfer._shared = _valid(id), "send", shared

@@ -56,6 +56,11 @@ def descriptor(gpu: Device, allocation: Allocation) -> Iterator[int]:
         os.close(fd)
 
 
+def mapping_id(address: int) -> int:
+    """Changes when the memory at `address` is unmapped, and when other memory is mapped there. It needs no context."""
+    return int(call(cu.cuPointerGetAttributes, 1, [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID], address)[0])
+
+
 def _export_one(address: int, nbytes: int, importer: Importer) -> Allocation:
     is_plain, is_managed, handle_types, memory_pool = call(
         cu.cuPointerGetAttributes, len(_ATTRIBUTES), _ATTRIBUTES, address
