@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import kvferry as kf
 from kvferry.backends.copier import Copy
 from kvferry.backends.nixl import capi
-from kvferry.backends.nixl.agent import PACKAGES, Agent
+from kvferry.backends.nixl.agent import PACKAGES, Agent, package
 from kvferry.planning import TransferPlan
 from tests import world
 from tests.backends.support import LARGE, hide, needs_nixl, receiver_link, stall
@@ -155,3 +156,11 @@ def test_a_direct_read_ends_when_its_sender_is_killed(process, rank, tap, monkey
     sender.kill()
     failed(got, kf.PeerLostError)
     move(rank("nixl", direct=True, **LARGE), receiver)
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_without_torch_the_build_for_the_drivers_cuda_is_taken(monkeypatch, major):
+    monkeypatch.setattr("kvferry.backends.nixl.agent.sys", SimpleNamespace(modules={}))
+    monkeypatch.setattr("kvferry.backends.nixl.agent.importlib", SimpleNamespace(import_module=str))
+    monkeypatch.setattr("kvferry.backends.nixl.agent.driver_version", lambda: (major, 0))
+    assert package() == f"nixl_cu{major}"

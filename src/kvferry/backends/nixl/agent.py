@@ -17,6 +17,7 @@ from kvferry.backends.ucx import introspect, log
 from kvferry.backends.ucx.environment import IDLE_POLL_MS, context_options, current, loading_ucx
 from kvferry.backends.ucx.listeners import Listeners
 from kvferry.errors import BackendError
+from kvferry.native.gpus import driver_version
 
 PACKAGES = ("nixl_cu13", "nixl_cu12", "nixl")
 
@@ -24,8 +25,11 @@ _NAP_US = 1000  # only UCX's progress thread wakes on a descriptor; the others s
 
 
 def package() -> Any:
-    """The build that the process already uses, else the one for torch's CUDA, else any."""
-    cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or "?"
+    """The build that the process already uses, else the one for torch's CUDA, else the driver's, else any."""
+    cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
+    if not cuda:
+        driver = driver_version()
+        cuda = str(driver[0]) if driver else "?"
     for name in sorted(PACKAGES, key=lambda name: (name not in sys.modules, not name.endswith(cuda[:2]))):
         try:
             return importlib.import_module(name)

@@ -29,6 +29,7 @@ from kvferry.backends.ucx.listeners import Listeners
 from kvferry.backends.ucx.log import explained
 from kvferry.backends.ucx.renewal import Renewing
 from kvferry.errors import BackendError, PeerLostError
+from kvferry.native.cuda.packages import install_command
 from kvferry.reactor import Done
 
 _SEQUENCE = (1 << 16) - 1  # these bits of a tag count chunks; the others name the link
@@ -63,7 +64,7 @@ class UcxBackend(Backend):
                 self.api = import_ucxx("_lib.libucxx")
                 self.array = import_ucxx("_lib.arr").Array
             except ModuleNotFoundError as error:
-                raise BackendError("UCXX is not installed: pip install 'kvferry[ucx]'") from error
+                raise BackendError(f"UCXX is not installed: {install_command('ucx')}") from error
         self.workers = Renewing(partial(_Worker, self.api, self.loopback, context.table.device))
 
     def inlet(self, route: str) -> Inlet:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import kvferry as kf
 from kvferry.errors import UsageError
+from kvferry.native.cuda.packages import install_command
 from kvferry.native.gpus import num_gpus
 
 Array = Any
@@ -82,7 +83,7 @@ class CudaMemory:
         try:
             import torch
         except ImportError:
-            raise UsageError(f"device {device} needs torch: pip install 'kvferry[hf,cuda]'") from None
+            raise UsageError(f"device {device} needs torch: install it, then {install_command('cuda')}") from None
         count = torch.cuda.device_count()
         if (torch.device(device).index or 0) >= count:
             raise UsageError(f"there is no device {device}: torch {torch.__version__} sees {count} GPUs")
