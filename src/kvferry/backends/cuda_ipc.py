@@ -18,6 +18,7 @@ from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.descriptors import Courier, Mailbox, MailboxAddress
 from kvferry.backends.mapped import ANOTHER_MACHINE, MappedInlet, machine
+from kvferry.backends.native_ends import PulledOutlet
 from kvferry.backends.ring import Ring
 from kvferry.backends.shm import ShmBackend
 from kvferry.cache.page_table import PageTable
@@ -95,7 +96,7 @@ class CudaIpcBackend(Backend):
         remappable = [each.address for each in reply.allocations if each.kind == "virtual"]
         if remappable and not ring:
             return _RemappableOutlet(msgspec.msgpack.encode(reply), self.context.table, remappable[0])
-        return Outlet(msgspec.msgpack.encode(reply), ring)
+        return PulledOutlet(msgspec.msgpack.encode(reply), ring)
 
 
 class _RemappableOutlet(Outlet):

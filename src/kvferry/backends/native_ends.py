@@ -43,6 +43,12 @@ class NativeInlet(Inlet):
         self.context._core.close_mover(self.mover)
 
 
+class PulledOutlet(Outlet):
+    """The sender's end of a link on which a `NativeInlet` reads."""
+
+    max_chunks = MAX_CHUNKS
+
+
 class NativeOutlet(Outlet):
     """`mover` is the core's number for what pushes each chunk."""
 

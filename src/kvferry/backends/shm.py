@@ -10,6 +10,7 @@ from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
 from kvferry.backends.descriptors import Courier, Mailbox, MailboxAddress
 from kvferry.backends.mapped import ANOTHER_MACHINE, MappedInlet, machine
+from kvferry.backends.native_ends import PulledOutlet
 from kvferry.cache.memory import Segment, SharedMapping, find_segment
 from kvferry.errors import BackendError
 
@@ -39,7 +40,7 @@ class ShmBackend(Backend):
             ring = None if route == "pool" else self.context.ring("send")
             segments = _segments([(ring.address, ring.nbytes)] if ring else self.context.table.layout.spans())
             courier.send([nullcontext(segment.fd) for segment in segments])
-        return Outlet(msgspec.msgpack.encode([segment.address for segment in segments]), ring)
+        return PulledOutlet(msgspec.msgpack.encode([segment.address for segment in segments]), ring)
 
 
 def _segments(spans: Iterable[tuple[int, int]]) -> list[Segment]:

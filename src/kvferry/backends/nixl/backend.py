@@ -8,7 +8,7 @@ import msgspec
 from kvferry.backends import fabric
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
-from kvferry.backends.native_ends import MAX_CHUNKS
+from kvferry.backends.native_ends import PulledOutlet
 from kvferry.backends.nixl.agents import Agents
 from kvferry.backends.nixl.reader import Greeting, NixlReader, ProbeReply, Reply, pool_ranges
 from kvferry.backends.nixl.tcp_fallback import Awaited, MailInlet, MailOutlet
@@ -51,9 +51,7 @@ class NixlBackend(Backend):
         self._agents.close()
 
 
-class _ReadOutlet(fabric.FabricOutlet):
-    max_chunks = MAX_CHUNKS
-
+class _ReadOutlet(PulledOutlet, fabric.FabricOutlet):
     def __init__(self, context: Context, agents: Agents, staged: bool, device: int | None) -> None:
         self._context, self._staged, self._device = context, staged, device
         self._agents = agents.get("send", agents.loopback)
