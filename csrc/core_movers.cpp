@@ -8,7 +8,9 @@ namespace kvferry {
 i64 Core::add_stream(bool sending) {
     const Command command(*this);
     check_open();
-    return endpoint_.add_mover(std::make_shared<Stream>(static_cast<Environment&>(*this), completions_, sending));
+    auto stream = std::make_shared<Stream>(static_cast<Environment&>(*this), completions_, sending);
+    stream->number = endpoint_.add_mover(stream);
+    return stream->number;
 }
 
 void Core::attach_stream(i64 mover, i64 socket) {

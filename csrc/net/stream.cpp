@@ -1,45 +1,14 @@
 #include "net/stream.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <cstring>
-
-#include "copy/host_loop.h"
 
 namespace kvferry {
 namespace {
 
-constexpr i64 kLabelBytes = sizeof(ChunkLabel);  // a job's `cursor` counts these too
-constexpr i64 kBufferBytes = 256 * KiB;          // small enough to stay in the cache between packing and sending
-constexpr i64 kAtOnceBytes = 64 * KiB;           // up to here, moving the bytes is quicker than waking a thread
-constexpr i64 kLongRun = 4 * KiB;                // from here on, the kernel takes runs quicker than they can be packed
-constexpr i64 kInPlaceBytes = MiB;
+constexpr i64 kAtOnceBytes = 64 * KiB;  // up to here, moving the bytes is quicker than waking a thread
+constexpr i64 kMaxLead = 1 << 20;       // no sender is this many stripes ahead of what it has announced
 
-i64 bytes_left(const Job& job) { return kLabelBytes + job.label.nbytes - job.cursor; }
-
-// Throws Fault for the result of a call that moved nothing and cannot be repeated.
-i64 checked(ssize_t moved) {
-    if (moved > 0) return moved;
-    if (moved < 0 && (errno == EINTR || errno == EAGAIN)) return 0;
-    const int error = moved ? errno : ECONNRESET;
-    const bool lost = error == ECONNRESET || error == EPIPE || error == ETIMEDOUT;
-    throw fault(lost ? "PeerLostError" : "BackendError", "the data connection broke: ", error_text(error));
-}
-
-// The job's next runs, as far as they are long. A slot is one run.
-std::vector<iovec> long_runs(const Job& job, bool sending) {
-    const i64 at = std::max<i64>(job.cursor - kLabelBytes, 0);
-    Copy copy = job.copy.slice(at, std::min(kInPlaceBytes, job.label.nbytes - at));
-    if (const i64 slot = sending ? copy.src : copy.dst) return {{reinterpret_cast<void*>(slot), size_t(copy.nbytes())}};
-    std::vector<iovec> runs;
-    for_each_run(copy, [&](i64 src, i64 dst, i64 size, i64 run) {
-        if (run >= kLongRun) runs.push_back({reinterpret_cast<void*>(sending ? src : dst), size_t(size)});
-        return run >= kLongRun;
-    });
-    return runs;
-}
+bool fits_at_once(const Job& job) { return job.label.nbytes <= kAtOnceBytes; }
 
 // Lets go of a lock until it leaves its scope.
 struct Unlocked {
@@ -55,27 +24,26 @@ Stream::Stream(Environment& environment, Completions& completions, bool sending)
 
 void Stream::attach(int socket) {
     const Lock lock(mutex_);
-    socket_ = socket;
-    wake_thread();
+    if (failure_) return;
+    Worker& worker = workers_.emplace_back(static_cast<Owner&>(*this), socket, sending_, workers_.empty());
+    if (worker.is_first) return wake_worker();
+    worker.busy = true;
+    try {
+        start_worker(worker);
+    } catch (...) {
+        workers_.pop_back();
+        throw;
+    }
 }
 
 void Stream::start(const JobPtr& job) {
     const Lock lock(mutex_);
     if (failure_) return completions_.report(job, failure_);
-    if (splice_refusal_ && !std::exchange(warned_, true)) {
-        environment_.emit(event::Log{event::Log::kWarning, text("tcp packs what it could send in place: cannot splice ",
-                                                                "through a pipe: ", error_text(splice_refusal_))});
-    }
-    buffer_.resize(kBufferBytes);
-    queue_.push_back(job);
-    try {
-        if (length(queue_) == 1 && socket_ >= 0 && job->label.nbytes <= kAtOnceBytes) try_at_once(*job);
-    } catch (const Fault& why) {
-        return fail(why);
-    }
-    if (bytes_left(*job)) return wake_thread();
-    queue_.pop_back();
-    completions_.report(job);
+    emit_events();
+    enqueue(job);
+    if (length(queue_) == 1 && fits_at_once(*job)) try_at_once();
+    job_started_.notify_all();
+    wake_worker();
 }
 
 bool Stream::cancel(const JobPtr& job) {
@@ -93,187 +61,183 @@ void Stream::discard(ChunkLabel label) {
 
 void Stream::close() {
     Lock lock(mutex_);
-    if (!failure_) failure_ = link_closed();
-    if (socket_ >= 0) ::shutdown(socket_, SHUT_RDWR);
-    has_work_.notify_one();
-    if (thread_.joinable()) {
+    fail(link_closed());
+    for (Worker& worker : workers_) {
         const Unlocked unlocked(lock);
-        thread_.join();
+        if (worker.thread.joinable()) worker.thread.join();
     }
-    fail(*failure_);
-    socket_ = -1;
+    workers_.clear();
 }
 
-void Stream::wake_thread() {
-    if (socket_ < 0 || queue_.empty()) return;
+// What the threads have found out waits for a call that holds the core's lock.
+void Stream::emit_events() {
+    if (splice_refusal_ && !std::exchange(warned_, true)) {
+        environment_.emit(event::Log{event::Log::kWarning, text("tcp packs what it could send in place: cannot splice ",
+                                                                "through a pipe: ", error_text(splice_refusal_))});
+    }
+    if (socket_count_.wanted() > num_asked_for_) {
+        num_asked_for_ = socket_count_.wanted();
+        environment_.emit(event::NeedSockets{number, num_asked_for_});
+    }
+}
+
+// If memory runs out, no stripe of the job is queued.
+void Stream::enqueue(const JobPtr& job) {
+    Stripes stripes;
+    for (i64 at = 0; at < job->label.nbytes; at += kStripeBytes) {
+        const StripeHeader header{job->label, next_stripe_ + length(stripes)};
+        const Copy copy = job->copy.slice(at, std::min(kStripeBytes, job->label.nbytes - at));
+        stripes.emplace(header.number, Stripe{job, header, copy});
+    }
+    queue_.push_back(job);
+    oldest_ = queue_.front().get();
+    next_stripe_ += length(stripes);
+    waiting_.merge(stripes);
+}
+
+// For the only job, which is small.
+void Stream::try_at_once() {
+    if (workers_.empty() || workers_.front().busy) return;
+    Stripe& stripe = waiting_.begin()->second;
     try {
-        if (!thread_.joinable()) thread_ = start_thread("kvferry-tcp", [this] { work(); });
+        workers_.front().socket.try_at_once(stripe);
     } catch (const Fault& why) {
         return fail(why);
+    } catch (const std::bad_alloc&) {
+        return fail(out_of_memory());
     }
-    has_work_.notify_one();
+    if (stripe.bytes_left()) return;
+    finish(stripe);
+    waiting_.clear();
 }
 
-// Moves what it can without waiting. The thread is idle, so the buffer is free. Errors are left for it to find.
-void Stream::try_at_once(Job& job) {
-    const i64 size = bytes_left(job);
-    if (sending_) pack(job, size, !job.cancelled);
-    const ssize_t moved = sending_ ? ::send(socket_, buffer_.data(), size, MSG_NOSIGNAL | MSG_DONTWAIT)
-                                   : ::recv(socket_, buffer_.data(), size, MSG_DONTWAIT);
-    if (moved <= 0) return;
-    if (!sending_) unpack(job, moved, !job.cancelled);
-    job.cursor += moved;
-    note_activity();
-}
-
-void Stream::work() {
-    become_batch_thread();
-    Lock lock(mutex_);
-    while (true) {
-        has_work_.wait(lock, [&] { return failure_ || !queue_.empty(); });
-        if (failure_) return;
-        const JobPtr job = queue_.front();
+// Wakes one, which wakes the next if it leaves work. So a job wakes no more threads than it can use.
+void Stream::wake_worker() {
+    for (Worker& worker : workers_) {
+        if (worker.busy || next_for(worker) == waiting_.end()) continue;
         try {
-            step(lock, job);
+            if (!worker.thread.joinable()) start_worker(worker);
         } catch (const Fault& why) {
             return fail(why);
         } catch (const std::bad_alloc&) {
             return fail(out_of_memory());
         }
-        if (bytes_left(*job)) continue;
+        return worker.has_work.notify_one();
+    }
+}
+
+void Stream::start_worker(Worker& worker) {
+    worker.thread = start_thread("kvferry-tcp", [this, &worker] { work(worker); });
+}
+
+void Stream::work(Worker& worker) {
+    become_batch_thread();
+    Lock lock(mutex_);
+    if (!worker.is_first && !join(lock, worker)) return;
+    while (true) {
+        worker.busy = false;
+        worker.has_work.wait(lock, [&] { return failure_ || next_for(worker) != waiting_.end(); });
+        if (failure_) return;
+        worker.busy = true;
+        try {
+            move_stripe(lock, worker);
+        } catch (const Fault& why) {
+            return fail(why);
+        } catch (const std::bad_alloc&) {
+            return fail(out_of_memory());
+        }
+    }
+}
+
+// False if the other end has declined the socket.
+bool Stream::join(Lock& lock, Worker& worker) {
+    {
+        const Unlocked unlocked(lock);
+        if (!worker.socket.greet()) return false;
+    }
+    num_joined_++;
+    return true;
+}
+
+// A receiver knows which stripe comes next only if that is a small job, which no other socket may bring.
+void Stream::move_stripe(Lock& lock, Worker& worker) {
+    const auto next = next_for(worker);
+    const bool is_known = sending_ || fits_at_once(*next->second.job);
+    Stripe stripe = is_known ? std::move(waiting_.extract(next).mapped()) : take_arriving(lock, worker);
+    wake_worker();
+    {
+        const Unlocked unlocked(lock);
+        worker.socket.move(stripe);
+    }
+    if (!failure_) finish(stripe);
+}
+
+// The oldest stripe that the worker's socket may carry.
+Stream::Stripes::iterator Stream::next_for(const Worker& worker) {
+    if (worker.is_first) return waiting_.begin();
+    return std::find_if(waiting_.begin(), waiting_.end(), [](auto& entry) { return !fits_at_once(*entry.second.job); });
+}
+
+// The stripe whose header comes next on the worker's socket. It may have overtaken the start of its job.
+Stripe Stream::take_arriving(Lock& lock, Worker& worker) {
+    wake_worker();
+    StripeHeader header;
+    {
+        const Unlocked unlocked(lock);
+        header = worker.socket.read_header();
+    }
+    if (header.number > next_stripe_ + kMaxLead) throw unannounced_chunk();
+    job_started_.wait(lock, [&] { return failure_ || header.number < next_stripe_; });
+    if (failure_) throw *failure_;
+    const auto found = waiting_.find(header.number);
+    if (found == waiting_.end() || std::memcmp(&header, &found->second.header, kHeaderBytes)) throw unannounced_chunk();
+    Stripe stripe = std::move(waiting_.extract(found).mapped());
+    stripe.cursor = kHeaderBytes;
+    return stripe;
+}
+
+void Stream::finish(const Stripe& stripe) {
+    stripe.job->cursor += stripe.copy.nbytes();
+    if (!sending_ && !fits_at_once(*stripe.job)) socket_count_.count(stripe.copy.nbytes(), num_joined_, monotonic());
+    while (!queue_.empty() && queue_.front()->cursor == queue_.front()->label.nbytes) {
+        completions_.report(queue_.front());
         queue_.pop_front();
-        completions_.report(job);
     }
+    oldest_ = queue_.empty() ? nullptr : queue_.front().get();
+    if (queue_.empty()) socket_count_.pause();
 }
 
-void Stream::step(Lock& lock, const JobPtr& job) {
-    std::vector<iovec> runs = job->cancelled ? std::vector<iovec>{} : long_runs(*job, sending_);
-    if (!runs.empty()) {
-        if (job->cursor < kLabelBytes) return move_through_buffer(lock, job, kLabelBytes - job->cursor);
-        if (!sending_) return receive_in_place(lock, job, runs);
-        if (job->copy.src) return send_from_slot(lock, *job);
-        if (send_in_place(lock, job, runs)) return;
-    }
-    move_through_buffer(lock, job, std::min(kBufferBytes, bytes_left(*job)));
-}
-
-void Stream::move_through_buffer(Lock& lock, const JobPtr& job, i64 size) {
-    const bool packs = sending_ && !job->cancelled;
-    if (sending_) touch(lock, job, [&] { pack(*job, size, packs); });
-    {
-        const Unlocked unlocked(lock);
-        move_all(buffer_.data(), size, size < bytes_left(*job) ? MSG_MORE : 0);
-    }
-    const bool unpacks = !job->cancelled;
-    if (!sending_) touch(lock, job, [&] { unpack(*job, size, unpacks); });
-    job->cursor += size;
-}
-
-// The slot may be read after a cancel, but those bytes are not counted.
-void Stream::send_from_slot(Lock& lock, Job& job) {
-    const i64 size = std::min(kInPlaceBytes, bytes_left(job));
-    {
-        const Unlocked unlocked(lock);
-        move_all(reinterpret_cast<char*>(job.copy.src + job.cursor - kLabelBytes), size);
-    }
-    job.cursor += size;
-}
-
-// Hands the socket the pool's own pages. They may be read after a cancel, but then the commit is refused.
-// The pipe lives for one call, since all of a user's pipes share a quota. False if the kernel refuses.
-bool Stream::send_in_place(Lock& lock, const JobPtr& job, const std::vector<iovec>& runs) {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC)) {
-        splice_refusal_ = errno;
-        return false;
-    }
-    const Descriptor outlet(ends[0]), inlet(ends[1]);
-    ssize_t lent = -1;
-    int refusal = 0;
-    touch(lock, job, [&] {
-        if (fcntl(inlet.get(), F_SETPIPE_SZ, kInPlaceBytes) >= 0) {
-            lent = vmsplice(inlet.get(), runs.data(), runs.size(), SPLICE_F_NONBLOCK);
-        }
-        if (lent <= 0) refusal = lent ? errno : EAGAIN;
-    });
-    for (ssize_t left = lent; left > 0 && !refusal;) {
-        const Unlocked unlocked(lock);
-        const ssize_t moved = splice(outlet.get(), nullptr, socket_, nullptr, left, 0);  // this thread blocks SIGPIPE
-        if (moved < 0 && left == lent && (errno == EPERM || errno == ENOSYS || errno == EINVAL)) {
-            refusal = errno;
-        } else {
-            left -= checked(moved);
-            note_activity();
-        }
-    }
-    if (refusal) {
-        splice_refusal_ = refusal;
-    } else {
-        job->cursor += lent;
-    }
-    return !refusal;
-}
-
-// Takes what has arrived, or else waits for more.
-void Stream::receive_in_place(Lock& lock, const JobPtr& job, std::vector<iovec>& runs) {
-    msghdr message{};
-    message.msg_iov = runs.data();
-    message.msg_iovlen = runs.size();
-    i64 moved = 0;
-    touch(lock, job, [&] { moved = checked(recvmsg(socket_, &message, MSG_DONTWAIT)); });
-    job->cursor += moved;
-    if (moved) return note_activity();
-    const Unlocked unlocked(lock);
-    pollfd readable{socket_, POLLIN, 0};
-    ::poll(&readable, 1, -1);
-}
-
-// A job's memory is touched only in `work`, which must not wait: a cancel takes effect when it returns.
-template <typename Work>
-void Stream::touch(Lock& lock, const JobPtr& job, Work work) {
-    job->num_workers++;
-    {
-        const Unlocked unlocked(lock);
-        work();
-    }
-    job->num_workers--;
-    if (job->cancelled) completions_.report(job);
-}
-
-// The thread must not be touching any job.
+// A job that a thread is touching ends when that is over.
 void Stream::fail(const Fault& why) {
     if (!failure_) failure_ = why;
-    if (socket_ >= 0) ::shutdown(socket_, SHUT_RDWR);
-    for (const JobPtr& job : queue_) completions_.report(job, failure_);
+    for (Worker& worker : workers_) {
+        worker.socket.shut_down();
+        worker.has_work.notify_one();
+    }
+    job_started_.notify_all();
+    for (const JobPtr& job : queue_) {
+        if (!job->num_workers) completions_.report(job, failure_);
+    }
     queue_.clear();
+    waiting_.clear();
 }
 
-// These two move the job's next `size` bytes, label included, between the buffer and its memory.
-void Stream::pack(const Job& job, i64 size, bool with_bytes) {
-    const i64 head = std::max<i64>(std::min(kLabelBytes - job.cursor, size), 0);
-    if (head) std::memcpy(buffer_.data(), reinterpret_cast<const char*>(&job.label) + job.cursor, head);
-    if (!with_bytes || head == size) return;
-    Copy copy = job.copy.slice(job.cursor + head - kLabelBytes, size - head);
-    copy.dst = reinterpret_cast<i64>(buffer_.data() + head);
-    run_copy(copy);
+bool Stream::begin_touch(const JobPtr& job) {
+    const Lock lock(mutex_);
+    if (failure_) throw *failure_;
+    if (job->cancelled) return false;
+    job->num_workers++;
+    return true;
 }
 
-void Stream::unpack(const Job& job, i64 size, bool with_bytes) {
-    const i64 head = std::max<i64>(std::min(kLabelBytes - job.cursor, size), 0);
-    if (head && std::memcmp(buffer_.data(), reinterpret_cast<const char*>(&job.label) + job.cursor, head)) {
-        throw fault("ProtocolError", "the data connection does not bring the chunk that was announced");
-    }
-    if (!with_bytes || head == size) return;
-    Copy copy = job.copy.slice(job.cursor + head - kLabelBytes, size - head);
-    copy.src = reinterpret_cast<i64>(buffer_.data() + head);
-    run_copy(copy);
+void Stream::end_touch(const JobPtr& job) {
+    const Lock lock(mutex_);
+    job->num_workers--;
+    if (!job->num_workers && (failure_ || job->cancelled)) completions_.report(job, failure_);
 }
 
-void Stream::move_all(char* data, i64 size, int send_flags) {
-    for (i64 at = 0; at < size; note_activity()) {
-        at += checked(sending_ ? ::send(socket_, data + at, size - at, MSG_NOSIGNAL | send_flags)
-                               : ::recv(socket_, data + at, size - at, MSG_WAITALL));
-    }
+void Stream::bytes_moved(const JobPtr& job) {
+    if (job.get() == oldest_) note_activity();
 }
 
 }  // namespace kvferry

@@ -113,10 +113,17 @@ struct Closing {
     KV_FIELDS()
 };
 
+// A tcp link's receiving end is busy, and wants to try this many sockets in all.
+struct NeedSockets {
+    i64 mover, num_sockets;
+    KV_FIELDS(mover, num_sockets)
+};
+
 }  // namespace event
 
-using Event = std::variant<event::Log, event::Control, event::Closed, event::Released, event::NeedRoutes,
-                           event::NeedAborts, event::NeedPlan, event::WatchFence, event::StartJob, event::CancelJob,
-                           event::Discard, event::CopyEnded, event::TransferEnded, event::WakeAwaiters, event::Closing>;
+using Event =
+    std::variant<event::Log, event::Control, event::Closed, event::Released, event::NeedRoutes, event::NeedAborts,
+                 event::NeedPlan, event::WatchFence, event::StartJob, event::CancelJob, event::Discard,
+                 event::CopyEnded, event::TransferEnded, event::WakeAwaiters, event::Closing, event::NeedSockets>;
 
 }  // namespace kvferry

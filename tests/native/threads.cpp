@@ -27,6 +27,8 @@ constexpr LinkKind kLinkKinds[] = {
     {"pushed", true, false, false, false},
     {"pushed into a ring, with checksums", true, false, true, true},
     {"pushed from ring to ring", true, true, true, false},
+    {"pushed on three sockets", true, false, false, false, 3},
+    {"pushed into a ring on three sockets", true, false, true, false, 3},
 };
 
 enum class Trouble { kNone, kCancels, kClose };

@@ -47,7 +47,7 @@ def in_process(monkeypatch):
 
 def data_socket(sender):
     [receiver] = sender.ferry._runtime.sending.receivers
-    return receiver._close_outlet.__self__._socket
+    return receiver._close_outlet.__self__._sockets.attached[0]
 
 
 def test_a_block_evicted_before_the_send_fails_the_receiver_at_once(pair):

@@ -102,6 +102,11 @@ class Closing(NamedTuple):
     pass
 
 
+class NeedSockets(NamedTuple):
+    mover: int
+    num_sockets: int
+
+
 _KINDS: tuple[Any, ...] = (
     Log,
     Control,
@@ -118,6 +123,7 @@ _KINDS: tuple[Any, ...] = (
     TransferEnded,
     WakeAwaiters,
     Closing,
+    NeedSockets,
 )
 
 

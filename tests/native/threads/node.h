@@ -18,6 +18,7 @@ struct LinkKind {
     bool pushed;  // over a Stream
     bool send_ring, receive_ring;
     bool checksums;
+    i64 num_sockets = 1;
 };
 
 struct NodeSettings {
@@ -137,7 +138,12 @@ private:
     ConnectionId dial(Node& sender) {
         const LinkKind& link = settings_.link;
         const auto [near, far] = socket_pair();
-        const auto [near_data, far_data] = socket_pair();
+        Words near_data, far_data;
+        for (i64 n = 0; n < link.num_sockets; n++) {
+            const auto [near_end, far_end] = socket_pair();
+            near_data.push_back(near_end);
+            far_data.push_back(far_end);
+        }
         const Region theirs = sender.ring_memory(link.send_ring);
         const ConnectionId accepted = sender.core_.adopt(far, "a receiver");
         sender.core_.add_receiver(accepted, {"a receiver", text(number), 0, 1, {}});
@@ -161,12 +167,12 @@ private:
         return wanted ? Region{allocate(nbytes), nbytes} : Region{};
     }
 
-    ChunkSpec chunk_spec(ConnectionId connection, Region ring, int socket, bool sending) {
+    ChunkSpec chunk_spec(ConnectionId connection, Region ring, const Words& sockets, bool sending) {
         ChunkSpec spec{std::nullopt, std::nullopt, 8, settings_.chunk_bytes};
         if (ring.nbytes) spec.ring = run(&Endpoint::add_ring, ring.address, kRingSlots, settings_.chunk_bytes);
         if (!settings_.link.pushed) return spec;
         spec.mover = core_.add_stream(sending);
-        core_.attach_stream(*spec.mover, socket);
+        for (i64 socket : sockets) core_.attach_stream(*spec.mover, socket);
         const std::lock_guard lock(mutex_);
         streams_[connection] = *spec.mover;
         return spec;
