@@ -119,12 +119,13 @@ def test_results_without_rounds_get_their_figures_and_no_verdict(tmp_path, capsy
     [
         ((20, 10), 5, "Use NIXL/kvferry with set a."),
         ((20, 20.1), 5, "Use NIXL/kvferry with set a or b: they tie."),
-        ((10, 20), 19.9, "Use NIXL/kvferry with set b. It ties with SHM/kvferry."),
+        ((10, 20), 19.9, "Use NIXL/kvferry with set b. SHM/kvferry would do as well."),
         ((20, 10), 50, "Use SHM/kvferry with set a or b: they tie."),
+        ((20, 20.1, 20.2), 5, "Use NIXL/kvferry with any set that passed: they tie."),
     ],
 )
 def test_every_report_leads_with_one_recommendation_across_backends(tmp_path, capsys, nixl, shm, headline):
-    sets = {"a": {"UCX_TLS": "all"}, "b": {"UCX_TLS": "^ib"}}
+    sets = {name: {"UCX_TLS": name} for name in "abc"[: len(nixl)]}
     plan, root, _ = load_sweep(write_config(tmp_path, ["SHM", "NIXL"], [16], sets), local=True)
     with Store(root).claim(plan):
         for env_set, backend, length in plan.cells():

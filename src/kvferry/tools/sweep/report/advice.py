@@ -23,8 +23,7 @@ def recommendation(summary: Summary) -> list[str]:
     backend, env_set = label(best.backend), best.set.name
     lines = [_headline(among_backends, among_sets), f"  {env_set}: {_rate(best)}, with {text.variables(best.set)}"]
     lines += [_compared(backend, label(other.rival.backend), other) for other in among_backends.others]
-    lines += [_compared(env_set, other.rival.set.name, other) for other in among_sets.others]
-    return [*lines, *_caveats(summary, best)]
+    return [*lines, *_sets_compared(among_sets), *_caveats(summary, best)]
 
 
 def best_set(verdict: Verdict | None) -> list[str]:
@@ -39,7 +38,7 @@ def best_set(verdict: Verdict | None) -> list[str]:
     else:
         headline = f"A tie: {', '.join(_tied_sets(verdict))}. The highest rate: {best.set.name}"
     lines = [f"{headline}, {_rate(best)}", f"  {text.variables(best.set)}"]
-    return lines + [_compared(best.set.name, other.rival.set.name, other) for other in verdict.others]
+    return [*lines, *_sets_compared(verdict)]
 
 
 def _headline(among_backends: Verdict, among_sets: Verdict) -> str:
@@ -48,12 +47,14 @@ def _headline(among_backends: Verdict, among_sets: Verdict) -> str:
         return f"No verdict. {backend} with set {env_set} had the highest rate, which may be luck."
     if among_sets.rivals(Outcome.UNDECIDED):
         headline = f"Use {backend}, with no verdict on its sets. The rate of {env_set} was highest, which may be luck."
+    elif len(among_sets.others) > 1 and not among_sets.rivals(Outcome.SLOWER):
+        headline = f"Use {backend} with any set that passed: they tie."
     elif tied_sets := _tied_sets(among_sets):
         headline = f"Use {backend} with set {' or '.join(tied_sets)}: they tie."
     else:
         headline = f"Use {backend} with set {env_set}."
     if tied_backends := [label(series.backend) for series in among_backends.rivals(Outcome.TIED)]:
-        return f"{headline} It ties with {' and '.join(tied_backends)}."
+        return f"{headline} {' or '.join(tied_backends)} would do as well."
     return headline
 
 
@@ -66,6 +67,17 @@ def _tied_sets(verdict: Verdict) -> list[str]:
 def _rate(series: Series) -> str:
     transport = series.longest.transport or "an unknown transport"
     return f"{text.number(series.rate)} GB/s a rank at {series.longest.cell.length} tokens over {transport}"
+
+
+def _sets_compared(verdict: Verdict) -> Iterator[str]:
+    """A line for each rival, but one for all those that run like the best."""
+    best = verdict.best
+    alike = [other for other in verdict.others if best.runs_like(other.rival)]
+    if alike:
+        yield _compared(best.set.name, ", ".join(other.rival.set.name for other in alike), alike[0])
+    for other in verdict.others:
+        if other not in alike:
+            yield _compared(best.set.name, other.rival.set.name, other)
 
 
 def _compared(best: str, rival: str, comparison: Comparison) -> str:
