@@ -39,9 +39,16 @@ void Stream::attach(int socket) {
 void Stream::start(const JobPtr& job) {
     const Lock lock(mutex_);
     if (failure_) return completions_.report(job, failure_);
-    emit_events();
-    enqueue(job);
-    if (length(queue_) == 1 && fits_at_once(*job)) try_at_once();
+    try {
+        emit_events();
+        enqueue(job);
+        if (length(queue_) == 1 && fits_at_once(*job)) try_at_once();
+    } catch (const Fault& why) {
+        fail(why);
+    } catch (const std::bad_alloc&) {
+        fail(out_of_memory());
+    }
+    if (failure_) return completions_.report(job, failure_);
     job_started_.notify_all();
     wake_worker();
 }
@@ -81,31 +88,21 @@ void Stream::emit_events() {
     }
 }
 
-// If memory runs out, no stripe of the job is queued.
 void Stream::enqueue(const JobPtr& job) {
-    Stripes stripes;
-    for (i64 at = 0; at < job->label.nbytes; at += kStripeBytes) {
-        const StripeHeader header{job->label, next_stripe_ + length(stripes)};
-        const Copy copy = job->copy.slice(at, std::min(kStripeBytes, job->label.nbytes - at));
-        stripes.emplace(header.number, Stripe{job, header, copy});
-    }
     queue_.push_back(job);
     oldest_ = queue_.front().get();
-    next_stripe_ += length(stripes);
-    waiting_.merge(stripes);
+    for (i64 at = 0; at < job->label.nbytes; at += kStripeBytes) {
+        const StripeHeader header{job->label, next_stripe_++};
+        const Copy copy = job->copy.slice(at, std::min(kStripeBytes, job->label.nbytes - at));
+        waiting_.emplace(header.number, Stripe{job, header, copy});
+    }
 }
 
 // For the only job, which is small.
 void Stream::try_at_once() {
     if (workers_.empty() || workers_.front().busy) return;
     Stripe& stripe = waiting_.begin()->second;
-    try {
-        workers_.front().socket.try_at_once(stripe);
-    } catch (const Fault& why) {
-        return fail(why);
-    } catch (const std::bad_alloc&) {
-        return fail(out_of_memory());
-    }
+    workers_.front().socket.try_at_once(stripe);
     if (stripe.bytes_left()) return;
     finish(stripe);
     waiting_.clear();
