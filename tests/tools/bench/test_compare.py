@@ -8,6 +8,7 @@ from kvferry import KVFerryError
 from kvferry.tools.bench.cases import CASES, SAME
 from kvferry.tools.bench.compare.fragments import median_seconds, plan_fragments
 from kvferry.tools.bench.compare.namespace import isolate
+from kvferry.tools.bench.compare.nixl_gather import Shape, row_indexes
 from kvferry.tools.bench.pair import ProcessPair, Settings
 from kvferry.tools.synthetic.rank_host import Instance
 from tests.backends.support import needs_nixl
@@ -33,6 +34,13 @@ def test_the_fragments_given_to_other_libraries_move_exactly_the_request():
         receiver.storage[target : target + size] = senders[rank].storage[source : source + size]
     assert (receiver.verify(request), receiver.strays(request)) == (None, None)
     assert np.unique(fragments[:, -1]).tolist() == [16 << 10]
+
+
+def test_the_gather_can_give_each_size_of_fragment_its_widest_rows_that_fit_a_chunk():
+    fragments = np.array([(0, 64, 128, 64), (0, 576, 1728, 1152), (0, 8192, 0, 8192)])
+    indexes = row_indexes(fragments, Shape(chunk_bytes=4096, num_slots=1, by_size=True))
+    found = [(row_bytes, sources.tolist(), destinations.tolist()) for _, row_bytes, sources, destinations in indexes]
+    assert found == [(64, [1], [2]), (576, [1, 2], [3, 4]), (4096, [2, 3], [0, 1])]
 
 
 def test_a_library_that_moves_nothing_is_caught(pair):
