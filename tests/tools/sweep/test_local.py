@@ -131,6 +131,18 @@ def test_a_backend_that_cannot_start_fails_every_length_in_one_launch(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_rounds_of_a_cell_share_its_time_limit(tmp_path):
+    write_config(tmp_path, lengths=[16], run={"rounds": 3})
+    assert sweep(tmp_path).returncode == 0
+    journal = tmp_path / "out/cells.jsonl"
+    first_round = json.loads(journal.read_text().splitlines()[0])
+    assert first_round["data"]["timed_s"] > 0
+    first_round["data"]["timed_s"] = 60
+    journal.write_text(json.dumps(first_round))
+    assert "TIMEOUT run.timeout_per_cell_s (60 s) passed" in sweep(tmp_path).stdout
+
+
+@pytest.mark.slow
 def test_max_sweep_s_ends_a_set(tmp_path):
     sets = {"a": watched(tmp_path, "freeze context 0 16")}
     write_config(tmp_path, sets=sets, run={"timeout_per_cell_s": 1.95, "max_sweep_s": 2})

@@ -53,6 +53,10 @@ class Cell(Struct, frozen=True):
     """The round of each timed request. It is empty in results that were stored without rounds."""
     num_pending: int = 0
     """The timed requests that are still to run. A failure leaves none."""
+    timed_s: float = 0.0
+    """The wall-clock time of the timed requests so far, with their filling and verifying."""
+    short_of_time: bool = False
+    """Whether a time limit has cost it rounds or requests."""
 
     @property
     def ucx_initiator(self) -> str | None:
@@ -108,6 +112,8 @@ class Cell(Struct, frozen=True):
             reason=share.reason,
             samples=self.samples + share.samples,
             logs=self.logs + share.logs,
+            timed_s=self.timed_s + share.timed_s,
+            short_of_time=self.short_of_time,
             rounds=self.rounds + (round_number,) * num_requests,
             num_pending=self.num_pending - num_requests if share.status == "PASS" else 0,
         )

@@ -53,6 +53,8 @@ class Cluster(Struct, frozen=True):
     mounts: str = ""
     repo: str = ""
     wheel: str = ""
+    job_s: int = 0
+    """The job's time limit, or 0 if it has none."""
 
 
 class Plan(Struct, frozen=True):
@@ -63,7 +65,7 @@ class Plan(Struct, frozen=True):
     sets: tuple[EnvironmentSet, ...]
     cell_s: float
     sweep_s: float
-    """The time limit for all cells of one set in one round."""
+    """The time limit for all cells of one set, over all rounds."""
     proto_info: str | None
     """The value for UCX_PROTO_INFO."""
     cluster: Cluster | None

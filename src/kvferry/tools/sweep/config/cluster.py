@@ -19,8 +19,7 @@ def read_cluster(file: File, root: Path, reader: Reader, notices: list[str]) -> 
         if getattr(file, name) is None:
             reader.error(name, "is missing; only --local runs without it")
     options = _options(file.slurm, reader) if file.slurm else ()
-    if file.slurm:
-        _check_time(file, file.slurm, reader, notices)
+    job_s = _job_seconds(file, file.slurm, reader, notices) if file.slurm else 0
     if "\\" in str(root):
         reader.error("environment.work_dir", f"{root} has a backslash in it, and Slurm cannot write a log there")
     given = file.environment
@@ -39,7 +38,7 @@ def read_cluster(file: File, root: Path, reader: Reader, notices: list[str]) -> 
     if (repo or wheel) and not given.container_image and ":" in str(root):
         reader.error("environment.work_dir", f"cannot hold the installed wheel: {root} has a colon in it")
     python = os.path.expanduser(given.python) or sys.executable
-    return Cluster(options, python, given.container_image, given.container_mount, repo, wheel)
+    return Cluster(options, python, given.container_image, given.container_mount, repo, wheel, job_s)
 
 
 def _source(given: Environment, reader: Reader) -> tuple[str, str]:
@@ -87,13 +86,14 @@ def _words(entry: str) -> list[str]:
     return words
 
 
-def _check_time(file: File, slurm: Slurm, reader: Reader, notices: list[str]) -> None:
+def _job_seconds(file: File, slurm: Slurm, reader: Reader, notices: list[str]) -> int:
+    """0 if the job has no time limit."""
     if slurm.job_time is None or slurm.job_time.upper() in ("UNLIMITED", "INFINITE"):
-        return
+        return 0
     match = _TIME.fullmatch(slurm.job_time)
     if match is None:
         reader.error("slurm.job_time", f"must be a Slurm time such as 00:30:00, but is {slurm.job_time!r}")
-        return
+        return 0
     days, *parts = match.groups()
     units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)  # `2` and `2:03` start with minutes
     seconds = 86400 * int(days or 0) + sum(unit * int(part or 0) for unit, part in zip(units, parts, strict=True))
@@ -101,5 +101,5 @@ def _check_time(file: File, slurm: Slurm, reader: Reader, notices: list[str]) ->
     if 0 < seconds < cap and "run.max_sweep_s" not in reader.errors:
         reader.error("slurm.job_time", f"is {seconds} s, less than the {cap:g} s that run.max_sweep_s gives one set")
     elif 0 < seconds < cap * sets:
-        limit = f"{sets} sets may take {cap * sets:g} s a round"
-        notices.append(f"slurm.job_time is {seconds} s, but {limit}; a rerun resumes")
+        notices.append(f"slurm.job_time is {seconds} s, but {sets} sets may take {cap * sets:g} s; a rerun resumes")
+    return seconds

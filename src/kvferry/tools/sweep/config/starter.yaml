@@ -58,6 +58,6 @@ ucx_env_sweep:
 
 run:
   # rounds: 7                  # launches of each backend in each set; by default, enough for a verdict
-  timeout_per_cell_s: 60       # a round's requests of one backend, set and length
-  max_sweep_s: 180             # a round's cells of one set
+  timeout_per_cell_s: 60       # all requests of one backend, set and length
+  max_sweep_s: 540             # all cells of one set; too little means fewer rounds
   capture_proto_info: true     # have UCX log which transport it chose

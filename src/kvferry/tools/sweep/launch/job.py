@@ -1,9 +1,11 @@
 """The batch job: `python -m kvferry.tools.sweep.launch.job DIR` on the first of two allocated nodes."""
 
+import math
 import os
 import re
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +24,7 @@ def run_job(root: Path) -> bool:
     plan = store.plan()
     if plan is None or plan.cluster is None or "SLURM_JOB_NODELIST" not in os.environ:
         raise KVFerryError(f"this runs only as the job that `kvferry sweep` submits. {'; '.join(store.problems)}")
+    deadline = time.monotonic() + (plan.cluster.job_s or math.inf)
     names = slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     if len(names) < len(ROLES):
         raise KVFerryError(f"a sweep needs two nodes, but the job has only {', '.join(names)}")
@@ -33,7 +36,7 @@ def run_job(root: Path) -> bool:
     with SignalTrap() as trap, store.claim(plan), removing_containers(launcher, log):
         with suppress(Interrupted):
             _prepare_nodes(launcher, log, trap)
-            Runner(launcher, store, trap).run()
+            Runner(launcher, store, trap, deadline).run()
         return report(root)
 
 

@@ -33,7 +33,7 @@ class RankGroup:
     def __init__(
         self, launcher: Launcher, store: Store, trap: SignalTrap, env_set: EnvironmentSet, backend: str, deadline: float
     ) -> None:
-        """`deadline` is that of the whole set in this round, by `time.monotonic`."""
+        """`deadline` is that of the whole set, by `time.monotonic`."""
         self._plan, self._hosts, self._store, self._trap = launcher.plan, launcher.hosts, store, trap
         self._set, self._backend, self._set_deadline = env_set, backend, deadline
         self._plugin = plugin_of(backend, env_set)
@@ -54,14 +54,18 @@ class RankGroup:
             self.devices = {rank: device for rank, (device, _) in started.items()}
             self._call(SweepRank.join, {role: started[role, 0][1] for role in ROLES})
 
-    def run(self, length: int, timed: range) -> Cell:
-        """Runs the warm-ups, and then the cell's timed requests that have these numbers."""
+    def run(self, length: int, timed: range, spent_s: float) -> Cell:
+        """Runs the warm-ups, and then the cell's timed requests that have these numbers.
+
+        `spent_s` is what its earlier ones have taken of its time limit.
+        """
         workload = self._plan.workload
-        self._limit_time(self._plan.cell_s, "run.timeout_per_cell_s")
+        self._limit_time(self._plan.cell_s, "run.timeout_per_cell_s", spent_s)
         samples: list[Sample] = []
-        used = ""
+        used, timed_s = "", 0.0
         for number in (*range(-workload.warmups, 0), *timed):
             self._doing = f"in request {number + 1}" if number >= 0 else f"in warm-up {number + workload.warmups + 1}"
+            began = time.monotonic()
             request = Request(length, seed=self._num_requests)
             self._num_requests += 1
             if not self.failures:
@@ -77,12 +81,14 @@ class RankGroup:
                     used = received.backend or used
                     if number >= 0 and received.nbytes and not self.failures:
                         samples.append(Sample(number, rank, received.nbytes, received.seconds))
+            if number >= 0:
+                timed_s += time.monotonic() - began
         status, reason = self._status(samples)
         memory = self.devices.get(("generation", 0), "").partition(":")[0].replace("cpu", "host")
         plugin = self._plugin if used == "nixl" else DEFAULT_PLUGIN
         cell = Cell(self._set, self._backend, length, status, reason, tuple(samples), used, memory, nixl_plugin=plugin)
         logs = (self._processes.log_name(rank) for rank in self._ranks if rank[0] == cell.ucx_initiator)
-        return replace(cell, logs=tuple(logs))
+        return replace(cell, logs=tuple(logs), timed_s=timed_s)
 
     def close(self) -> None:
         """UCX prints its tables of `used` protocols only at a clean exit, so healthy ranks get the time for one."""
@@ -95,8 +101,8 @@ class RankGroup:
         first, *others = (reason for kind, reason in self.failures if kind == status)
         return status, f"{first} (and {len(others)} more in the logs)" if others else first
 
-    def _limit_time(self, seconds: float, name: str) -> None:
-        own = time.monotonic() + seconds, f"{name} ({seconds:g} s)"
+    def _limit_time(self, seconds: float, name: str, spent_s: float = 0.0) -> None:
+        own = time.monotonic() + seconds - spent_s, f"{name} ({seconds:g} s)"
         of_set = self._set_deadline, f"run.max_sweep_s ({self._plan.sweep_s:g} s)"
         self._deadline, self._deadline_name = min(own, of_set)
 

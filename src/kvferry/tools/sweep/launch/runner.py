@@ -4,11 +4,14 @@ import math
 import time
 from contextlib import closing, suppress
 
+from msgspec.structs import replace
+
 from kvferry.process import Interrupted, SignalTrap
 from kvferry.tools.sweep.cell import Cell
 from kvferry.tools.sweep.launch.commands import Launcher
 from kvferry.tools.sweep.launch.rank_group import RankGroup
-from kvferry.tools.sweep.plan import EnvironmentSet, label
+from kvferry.tools.sweep.launch.time_budget import TimeBudget
+from kvferry.tools.sweep.plan import label
 from kvferry.tools.sweep.report import text
 from kvferry.tools.sweep.store import Store
 
@@ -16,16 +19,19 @@ from kvferry.tools.sweep.store import Store
 class Runner:
     """A round launches each backend in each set once, for a share of each cell's requests.
 
+    Where time is short there are fewer rounds, with larger shares, and at last fewer requests.
     A rerun goes on with new round numbers, so launches that have the same number ran close together.
     """
 
-    def __init__(self, launcher: Launcher, store: Store, trap: SignalTrap) -> None:
+    def __init__(self, launcher: Launcher, store: Store, trap: SignalTrap, job_deadline: float = math.inf) -> None:
+        """`job_deadline` is when Slurm ends the job, by `time.monotonic`."""
         self._plan, self._launcher, self._store, self._trap = launcher.plan, launcher, store, trap
         kept = store.settled()
         self._is_resuming = bool(kept)
         self._next_round = 1 + max((number for cell in kept.values() for number in cell.rounds), default=0)
         fresh = (Cell(*place, "NO_DATA", num_pending=self._plan.workload.requests) for place in self._plan.cells())
         self._cells = {cell.key: kept.get(cell.key, cell) for cell in fresh}
+        self._budget = TimeBudget(self._plan, job_deadline)
         self._last_notice = ""
 
     def run(self) -> None:
@@ -37,7 +43,7 @@ class Runner:
                 num_left = max(map(self._num_rounds_left, pending))
                 if self._plan.rounds > 1:
                     say(f"Round {self._plan.rounds - num_left + 1} of {self._plan.rounds}.")
-                self._run_round(self._next_round)
+                self._run_round(self._next_round, pending)
                 self._next_round += 1
         except Interrupted:
             say(f"Interrupted after {self._progress} cells. The same command resumes.")
@@ -53,16 +59,26 @@ class Runner:
     def _num_rounds_left(self, cell: Cell) -> int:
         return max(1, self._plan.rounds - len(set(cell.rounds)))
 
-    def _run_round(self, number: int) -> None:
-        seconds_left = {env_set.name: self._plan.sweep_s for env_set in self._plan.sets}
+    def _run_round(self, number: int, pending: list[Cell]) -> None:
+        num_rounds = {}
+        for name in dict.fromkeys(cell.set.name for cell in pending):
+            wanted = max(self._num_rounds_left(cell) for cell in pending if cell.set.name == name)
+            num_rounds[name] = self._budget.num_rounds(name, pending, wanted)
         for env_set, backend in self._plan.launches(number):
-            deadline = time.monotonic() + seconds_left[env_set.name]
-            self._run_lengths(env_set, backend, number, deadline)
-            seconds_left[env_set.name] = deadline - time.monotonic()
+            cells = [cell for cell in pending if (cell.set, cell.backend) == (env_set, backend)]
+            if not cells:
+                continue
+            has_run = all(cell.rounds for cell in cells)
+            if has_run and not self._budget.allows_launch(cells, num_rounds[env_set.name]):
+                self._end_early(cells)
+            else:
+                self._run_lengths(cells, number, num_rounds[env_set.name])
 
-    def _run_lengths(self, env_set: EnvironmentSet, backend: str, number: int, deadline: float) -> None:
-        cells = [self._cells[env_set.name, backend, length] for length in self._plan.lengths]
-        cells = [cell for cell in cells if cell.num_pending]
+    def _run_lengths(self, cells: list[Cell], number: int, num_rounds: int) -> None:
+        """Runs one round's share of the cells of one backend in one set."""
+        env_set, backend = cells[0].set, cells[0].backend
+        began, requests_s = time.monotonic(), 0.0
+        deadline = began + self._budget.seconds_left(env_set.name)
         while cells and time.monotonic() < deadline:
             self._trap.check()
             say(f"Starting {label(backend)}, {env_set.name}: {text.variables(env_set)}")
@@ -70,17 +86,28 @@ class Runner:
                 group.start()
                 self._note_devices(list(group.devices.values()))
                 cannot_start = bool(group.failures)  # Then every length gets this failure, with no further launch.
-                self._run_share(group, cells.pop(0), number)
+                requests_s += self._run_share(group, cells.pop(0), number, num_rounds)
                 while cells and (cannot_start or not group.failures) and time.monotonic() < deadline:
-                    self._run_share(group, cells.pop(0), number)
+                    requests_s += self._run_share(group, cells.pop(0), number, num_rounds)
+        seconds = time.monotonic() - began
+        self._budget.charge(env_set.name, backend, seconds, overhead_s=seconds - requests_s)
+        self._end_early(cells)
+
+    def _run_share(self, group: RankGroup, cell: Cell, number: int, num_rounds: int) -> float:
+        """Returns the seconds that no later round spends again: those of the timed requests, or all of a failure's."""
+        began = time.monotonic()
+        if num_rounds < self._num_rounds_left(cell):
+            cell = replace(cell, short_of_time=True)
+        num_requests = math.ceil(cell.num_pending / min(num_rounds, self._num_rounds_left(cell)))
+        share = group.run(cell.length, range(len(cell.rounds), len(cell.rounds) + num_requests), cell.timed_s)
+        self._record(cell.extended(share, number, num_requests))
+        return share.timed_s if share.status == "PASS" else time.monotonic() - began
+
+    def _end_early(self, cells: list[Cell]) -> None:
+        """There is no time for more. A cell that has passed so far keeps its figures."""
         reason = f"run.max_sweep_s ({self._plan.sweep_s:g} s) passed first"
         for cell in cells:
-            self._record(cell.extended(Cell(env_set, backend, cell.length, "NO_DATA", reason), number, 0))
-
-    def _run_share(self, group: RankGroup, cell: Cell, number: int) -> None:
-        num_requests = math.ceil(cell.num_pending / self._num_rounds_left(cell))
-        share = group.run(cell.length, range(len(cell.rounds), len(cell.rounds) + num_requests))
-        self._record(cell.extended(share, number, num_requests))
+            self._record(replace(cell, num_pending=0, short_of_time=True, reason="" if cell.rounds else reason))
 
     def _record(self, cell: Cell) -> None:
         self._store.append(cell)

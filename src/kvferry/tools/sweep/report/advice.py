@@ -110,5 +110,6 @@ def _caveats(summary: Summary, best: Series) -> Iterator[str]:
     num_rounds = noise.rounds_needed(len(summary.series))
     yield (
         f"  A verdict takes {num_rounds} shared rounds. Finish the sweep, or else run it in another --work-dir, "
-        f"with num_requests_per_length and any run.rounds at {num_rounds} or more."
+        f"with num_requests_per_length and any run.rounds at {num_rounds} or more, "
+        "and a run.max_sweep_s that leaves time for them."
     )

@@ -78,4 +78,21 @@ def summarize(root: Path) -> Summary:
     unfinished = [cell for cell in cells.values() if cell.num_pending]
     if unfinished:
         store.problems.append(f"the sweep has not finished: {len(unfinished)} of its cells have rounds still to run")
+    store.problems += _shortfalls(plan, list(cells.values())) if plan else []
     return Summary(plan, tuple(combinations), lengths, tuple(store.problems), plan is not None and not unfinished)
+
+
+def _shortfalls(plan: Plan, cells: list[Cell]) -> list[str]:
+    """What the sweep left out in order to keep its time limits."""
+    passed = [cell for cell in cells if cell.status == "PASS" and cell.short_of_time and not cell.num_pending]
+    limits = "run.max_sweep_s or slurm.job_time" if plan.cluster else "run.max_sweep_s"
+    problems = []
+    for name in dict.fromkeys(cell.set.name for cell in passed):
+        of_set = [cell.rounds for cell in passed if cell.set.name == name]
+        num_rounds, num_requests = min(len(set(rounds)) for rounds in of_set), min(map(len, of_set))
+        if num_requests < plan.workload.requests:
+            done = f"{num_requests} of a cell's {plan.workload.requests} requests"
+        else:
+            done = f"{num_rounds} of {plan.rounds} rounds"
+        problems.append(f"set {name!r} had time for only {done}; for more, raise {limits} and use another --work-dir")
+    return problems
