@@ -67,7 +67,7 @@ def test_the_default_plugin_needs_no_notice(load, given):
     [
         ({"backend": "UCX", "key": "LIBFABRIC"}, "nixl_plugin: names NIXL's plugin LIBFABRIC, but the backend is ucx"),
         ({"backend_flag": "tcp", "flag": "UCX"}, "--nixl-plugin: names NIXL's plugin UCX, but the backend is tcp"),
-        ({"in_shell": "UCX,LIBFABRIC"}, f"{VARIABLE}: must be the name of one NIXL plugin"),
+        ({"in_file": "UCX,LIBFABRIC"}, f"{VARIABLE}: must be the name of one NIXL plugin"),
         ({"flag": ""}, "--nixl-plugin: must be the name of one NIXL plugin"),
     ],
 )
@@ -114,6 +114,30 @@ def test_check_starts_its_ranks_with_the_plugin(tmp_path):
     finished = kvferry("check", serving_file(tmp_path, backend="NIXL"), "--model", "tinyllama", "--nixl-plugin", "owl")
     assert finished.returncode == 1
     assert "NIXL has no plugin 'OWL'" in finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("written", "in_shell"), [(["OWL"], ""), ([], "OWL"), ([], "UCX,OWL")])
+def test_check_passes_and_says_so_where_this_machine_lacks_the_deployments_plugin(monkeypatch, written, in_shell):
+    monkeypatch.setenv(VARIABLE, in_shell)
+    line = vllm("NixlConnector", backends=written)
+    finished = kvferry("check", "--context", line, "--generation", line)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stderr.count("OWL cannot run on this machine, so UCX stands in") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("block", "plugin"), [({}, "UCX"), ({"nixl_plugin": "OWL"}, "OWL")])
+def test_serve_gives_up_a_missing_plugin_only_if_it_comes_from_the_shell(tmp_path, monkeypatch, block, plugin):
+    monkeypatch.setenv(VARIABLE, "OWL")
+    vllm_command = tmp_path / "vllm"
+    vllm_command.write_text('#!/bin/sh\necho "$@"\n')
+    vllm_command.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    path, model = serving_file(tmp_path, **block), write_model(tmp_path, DENSE)
+    finished = kvferry("serve", "-c", path, "--model", model, "--engine", "vllm", "--role", "context", "--port", 8001)
+    assert "KVFerryConnector" in finished.stdout, finished.stderr
+    assert ('"nixl_plugin": "OWL"' in finished.stdout) == (plugin == "OWL")
 
 
 def test_serve_gives_the_plugin_to_vllms_connector(tmp_path):

@@ -146,6 +146,8 @@ class Deployment:
     nixl_plugin: str
     plugin_notices: tuple[str, ...]
     """The same for NIXL's plugin."""
+    is_plugin_inherited: bool
+    """Whether this shell's variable chose the plugin, perhaps for another program."""
     notices: tuple[str, ...]
     """What else the user should be told. One that begins with `warning:` is a warning."""
     benchmark_tokens: int | None = None

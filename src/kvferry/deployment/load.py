@@ -53,7 +53,7 @@ def load_deployment(
         reader.error(sides["generation"].path_of("num_instances"), "must be at least 1 worker")
     running = [side for side in sides.values() if side.servers.num_instances]
     chosen, backend_notices = choose_backend(reader, running, backend)
-    plugin, plugin_notices = choose_plugin(reader, running, chosen, nixl_plugin, is_backend_overridden=bool(backend))
+    plugin = choose_plugin(reader, running, chosen, nixl_plugin, is_backend_overridden=bool(backend))
 
     models = list(dict.fromkeys(section.model for section in separate.values() if section.model))
     if len(models) > 1:
@@ -70,8 +70,9 @@ def load_deployment(
         sides=sides,
         backend=chosen,
         backend_notices=backend_notices,
-        nixl_plugin=plugin,
-        plugin_notices=plugin_notices,
+        nixl_plugin=plugin.name,
+        plugin_notices=plugin.notices,
+        is_plugin_inherited=plugin.is_inherited,
         notices=tuple(dict.fromkeys(notices)),
         benchmark_tokens=outline.benchmark_tokens,
     )

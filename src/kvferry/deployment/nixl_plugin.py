@@ -14,6 +14,12 @@ PLUGIN_FLAG = "--nixl-plugin"
 PLUGIN_KEY = "cache_transceiver_config.nixl_plugin"
 
 
+class ChosenPlugin(NamedTuple):
+    name: str = DEFAULT_PLUGIN
+    notices: tuple[str, ...] = ()
+    is_inherited: bool = False
+
+
 class _Choice(NamedTuple):
     """A plugin's name as it was written, and where."""
 
@@ -42,16 +48,17 @@ def read_plugin(reader: Reader, path: str, text: str) -> str:
 
 def choose_plugin(
     reader: Reader, sides: list[Side], backend: str, override: str | None, is_backend_overridden: bool
-) -> tuple[str, tuple[str, ...]]:
-    """The plugin's name, and what to tell the user about the choice. Errors go to `reader`."""
+) -> ChosenPlugin:
+    """Errors go to `reader`."""
     levels = [level for level in _choices_by_precedence(sides, override) if level]
     if not levels:
-        return DEFAULT_PLUGIN, ()
+        return ChosenPlugin()
     winners, *overridden = levels
     if backend not in BACKENDS_WITH_PLUGIN:
-        return DEFAULT_PLUGIN, _without_nixl(reader, winners, backend, is_backend_overridden)
+        return ChosenPlugin(notices=_without_nixl(reader, winners, backend, is_backend_overridden))
     first, *others = winners
-    plugin = read_plugin(reader, first.path, first.text)
+    is_inherited = first.is_variable and not first.role
+    plugin = first.plugin if is_inherited else read_plugin(reader, first.path, first.text)
     for other in others:
         if other.plugin != plugin:
             reader.error(other.path, f"the two sides must use one NIXL plugin, but name {plugin} and {other.plugin}")
@@ -62,13 +69,13 @@ def choose_plugin(
         if choice.plugin != plugin
     ]
     if plugin == DEFAULT_PLUGIN:
-        return plugin, tuple(dict.fromkeys(notices))
+        return ChosenPlugin(plugin, tuple(dict.fromkeys(notices)), is_inherited)
     usage = "; backend auto uses it only between hosts" if backend == "auto" else ""
     notices.append(f"NIXL's plugin is {plugin}, from {first.path}{usage}")
     naming = {choice.role for level in levels for choice in level if choice.plugin == plugin}
     if len(sides) > 1 and naming == {first.role} and first.role:
         notices.append(f"warning: only the {first.role} side names {plugin}; both need it, and get it here")
-    return plugin, tuple(dict.fromkeys(notices))
+    return ChosenPlugin(plugin, tuple(dict.fromkeys(notices)), is_inherited)
 
 
 def _choices_by_precedence(sides: list[Side], override: str | None) -> list[list[_Choice]]:
@@ -81,7 +88,7 @@ def _choices_by_precedence(sides: list[Side], override: str | None) -> list[list
         for variable in filter(None, (side.plugin_variable, PLUGIN_VARIABLE)):
             if text := side.environment.get(variable):
                 written.append(_Choice(text, f"{side.path} {variable}", side.role, is_variable=True))
-            if text := os.environ.get(variable):
+            if text := os.environ.get(variable, "").strip():
                 inherited.append(_Choice(text, variable, is_variable=True))
     return [flag, settings, written, inherited]
 

@@ -34,6 +34,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find out whether a deployment's caches line up, by moving a request and verifying every byte."""
+    from kvferry.cli.plugin_trial import with_usable_plugin
     from kvferry.deployment.load import load_deployment
     from kvferry.tools.check.plan_only import plan
     from kvferry.tools.check.result import FORMAT
@@ -51,6 +52,8 @@ def command(
             if value is not None and not _SMALLEST <= value <= _LARGEST:
                 raise UsageError(f"{flag} must be a positive number from {_SMALLEST:g} to {_LARGEST:g}, not {value:g}")
         deployment = load_deployment(config, backend and check_backend(backend), context, generation, nixl_plugin)
+        if nixl_plugin is None and not plan_only:
+            deployment = with_usable_plugin(deployment)
         scenario = build_scenario(deployment, model, tokens, check_device(device))
         tell(*scenario.notices)
         result = plan(scenario) if plan_only else transfer_and_verify(scenario)

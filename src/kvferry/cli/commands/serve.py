@@ -57,6 +57,7 @@ def command(
     from kvferry.engines import require
 
     require("serve", "aiohttp", "prometheus_client", "torch", "transformers")
+    from kvferry.cli.plugin_trial import with_usable_plugin
     from kvferry.deployment.load import load_deployment
     from kvferry.engines.transformers.settings import check_device
     from kvferry.serve.http import bind, run_until_signalled
@@ -86,6 +87,8 @@ def command(
     model = model or deployment.service.model
     if not model:
         raise UsageError("no model is named: pass --model, or -c with a file that has `model`")
+    if deployment.is_plugin_inherited and not (attach or dry_run):
+        deployment = with_usable_plugin(deployment)
     given = {"-c": config, "--context": context, "--generation": generation, "--nixl-plugin": nixl_plugin}
     arguments = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
     options = Options(deployment, arguments, model, engine, device, attach, api_key, tuple(vllm_arguments or ()))
