@@ -35,7 +35,7 @@ class Scenario:
 
 SCENARIOS = {
     "full": [Scenario(Link(10, 1), 256, 90), Scenario(Link(10, 2), 256, 90)],
-    "buffer": [Scenario(Link(10, 10), 256, 90)],
+    "buffer": [Scenario(Link(10, 10), 256, 150)],
     "capped": [Scenario(Link(10, 4, flow_gbps=0.5), 256, 300)],
     "small": [Scenario(Link(10, 1), 16, None), Scenario(Link(10, 1), 2, None)],
 }
