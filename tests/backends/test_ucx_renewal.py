@@ -1,3 +1,5 @@
+import os
+import resource
 from types import SimpleNamespace
 
 import pytest
@@ -42,3 +44,16 @@ def test_a_replacement_that_cannot_be_made_is_tried_again():
     supply.append(new)
     assert workers.take() is new
     assert old.closed
+
+
+def test_a_worker_that_made_a_link_with_few_descriptors_left_is_replaced_once_there_are_more():
+    workers, limits = Renewing(Worker), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 5, limits[1]))
+    try:
+        old = workers.take()
+        assert workers.take() is old
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    new = workers.take()
+    assert new is not old
+    assert workers.take() is new

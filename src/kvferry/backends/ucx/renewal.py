@@ -1,6 +1,12 @@
-"""Replaces a UCX worker, or a NIXL agent around one, that can no longer accept connections."""
+"""Replaces a UCX worker, or a NIXL agent around one, that a shortage of descriptors may have damaged.
+
+UCX closes a listener for good when an `accept` fails. It also remembers a device or a protocol as unusable if it could
+not open a socket to ask about it, and nothing shows that from outside.
+"""
 
 import logging
+import os
+import resource
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +15,8 @@ from typing import Generic, Protocol, TypeVar
 from kvferry.backends.ucx.listeners import Listeners
 
 log = logging.getLogger("kvferry")
+
+_LINK_DESCRIPTORS = 32  # more than UCX opens for a worker and its first link
 
 
 class Listening(Protocol):
@@ -27,15 +35,17 @@ class Renewing(Generic[Worker]):
         self._make, self._lock = make, threading.Lock()
         self._current = make()
         self._num_links = Counter({self._current: 0})
+        self._met_shortage = False
 
     def take(self) -> Worker:
         """It stays open until `give`, or else until `close`. Both may block."""
         with self._lock:
+            is_short = _lacks_descriptors()
             if self._current.listeners.any_lost():
-                replaced, self._current = self._current, self._make()
-                self._num_links[self._current] = 0
-                log.warning("UCX closed its port when it could not accept a connection; new links use another")
-                self._close_if_unused(replaced)
+                self._replace("UCX closed its port when it could not accept a connection; new links use another")
+            elif self._met_shortage and not is_short:
+                self._replace("descriptors were short as UCX made a link; new links use another worker")
+            self._met_shortage = is_short
             self._num_links[self._current] += 1
             return self._current
 
@@ -49,7 +59,21 @@ class Renewing(Generic[Worker]):
             while self._num_links:
                 self._num_links.popitem()[0].close()
 
+    def _replace(self, reason: str) -> None:
+        replaced, self._current = self._current, self._make()
+        self._num_links[self._current] = 0
+        log.warning("%s", reason)
+        self._close_if_unused(replaced)
+
     def _close_if_unused(self, worker: Worker) -> None:
         if worker is not self._current and not self._num_links[worker]:
             del self._num_links[worker]
             worker.close()
+
+
+def _lacks_descriptors() -> bool:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        return len(os.listdir("/proc/self/fd")) + _LINK_DESCRIPTORS > limit
+    except OSError:
+        return True
