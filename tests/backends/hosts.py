@@ -92,6 +92,11 @@ class Host:
         rules = f"ct state established accept; tcp dport {port(peer.address)} accept; ip protocol tcp drop"
         self._nft(f"table inet wall {{ chain out {{ type filter hook output priority 0; {rules}; }}; }}")
 
+    def cut_fabric(self):
+        """As `admit_only_kvferry` for a sender, but also for the connections that it already has."""
+        rules = f"tcp dport {port(self.address)} accept; ip protocol tcp drop"
+        self._nft(f"table inet wall {{ chain in {{ type filter hook input priority 0; {rules}; }}; }}")
+
     def open_firewall(self):
         self._nft("flush ruleset")
 

@@ -98,6 +98,14 @@ def test_a_peer_that_freezes_at_any_step_of_a_link_delays_no_other_and_not_close
         assert carrier(*pair(healthy, frozen, role), "thawed") == backend
 
 
+@needs_nixl
+def test_a_direct_read_ends_when_a_firewall_cuts_its_link(hosts):
+    sender, receiver = start(hosts[:2], "nixl", direct=True, heartbeat_s=2)
+    assert carrier(sender, receiver, "open") == "nixl"
+    sender.cut_fabric()
+    assert "PeerLostError" in carrier(sender, receiver, "cut")
+
+
 def pair(own, peer, peers_role):
     """The sender, and the receiver."""
     return (peer, own) if peers_role == "sender" else (own, peer)

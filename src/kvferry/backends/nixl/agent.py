@@ -51,11 +51,19 @@ class Agent:
     handle keeps this object alive, and releases its requests before `close`, which sets the handle to 0.
 
     Without a progress thread, the agent moves only while one of its reads is polled, so it cannot serve others.
-    `num_threads` of the core post its reads, and under UCX each has a worker of its own.
+    `num_threads` of the core post its reads, and under UCX each has a worker of its own. `ucx_defaults` are further
+    options for its UCX context.
     """
 
     def __init__(
-        self, plugin: str, loopback: bool, device: int | None, *, progress_thread: bool = True, num_threads: int = 1
+        self,
+        plugin: str,
+        loopback: bool,
+        device: int | None,
+        *,
+        progress_thread: bool = True,
+        num_threads: int = 1,
+        ucx_defaults: dict[str, str] | None = None,
     ) -> None:
         self._plugin, self._device, self._num_threads = plugin, device, num_threads
         self._name = f"kvferry-{secrets.token_hex(8)}"
@@ -78,7 +86,8 @@ class Agent:
                     self._api.silence()  # it would only repeat, in several lines, that UCX has failed
                 params = {}
                 if plugin == "UCX":
-                    params = ucx_params(context_options(loopback, device)) | {"num_workers": str(num_threads)}
+                    options = context_options(loopback, device, **ucx_defaults or {})
+                    params = ucx_params(options) | {"num_workers": str(num_threads)}
                 with self.listeners.opening():
                     self._api.create_backend(self.handle, plugin, params)
             except capi.NixlError as error:

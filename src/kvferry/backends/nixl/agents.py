@@ -1,5 +1,6 @@
 """One Transceiver's NIXL agents."""
 
+import math
 import threading
 from functools import partial
 from typing import Literal
@@ -11,6 +12,8 @@ from kvferry.backends.nixl.trials import Trials
 from kvferry.backends.ucx.renewal import Renewing
 
 Purpose = Literal["send", "read", "mail"]
+
+_LONGEST_PATIENCE_S = 900  # about when Linux gives up by itself
 
 
 class Agents:
@@ -50,7 +53,11 @@ class Agents:
     def _make(self, purpose: Purpose, loopback: bool) -> Agent:
         plugin, device = self._context.config.nixl_plugin, self._context.table.device
         if purpose == "read":
-            return Agent(plugin, loopback, device, progress_thread=False, num_threads=self._context._read_threads)
+            # A read cannot be taken back, so `close` would wait while TCP repeats one that a firewall drops.
+            patience_s = min(math.ceil(self._context.config.heartbeat_s), _LONGEST_PATIENCE_S)
+            options = {"TCP_USER_TIMEOUT": f"{patience_s}s"}
+            num_threads = self._context._read_threads
+            return Agent(plugin, loopback, device, progress_thread=False, num_threads=num_threads, ucx_defaults=options)
         if self._spare and loopback == self.loopback:
             return self._spare.pop()
         return Agent(plugin, loopback, device)
