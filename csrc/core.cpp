@@ -201,7 +201,7 @@ void Core::run() {
         const auto [num_ready, happened] = poller_.wait(ready, wait_s, spin);
         if (receive_expected_.exchange(false)) {
             expected_until = now() + kExpectS;
-            copier_->warm_up();
+            warm_up();
         }
         for (int n = 0; n < kLockSpins && num_callers_; n++) sched_yield();
         std::lock_guard lock(mutex_);
@@ -221,6 +221,13 @@ void Core::run() {
         if (spin) wait_s = std::min(wait_s, spin_left_s);
         if (polling_) wait_s = spin ? 0 : std::min(wait_s, nap_after(quiet_s));
     }
+}
+
+void Core::warm_up() {
+    std::unique_lock lock(mutex_);
+    for (auto& [handle, agent] : nixl_agents_) agent.warm_up();
+    lock.unlock();
+    copier_->warm_up();
 }
 
 void Core::step(const epoll_event* ready, int num_ready) {

@@ -127,6 +127,7 @@ private:
     void end(const TransferPtr& transfer) override { transfers_.end(transfer); }
 
     void run();
+    void warm_up();
     void step(const epoll_event* ready, int num_ready);
     void run_completions();
     void read_from(ConnectionId id);

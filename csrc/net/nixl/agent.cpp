@@ -5,7 +5,7 @@
 namespace kvferry::nixl {
 namespace {
 
-constexpr double kLingerS = 2e-3;  // how long the thread that reads chunks stays awake for the next ones
+constexpr double kLingerS = 1e-3;  // how long a thread without work stays awake: waking it would take as long as a read
 
 }  // namespace
 
@@ -31,24 +31,29 @@ Agent::~Agent() {
 }
 
 void Agent::stop() {
-    {
-        std::lock_guard lock(mutex_);
-        stopping_ = true;
-    }
-    for (Thread& each : threads_) each.has_work.notify_one();
+    stopping_ = true;
+    for (Thread& each : threads_) call(each, nullptr);
     for (Thread& each : threads_) {
         if (each.thread.joinable()) each.thread.join();
     }
 }
 
 void Agent::wake(const std::shared_ptr<Channel>& channel, i64 count) {
-    for (i64 n = 0; n < std::min(count, num_threads()); n++) {
-        Thread& thread = threads_[n];
-        std::unique_lock lock(mutex_);
-        if (!contains(thread.woken, channel)) thread.woken.push_back(channel);
-        lock.unlock();
-        thread.has_work.notify_one();
-    }
+    for (i64 n = 0; n < std::min(count, num_threads()); n++) call(threads_[n], channel);
+}
+
+void Agent::warm_up() {
+    if (num_threads() == 1) return;
+    warming_up_ = true;
+    call(threads_[0], nullptr);
+}
+
+void Agent::call(Thread& thread, const std::shared_ptr<Channel>& channel) {
+    std::unique_lock lock(thread.mutex);
+    if (channel && !contains(thread.woken, channel)) thread.woken.push_back(channel);
+    thread.is_called = true;
+    lock.unlock();
+    thread.has_work.notify_one();
 }
 
 void Agent::subscribe(const std::shared_ptr<Channel>& channel) {
@@ -85,30 +90,50 @@ void Agent::collect_mail() {
 void Agent::work(Thread& self, i64 number) {
     std::optional<cuda::Scope> scope;  // UCX needs the context in order to recognise GPU memory
     if (device_) scope.emplace(*device_);
-    const double linger_s = number == 0 ? std::min(spin_s_, kLingerS) : 0;
     double moved_at = 0;
-    for (bool stopping = false; !stopping;) {
-        bool moved = false;
-        erase_where(self.busy, [&](const auto& channel) {
-            const Channel::State state = channel->advance(number);
-            moved |= state == Channel::kMoved;
-            return state == Channel::kIdle;
-        });
-        std::unique_lock lock(mutex_);
-        const auto called = [&] { return stopping_ || !self.woken.empty(); };
-        const double waited_s = monotonic() - moved_at;
-        if (self.busy.empty()) {
-            if (!moved && waited_s >= linger_s) self.has_work.wait(lock, called);
-        } else if (!moved && waited_s >= spin_s_) {
-            self.has_work.wait_for(lock, std::chrono::duration<double>(nap_after(waited_s)), called);
+    while (true) {
+        if (advance(self, number)) {
+            moved_at = monotonic();
+        } else {
+            rest(self, monotonic() - moved_at);
         }
-        if (moved || !self.woken.empty()) moved_at = monotonic();
-        for (auto& channel : self.woken) {
-            if (!contains(self.busy, channel)) self.busy.push_back(std::move(channel));
+        if (!self.is_called) continue;
+        take_calls(self);
+        if (stopping_) return;
+        if (warming_up_.exchange(false)) {
+            for (Thread& each : threads_) call(each, nullptr);
         }
-        self.woken.clear();
-        stopping = stopping_;
+        moved_at = monotonic();
     }
+}
+
+// True if any channel moved.
+bool Agent::advance(Thread& self, i64 number) {
+    bool moved = false;
+    erase_where(self.busy, [&](const auto& channel) {
+        const Channel::State state = channel->advance(number);
+        moved |= state == Channel::kMoved;
+        return state == Channel::kIdle;
+    });
+    return moved;
+}
+
+// Sleeps unless it should spin: for a moment if reads are under way, and else until it is called.
+void Agent::rest(Thread& self, double waited_s) const {
+    if (waited_s < (self.busy.empty() ? std::min(spin_s_, kLingerS) : spin_s_)) return;
+    std::unique_lock lock(self.mutex);
+    const auto is_called = [&] { return self.is_called.load(); };
+    if (self.busy.empty()) return self.has_work.wait(lock, is_called);
+    self.has_work.wait_for(lock, std::chrono::duration<double>(nap_after(waited_s)), is_called);
+}
+
+void Agent::take_calls(Thread& self) {
+    std::lock_guard lock(self.mutex);
+    self.is_called = false;
+    for (auto& channel : self.woken) {
+        if (!contains(self.busy, channel)) self.busy.push_back(std::move(channel));
+    }
+    self.woken.clear();
 }
 
 }  // namespace kvferry::nixl

@@ -89,6 +89,9 @@ public:
     // Each of the first `count` threads advances the channel until it is idle there.
     void wake(const std::shared_ptr<Channel>& channel, i64 count = 1);
 
+    // A direct read is likely to start soon. The first thread wakes the others, which takes a while.
+    void warm_up();
+
     // The channel gets each notification that arrives, for as long as it lives.
     void subscribe(const std::shared_ptr<Channel>& channel);
 
@@ -97,20 +100,26 @@ public:
 
 private:
     struct Thread {
+        std::mutex mutex;  // guards `woken`, and changes of `is_called`
         std::condition_variable has_work;
+        std::atomic<bool> is_called{false};
         std::vector<std::shared_ptr<Channel>> woken;
         std::vector<std::shared_ptr<Channel>> busy;  // only the thread itself uses it, until it has ended
         std::thread thread;
     };
 
     void work(Thread& self, i64 number);
+    static bool advance(Thread& self, i64 number);
+    void rest(Thread& self, double waited_s) const;
+    static void take_calls(Thread& self);
+    static void call(Thread& thread, const std::shared_ptr<Channel>& channel);
     void stop();
 
     const std::optional<i64> device_;
     const double spin_s_;
-    std::mutex mutex_;
+    std::mutex mutex_;  // guards `subscribers_`
     std::vector<std::weak_ptr<Channel>> subscribers_;
-    bool stopping_ = false;
+    std::atomic<bool> stopping_{false}, warming_up_{false};
     std::deque<Thread> threads_;
 };
 

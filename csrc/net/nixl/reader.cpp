@@ -4,7 +4,7 @@ namespace kvferry::nixl {
 namespace {
 
 constexpr i64 kBatchFragments = 512;
-constexpr size_t kMaxBatches = 4;
+constexpr i64 kMaxBatches = 4;  // a link has the bytes of this many under way, however many threads share them
 
 struct Fragment {
     i64 src, dst, size;
@@ -41,6 +41,8 @@ Reader::Reader(Agent& agent, Completions& completions, ReaderSpec spec, Words bo
       completions_(completions),
       spec_(std::move(spec)),
       borders_(std::move(borders)),
+      batches_a_thread_(std::max<i64>(2, kMaxBatches / agent.num_threads())),
+      batch_bytes_(kMaxBatches * spec_.batch_bytes / (batches_a_thread_ * agent.num_threads())),
       posted_(agent.num_threads()) {
     std::sort(borders_.begin(), borders_.end());
 }
@@ -73,7 +75,7 @@ void Reader::close() {
 
 Channel::State Reader::advance(i64 thread) {
     std::list<Batch>& posted = posted_[thread];
-    bool moved = posted.size() < kMaxBatches && post_next(posted);
+    bool moved = length(posted) < batches_a_thread_ && post_next(posted);
     for (auto batch = posted.begin(); batch != posted.end();) {
         if (batch->status == Api::kInProgress) batch->status = agent_.api.status(agent_.handle, batch->request);
         if (batch->status == Api::kInProgress) {
@@ -112,7 +114,7 @@ std::optional<JobGroup> Reader::take_next() {
         queue_.served(nbytes, job.cursor == job.copy.nbytes());
     };
     const JobPtr first = queue_.front();
-    const i64 nbytes = batch_size(*first, spec_.batch_bytes / agent_.num_threads());
+    const i64 nbytes = batch_size(*first, batch_bytes_);
     JobGroup jobs(first, first->copy.slice(first->cursor, nbytes));
     take(nbytes);
     if (!spec_.device || first->copy.plan) return jobs;

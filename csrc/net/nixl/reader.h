@@ -49,6 +49,7 @@ private:
     Completions& completions_;
     const ReaderSpec spec_;
     Words borders_;
+    const i64 batches_a_thread_, batch_bytes_;
     std::vector<std::list<Batch>> posted_;  // each of the agent's threads has its own
 
     std::mutex mutex_;  // guards the rest, and each job's `cursor`, `num_workers` and `fault`
