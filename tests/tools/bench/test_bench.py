@@ -8,10 +8,11 @@ from dataclasses import replace
 import pytest
 
 from kvferry.models.resolve import load_geometry
-from kvferry.tools.bench import suite
+from kvferry.tools.bench import speed, suite
 from kvferry.tools.bench.cases import CASES, SAME
+from kvferry.tools.bench.ceilings import free_buffers
 from kvferry.tools.bench.figure import Figure
-from kvferry.tools.bench.pair import Settings
+from kvferry.tools.bench.pair import ProcessPair, Settings
 from kvferry.tools.synthetic.rank_host import RankHost
 from tests.backends.support import needs_nixl
 from tests.cli import KVFERRY, kvferry
@@ -176,3 +177,13 @@ def test_a_mistake_is_refused_before_anything_runs(flags, words):
     result = kvferry("bench", *flags)
     assert (result.returncode, result.stdout) == (2, "")
     assert words in result.stderr
+
+
+@pytest.mark.parametrize(("num_tokens", "is_kept"), [(None, True), (16, False)])
+def test_a_case_of_fixed_length_leaves_no_buffers_to_the_later_rows(num_tokens, is_kept):
+    pair = ProcessPair(Settings(cases={"case": replace(SAME, num_tokens=num_tokens)}, size_mb=2, repeats=1))
+    try:
+        list(speed.bandwidth(pair, "case"))
+        assert any(pair.call_both(free_buffers)) == is_kept
+    finally:
+        pair.kill()

@@ -30,13 +30,19 @@ def ceiling(pair: ProcessPair, backend: str, nbytes: int) -> tuple[str, Callable
     return f"memcpy-x{threads}", lambda: min(pair.receiver.call(_memcpy, nbytes, n) for n in {1, threads})
 
 
+@remote
+def free_buffers(host: RankHost) -> int:
+    """Frees what the ceilings have copied between, which is otherwise kept for the next case. Returns the bytes."""
+    return sum(map(len, host.scratch.pop("ceiling buffers", {}).values()))
+
+
 def _buffer(host: RankHost, name: str, device: str, nbytes: int) -> Array:
     """Memory of the pools' own kind, written once so that no page fault is timed."""
-    key = f"{name} {device}"
-    if len(host.scratch.get(key, ())) < nbytes:
-        host.scratch[key] = memory_on(device).zeros(nbytes + nbytes // 64)
-        host.scratch[key][:] = 1
-    return host.scratch[key][:nbytes]
+    buffers, key = host.scratch.setdefault("ceiling buffers", {}), (name, device)
+    if len(buffers.get(key, ())) < nbytes:
+        buffers[key] = memory_on(device).zeros(nbytes + nbytes // 64)
+        buffers[key][:] = 1
+    return buffers[key][:nbytes]
 
 
 @remote

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvferry import Status
 from kvferry.tools.bench.cases import SAME
-from kvferry.tools.bench.ceilings import ceiling
+from kvferry.tools.bench.ceilings import ceiling, free_buffers
 from kvferry.tools.bench.figure import Figure
 from kvferry.tools.bench.pair import LULL_S, MIB, ProcessPair, finish, post
 from kvferry.tools.synthetic.oracle import Request
@@ -35,6 +35,8 @@ def bandwidth(pair: ProcessPair, name: str) -> Iterator[Figure]:
         ceiling_times.append(time_ceiling())
         times += pair.transfers(1, LULL_S) if settings.on_gpu else [pair.transfer()]
     pair.verify()
+    if case.num_tokens:  # Its buffers can be far larger than any other case needs.
+        pair.call_both(free_buffers)
 
     def figure(mode: str, seconds: float, at_least: float | None) -> Figure:
         detail = {
