@@ -106,6 +106,15 @@ def test_a_direct_read_ends_when_a_firewall_cuts_its_link(hosts):
     assert "PeerLostError" in carrier(sender, receiver, "cut")
 
 
+@needs_nixl
+def test_a_sender_recovers_if_its_agent_could_not_dial_itself(hosts):
+    """These hosts have no loopback, which to that call is like a firewall."""
+    sender, receiver = start(hosts[:2], "nixl")
+    until(lambda: not sender.is_dialling())
+    time.sleep(0.3)  # for the agent's thread to notice
+    assert any(carrier(sender, receiver, f"r{n}") == "nixl" for n in range(2))
+
+
 def pair(own, peer, peers_role):
     """The sender, and the receiver."""
     return (peer, own) if peers_role == "sender" else (own, peer)

@@ -58,7 +58,7 @@ class _ReadOutlet(PulledOutlet, fabric.FabricOutlet):
         self._agent = self._agents.take()
         try:
             probe = context.ring("probe", device is not None)
-            self._agent.register([(probe.address, probe.nbytes)], device)
+            self._register([(probe.address, probe.nbytes)])
             reply = ProbeReply(self._agent.metadata(), context.config.backend == "nixl", device, probe.address)
         except Exception:
             self._agents.give(self._agent)
@@ -69,8 +69,16 @@ class _ReadOutlet(PulledOutlet, fabric.FabricOutlet):
         if self._staged:
             self.ring = self._context.ring("send", self._device is not None)
         ranges = [(self.ring.address, self.ring.nbytes)] if self.ring else pool_ranges(self._context.table)
-        self._agent.register(ranges, self._device)
+        self._register(ranges)
         self.reply = msgspec.msgpack.encode(Reply(self._agent.metadata(), ranges))
 
     def close(self) -> None:
         self._context.reactor.clean_up(partial(self._agents.give, self._agent))
+
+    def _register(self, ranges: list[tuple[int, int]]) -> None:
+        """An agent dials itself as it starts. If a firewall has dropped that, it can never register memory again."""
+        try:
+            self._agent.register(ranges, self._device)
+        except BackendError:
+            self._agents.retire(self._agent, "NIXL could not register memory; new links use another agent")
+            raise

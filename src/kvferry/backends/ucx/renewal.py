@@ -54,6 +54,12 @@ class Renewing(Generic[Worker]):
             self._num_links[worker] -= 1
             self._close_if_unused(worker)
 
+    def retire(self, worker: Worker, reason: str) -> None:
+        """New links get another than `worker`, which has been taken and must still be given back."""
+        with self._lock:
+            if worker is self._current:
+                self._replace(reason)
+
     def close(self) -> None:
         with self._lock:
             while self._num_links:
