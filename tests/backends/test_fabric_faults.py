@@ -81,11 +81,13 @@ def test_an_unreachable_peer_delays_no_other_and_not_close(hosts, backend, role)
     assert seconds_to_close(own) < PROMPT_S
 
 
-@fabrics
+@pytest.mark.parametrize(
+    "backend", ["tcp", pytest.param("nixl", marks=needs_nixl), pytest.param("ucx", marks=needs_ucx)]
+)
 @pytest.mark.parametrize("role", ["sender", "receiver"])
 def test_a_peer_that_freezes_at_any_step_of_a_link_delays_no_other_and_not_close(hosts, backend, role):
     """Each side sends one message to meet, and one for each round of each route."""
-    for num_messages in range(1, 5 if backend == "nixl" else 4):
+    for num_messages in range(1, 1 + {"tcp": 2, "ucx": 3, "nixl": 4}[backend]):
         own, frozen, healthy = start(hosts, backend)
         frozen.do("freeze_after", num_messages)
         frozen.begin(*(("send", "r") if role == "sender" else ("receive", "r", own.address)))

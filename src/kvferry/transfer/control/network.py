@@ -7,6 +7,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 
 from kvferry.config import TransceiverConfig, resolve_key
 from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
@@ -37,6 +38,7 @@ class Network:
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
         self._unidentified: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
         self._tickets: dict[bytes, Callable[[socket.socket], None]] = {}
+        self._entering: set[SimpleQueue[socket.socket | Exception]] = set()
         self._accepting = True
         self.closed = False
         queue.subscribe(events.Control, lambda event: self._lent[event.connection].deliver(event.body))
@@ -73,6 +75,27 @@ class Network:
         self._tickets.pop(ticket, None)
 
     def enter(self, peer: tuple[str, int], ticket: bytes) -> socket.socket:
+        """It dials on a thread that `close` does not wait for, since the peer may be frozen."""
+        outcome: SimpleQueue[socket.socket | Exception] = SimpleQueue()
+
+        def entered(result: socket.socket | Exception) -> None:
+            if outcome in self._entering:
+                self._entering.remove(outcome)
+                outcome.put(result)
+            elif isinstance(result, socket.socket):
+                result.close()
+
+        with self._reactor:
+            if self.closed:
+                raise PeerLostError("this rank has closed")
+            self._entering.add(outcome)
+            self._reactor.run_in_thread(partial(self._show_ticket, peer, ticket), entered, join=False)
+        result = outcome.get()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _show_ticket(self, peer: tuple[str, int], ticket: bytes) -> socket.socket:
         connection = socket.create_connection(peer, self._heartbeat_s)
         try:
             connection.sendall(opening(ticket, is_ticket=True), socket.MSG_NOSIGNAL)
@@ -91,6 +114,8 @@ class Network:
         self._listener.close()
         for connection in list(self._connections):
             connection.close(reason)
+        while self._entering:
+            self._entering.pop().put(PeerLostError("this rank has closed"))
 
     def release_all(self) -> None:
         """Once the core has stopped, which ends the reads that a frozen peer had kept open."""
