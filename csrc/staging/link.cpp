@@ -23,7 +23,12 @@ i64 Link::read(const std::string& request, const PlanPtr& plan, const PoolWrites
         unpacker_->expect(number, plan, writes, std::move(done));
         resources_.environment.send(connection_, std::move(gather));
     } else {
-        auto ended = [mapping_in_use = unpacker_, done](const MaybeFault& failure) { done(failure); };
+        auto ended = [mapping_in_use = unpacker_, &environment = resources_.environment, connection = connection_,
+                      done](const MaybeFault& failure) {
+            const bool link_broke = failure && failure->kind == "PeerLostError";
+            if (link_broke) environment.disconnect(connection, *failure);  // so that the next request gets a new one
+            done(failure);
+        };
         writes->start(inlet_, Copy{plan, 0, plan->nbytes}, {}, ended);
     }
     return number;

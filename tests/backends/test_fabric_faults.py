@@ -101,11 +101,14 @@ def test_a_peer_that_freezes_at_any_step_of_a_link_delays_no_other_and_not_close
 
 
 @needs_nixl
-def test_a_direct_read_ends_when_a_firewall_cuts_its_link(hosts):
+def test_a_direct_read_ends_when_a_firewall_cuts_its_link_and_later_ones_get_a_new_link(hosts):
     sender, receiver = start(hosts[:2], "nixl", direct=True, heartbeat_s=2)
     assert carrier(sender, receiver, "open") == "nixl"
     sender.cut_fabric()
     assert "PeerLostError" in carrier(sender, receiver, "cut")
+    sender.open_firewall()
+    carrier(sender, receiver, "first")
+    assert {carrier(sender, receiver, f"again {n}") for n in range(4)} == {"nixl"}
 
 
 @needs_nixl

@@ -48,7 +48,7 @@ class Context:
     def __init__(self, config: TransceiverConfig, table: PageTable, copier: Copier, doorway: Doorway) -> None:
         self.config, self.table, self.copier, self.doorway = config, table, copier, doorway
         self.reactor = copier.reactor
-        self._core = copier.core  # only for the built-in backends
+        self._core, self._events = copier.core, copier._events  # only for the built-in backends
         self._read_threads = min(_MAX_READ_THREADS, len(os.sched_getaffinity(0))) if config.direct else 1
         self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}

@@ -59,6 +59,7 @@ class Copier:
 
     def __init__(self, core: _native.Core, queue: events.Events, reactor: Reactor, device: int | None) -> None:
         self.core, self.reactor, self.device = core, reactor, device
+        self._events = queue
         self._running: dict[int, Done] = {}
         queue.subscribe(events.CopyEnded, self._ended)
 

@@ -9,7 +9,6 @@ import logging
 import socket
 import threading
 from functools import partial
-from typing import Protocol, cast
 
 from kvferry.backends.backend import Backend, Inlet, Outlet
 from kvferry.backends.context import Context
@@ -24,12 +23,6 @@ _MAX_FURTHER_SOCKETS = 128  # of one rank, beyond each link's first
 _TICKET_BYTES = 32
 
 
-class _Network(Protocol):
-    """What a context's doorway has for the built-in backends."""
-
-    queue: events.Events
-
-
 class TcpBackend(Backend):
     name = "tcp"
 
@@ -37,7 +30,7 @@ class TcpBackend(Backend):
         super().__init__(context)
         self.inlets: dict[int, _TcpInlet] = {}  # by mover
         self.socket_quota = threading.Semaphore(_MAX_FURTHER_SOCKETS)
-        cast(_Network, context.doorway).queue.subscribe(events.NeedSockets, self._add_sockets)
+        context._events.subscribe(events.NeedSockets, self._add_sockets)
 
     def inlet(self, route: str) -> Inlet:
         return _TcpInlet(self)

@@ -32,7 +32,7 @@ class Network:
     def __init__(
         self, core: _native.Core, queue: events.Events, reactor: Reactor, config: TransceiverConfig, greet: Greeter
     ) -> None:
-        self._core, self.queue, self._reactor, self._greet = core, queue, reactor, greet
+        self._core, self._reactor, self._greet = core, reactor, greet
         self._heartbeat_s, self._key = config.heartbeat_s, resolve_key(config.key)
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
