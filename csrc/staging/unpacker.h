@@ -83,9 +83,9 @@ private:
     const Settings settings_;
     std::map<i64, Read> reads_;
     std::deque<ChunkPtr> announced_;
-    std::map<i64, JobPtr> landing_;      // by tag: on their way into a slot
+    std::map<i64, JobPtr> landing_;        // by tag: on their way into a slot
     std::map<i64, ChunkPtr> unconfirmed_;  // by tag
-    std::set<i64> spoilt_;  // tags of chunks that were not intact, and are still being unpacked
+    std::set<i64> spoilt_;                 // tags of chunks that were not intact, and are still being unpacked
     i64 next_tag_ = 0;
     i64 num_borrowed_ = 0;
     i64 num_unpacked_ = 0;
