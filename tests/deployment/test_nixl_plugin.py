@@ -7,6 +7,7 @@ import pytest
 
 from kvferry.deployment.load import load_deployment
 from kvferry.errors import UsageError
+from tests import cli
 from tests.backends.support import needs_nixl
 from tests.deployment.support import DENSE, kvferry, write_model, write_yaml
 
@@ -135,7 +136,8 @@ def test_serve_gives_up_a_missing_plugin_only_if_it_comes_from_the_shell(tmp_pat
     vllm_command.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     path, model = serving_file(tmp_path, **block), write_model(tmp_path, DENSE)
-    finished = kvferry("serve", "-c", path, "--model", model, "--engine", "vllm", "--role", "context", "--port", 8001)
+    arguments = "serve", "-c", path, "--model", model, "--engine", "vllm", "--role", "context", "--port", 8001
+    finished = cli.kvferry(*arguments)  # in a process of its own, which it replaces with vLLM
     assert "KVFerryConnector" in finished.stdout, finished.stderr
     assert ('"nixl_plugin": "OWL"' in finished.stdout) == (plugin == "OWL")
 

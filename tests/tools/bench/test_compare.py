@@ -72,7 +72,8 @@ def test_every_library_runs_and_a_small_size_has_no_bounds():
     report, table = bench("--compare", "--case", "same", "--size-mb", 4, "--repeats", 1)
     check_table(table, report["results"])
     results = {result["name"].removeprefix("same, "): result for result in report["results"]}
-    expected = {"shm / NIXL direct", "nixl / NIXL direct", "nixl with direct / nixl", "tcp / NIXL over TCP"}
+    expected = {"shm / NIXL direct", "nixl / NIXL direct", "tcp / NIXL over TCP"}
+    expected |= {"nixl with direct / nixl", "nixl with direct / NIXL direct"}
     expected |= {"nixl / gather + NIXL + scatter"} if find_spec("torch") else set()
     expected |= set() if "Mooncake is left out" in table else {"tcp / Mooncake"}
     assert results.keys() == expected
