@@ -126,6 +126,7 @@ def test_any_plan_arrives_wherever_it_is_cut(any_wire, large):
         assert np.array_equal(target, expected), seed
 
 
+@pytest.mark.slow
 def test_small_jobs_go_on_where_a_full_socket_stopped_them(wire):
     plan, source, target = whole(48 * MIB, 256)
     spans = list(itertools.pairwise([*range(0, plan.nbytes, 60_001), plan.nbytes]))

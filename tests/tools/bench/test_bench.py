@@ -64,6 +64,7 @@ def test_the_deepseek_v4_case_moves_its_own_request_in_small_pages():
     assert result["met"] is None
 
 
+@pytest.mark.slow
 def test_with_a_model_only_bandwidth_runs_and_the_cases_that_are_left_out_are_named():
     report, table = bench("--model", "deepseek-v3.2", "--backend", "shm", *QUICK)
     assert report["model"] == "deepseek-v3.2"
@@ -89,6 +90,7 @@ def test_busy_gives_a_ratio_and_a_share_for_each_hold():
     assert all(hold["met"] is (hold["value"] == 100) for hold in holds)
 
 
+@pytest.mark.slow
 def test_busy_shows_that_a_python_backend_cannot_move_without_the_gil(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{SITE}", prepend=os.pathsep)
     _, receiver_holds, _ = measured("--row", "busy", "--backend", "procmem", *QUICK)

@@ -31,6 +31,7 @@ def sweep(folder, **env):
     return kvferry(folder, "sweep", "--local", **env)
 
 
+@pytest.mark.slow
 def test_unlike_sides_pass_and_a_rerun_keeps_their_results(tmp_path):
     shape = {"parallel": {"ctx_pp": 2, "gen_tp": 2}, "kv_cache": {"gen_tokens_per_block": 12, "gen_layout": "NHD"}}
     write_config(tmp_path, ["SHM"], [1, 50], **shape)
@@ -96,6 +97,7 @@ def test_a_plugin_reaches_nixl_from_a_combination_and_from_a_sets_variable(tmp_p
         ("freeze generation 0 16", "TIMEOUT", "warm-up 1; no answer from context rank 0, generation rank 0"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_at_the_shortest_length_fails_the_sweep_and_spares_the_next_cell(tmp_path, fault, status, said):
     write_config(
         tmp_path, sets={"a": watched(tmp_path, fault)}, run={"timeout_per_cell_s": 3 if status == "TIMEOUT" else 60}
