@@ -44,11 +44,13 @@ def test_a_seed_repeats_its_schedule(simulate):
     assert counts(simulate, 100) == counts(simulate, 100) != counts(simulate, 100, first=100)
 
 
+@pytest.mark.slow
 def test_leases_and_outcomes_last_as_long_as_they_should():
     run("make", PLAIN / "leases")
     run(ROOT / PLAIN / "leases")
 
 
+@pytest.mark.slow
 def test_windows_fit_their_links_and_rings_are_shared_fairly():
     run("make", PLAIN / "staging")
     run(ROOT / PLAIN / "staging")

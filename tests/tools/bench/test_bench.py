@@ -44,6 +44,7 @@ def test_json_has_its_released_keys_and_bounds():
     assert first["met"] is (first["value"] <= first["at_most"])
 
 
+@pytest.mark.slow
 def test_bandwidth_has_every_case_of_any_size_with_its_fragments_and_ceiling():
     results = measured("--row", "bandwidth", "--backend", "shm", *QUICK)
     cases = ["same", "tp2-tp1-hnd", "tp8-tp1-nhd", "hnd-nhd", "block16-64", "mla"]
@@ -56,6 +57,7 @@ def test_bandwidth_has_every_case_of_any_size_with_its_fragments_and_ceiling():
         assert result["met"] is None, "no bound was set for this size"
 
 
+@pytest.mark.slow
 def test_the_deepseek_v4_case_moves_its_own_request_in_small_pages():
     (result,) = measured("--row", "bandwidth", "--case", "dsv4-8k", "--backend", "shm", "--repeats", 1)
     assert result["detail"]["tokens"] == 8192
@@ -73,6 +75,7 @@ def test_with_a_model_only_bandwidth_runs_and_the_cases_that_are_left_out_are_na
     assert re.findall(r"notice: the case (\S+) is left out", table) == ["tp2-tp1-hnd", "tp8-tp1-nhd", "hnd-nhd"]
 
 
+@pytest.mark.slow
 def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
     results = measured("--row", "latency", "--row", "calls", "--backend", "shm", *QUICK)
     latencies = ["idle main threads", "after a lull", "back to back", "busy main threads"]
@@ -82,6 +85,7 @@ def test_latency_and_calls_are_measured_after_a_lull_and_back_to_back():
     assert [r["name"] for r in results] == [f"16 MiB, {n}" for n in latencies] + [f"inside {n}" for n in calls]
 
 
+@pytest.mark.slow
 def test_busy_gives_a_ratio_and_a_share_for_each_hold():
     loops, *holds = measured("--row", "busy", "--backend", "shm", *QUICK)
     assert loops["value"] == pytest.approx(loops["detail"]["busy_ms"] / loops["detail"]["idle_ms"])
@@ -144,6 +148,7 @@ def test_wrong_bytes_or_a_dead_process_fail_one_row_and_the_next_still_runs(monk
     assert "sender process ended" in dead
 
 
+@pytest.mark.slow
 def test_listen_serves_only_a_caller_with_the_key():
     with subprocess.Popen([*KVFERRY, "bench", "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as server:
         try:

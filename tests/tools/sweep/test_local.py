@@ -54,6 +54,7 @@ def test_unlike_sides_pass_and_a_rerun_keeps_their_results(tmp_path):
     assert (tmp_path / "out/cells.jsonl").read_bytes() == journal
 
 
+@pytest.mark.slow
 def test_each_set_has_its_own_processes_and_variables(tmp_path):
     write_config(
         tmp_path, lengths=[8], sets={"a": watched(tmp_path, A=AWKWARD), "b": watched(tmp_path, B="on")}, run=ONE_ROUND
@@ -93,7 +94,7 @@ def test_a_plugin_reaches_nixl_from_a_combination_and_from_a_sets_variable(tmp_p
     [
         ("flip generation 0 16 3", "MISMATCH", "generation rank 0, in request 3: "),
         ("short context 0 16", "TRANSFER_ERROR", "MissingDataError"),
-        pytest.param("crash context 0 16", "TRANSFER_ERROR", "the adapter fell out", marks=pytest.mark.slow),
+        ("crash context 0 16", "TRANSFER_ERROR", "the adapter fell out"),
         ("freeze generation 0 16", "TIMEOUT", "warm-up 1; no answer from context rank 0, generation rank 0"),
     ],
 )
@@ -116,6 +117,7 @@ def test_a_fault_at_the_shortest_length_fails_the_sweep_and_spares_the_next_cell
         assert "Starting" not in again.stdout
 
 
+@pytest.mark.slow
 def test_the_worst_rank_counts(tmp_path):
     fault = "raise generation 0 16,flip generation 1 16"
     write_config(tmp_path, lengths=[16], sets={"a": watched(tmp_path, fault)}, parallel={"gen_tp": 2})
@@ -124,6 +126,7 @@ def test_the_worst_rank_counts(tmp_path):
     assert any("on fire" in log.read_text() for log in (tmp_path / "out/logs").glob("*generation_rank0.log"))
 
 
+@pytest.mark.slow
 def test_a_backend_that_cannot_start_fails_every_length_in_one_launch(tmp_path):
     write_config(tmp_path, ["CUDA_IPC"], hardware={"memory": "auto"})
     done = sweep(tmp_path, CUDA_VISIBLE_DEVICES="")
@@ -155,7 +158,8 @@ def test_max_sweep_s_ends_a_set(tmp_path):
     assert survivors(tmp_path) == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_ended_sweep_leaves_no_process_and_resumes(tmp_path, number):
     write_config(tmp_path, sets={"a": watched(tmp_path)})
     argv = ["env", "FAULT=freeze context 0 64", *KVFERRY, "sweep", "--local"]
