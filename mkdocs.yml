@@ -66,6 +66,9 @@ nav:
       - kvferry.testing: api/testing.md
   - Serving:
       - vLLM: vllm.md
+      - Models in vLLM: vllm-models.md
+      - vLLM deployments: vllm-deployments.md
+      - Model identity: identity.md
       - generate and serve: serve.md
   - Tools:
       - check: check.md

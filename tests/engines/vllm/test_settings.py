@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry import TransceiverConfig
-from kvferry.engines.vllm import settings
+from kvferry.engines.vllm import identity, settings
 from kvferry.errors import UsageError
 
 
@@ -55,4 +55,4 @@ def test_unsupported_modes_are_refused(change, reason):
     ],
 )
 def test_the_model_name_is_the_same_offline(served, revision, name):
-    assert settings.model_name(SimpleNamespace(served_model_name=served, revision=revision)) == name
+    assert identity.model_name(SimpleNamespace(served_model_name=served, revision=revision)) == name

@@ -1,4 +1,4 @@
-"""The vLLM connector. Only `connector` and `metrics` import vLLM, so the rest runs without it."""
+"""The vLLM connector. vLLM is imported only once the class is asked for."""
 
 from typing import Any
 

@@ -1,23 +1,21 @@
 """vLLM's V1 connector interface, which forwards to a ConnectorScheduler or a ConnectorWorker."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvferry import Topology, Transceiver, allocate
-from kvferry.config import resolve_key
+from kvferry import Transceiver, allocate
 from kvferry.engines.ticket import TicketIssuer
-from kvferry.engines.vllm import settings
+from kvferry.engines.vllm import identity, settings, versions
+from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm.description import describe
 from kvferry.engines.vllm.groups import read_groups
-from kvferry.engines.vllm.layout import PageTableBuilder
 from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
 from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
-from kvferry.engines.vllm.worker import ConnectorWorker, StepCommands, logger
+from kvferry.engines.vllm.worker import ConnectorWorker
 
 
 @dataclass
@@ -40,10 +38,8 @@ class SharedMemoryAllocator(torch.overrides.TorchFunctionMode):  # type: ignore[
         return func(*args, **kwargs)
 
 
-class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
+class KVFerryConnector(versions.ConnectorBase):
     """vLLM makes one in its scheduler and one in each worker."""
-
-    _cache_hit_source = CacheHitSource.P2P
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -52,7 +48,7 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         self._groups = read_groups(kv_cache_config)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
-            tickets = TicketIssuer(resolve_key(self._config.key), self._config.timeout_s)
+            tickets = TicketIssuer(settings.ticket_key(vllm_config), self._config.timeout_s)
             self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
             if self._kv_transfer_config.kv_buffer_device == "cpu" and not self._on_cpu:
                 logger.warning("kv_buffer_device has no effect: kvferry stages through host memory where it must")
@@ -99,29 +95,17 @@ class KVFerryConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: igno
         return SharedMemoryAllocator() if shared else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-
         config = self._vllm_config
         tp, pp = get_tp_group(), get_pp_group()
-        builder = PageTableBuilder(
-            modules=config.compilation_config.static_forward_context,
-            model_config=config.model_config,
-            num_blocks=self._kv_cache_config.num_blocks,
-            tp_rank=tp.rank_in_group,
-            tp_size=tp.world_size,
-            conv_dim_first=is_conv_state_dim_first(),
-        )
-        table = builder.build(self._groups, kv_caches)
-        stages = [pp.broadcast_object(builder.fp8_scales(self._groups), src=stage) for stage in range(pp.world_size)]
-        scales = sorted(item for stage in stages for item in stage.items())
-        facts = {"fp8_scales": hashlib.sha256(repr(scales).encode()).hexdigest()} if scales else None
-        rank = pp.rank_in_group * tp.world_size + tp.rank_in_group
+        cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
+        table, rank = cache.table, cache.rank
+        facts = cache.facts | identity.model_facts(config, self._groups)
 
         def start(leader_address: str | None) -> Transceiver:
             return Transceiver(
                 table,
-                model=settings.model_name(config.model_config),
-                topology=Topology(tp=tp.world_size, pp=pp.world_size),
+                model=identity.model_name(config.model_config),
+                topology=cache.topology,
                 rank=rank,
                 leader=leader_address,
                 architecture=config.model_config.architecture,

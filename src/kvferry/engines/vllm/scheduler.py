@@ -1,6 +1,5 @@
 """The connector's half in vLLM's scheduler: turns the life of each request into commands for the workers."""
 
-import hashlib
 import re
 import uuid
 from collections.abc import Iterable, Sequence
@@ -8,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvferry.engines.ticket import Ticket, TicketError, TicketIssuer
+from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import KVCacheGroup
-from kvferry.engines.vllm.worker import StepCommands, logger
+from kvferry.engines.vllm.identity import RequestIdentity
 
 BlockIds = Sequence[Sequence[int]]
 
@@ -34,6 +34,7 @@ class ConnectorScheduler:
         self._prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self._groups = groups
         self._tickets = tickets
+        self._identity = RequestIdentity(vllm_config)
         # Decode must compute the last prompt token to sample from it. With full attention it just overwrites that
         # position. But state cannot step back, and a window has already dropped the oldest token that it needs.
         # A drafter with several modules also reads ahead.
@@ -114,7 +115,7 @@ class ConnectorScheduler:
             return False, dict(self._offers[parent_id])
         id = uuid.uuid4().hex
         prompt = request.all_token_ids[:num_tokens]
-        params = self._tickets.issue(id, self.address, prompt, context=_ticket_context(request, num_tokens))
+        params = self._tickets.issue(id, self.address, prompt, context=self._identity.context(request, num_tokens))
         self._offers[parent_id] = dict(params)
         self._add_transfer(request, "send", block_ids, num_tokens, id=id)
         return True, params
@@ -142,7 +143,7 @@ class ConnectorScheduler:
                 self._tickets.verify(params)
                 return _RequestState()
             ticket = self._tickets.redeem(params)
-            ticket.check_prompt(request.all_token_ids[:], _ticket_context(request, ticket.num_tokens))
+            ticket.check_prompt(request.all_token_ids[:], self._identity.context(request, ticket.num_tokens))
             if ticket.num_tokens > request.num_prompt_tokens - self._num_left_to_decode:
                 raise TicketError(f"prefill must leave the last {self._num_left_to_decode} prompt token(s) to decode")
         except TicketError as error:
@@ -186,14 +187,3 @@ def _split_sample_id(request_id: str) -> tuple[int, str]:
     """Which of a request's n samples this is, and the request's own id. vLLM names them `index_id`."""
     match = re.fullmatch(r"([0-9]{1,9})_(.+)", request_id, re.DOTALL)
     return (int(match[1]), match[2]) if match else (0, request_id)
-
-
-def _ticket_context(request: Any, num_tokens: int) -> bytes:
-    """All but the token ids that decides the cache of the first `num_tokens` tokens."""
-    parts = [f"{item.mm_position.offset}:{item.identifier}" for item in request.mm_features]
-    if request.lora_request:
-        parts.append(f"lora:{request.lora_request.lora_name}")
-    if request.prompt_embeds is not None:
-        embeddings = request.prompt_embeds[:num_tokens].float().numpy()
-        parts.append(hashlib.sha256(embeddings.tobytes()).hexdigest())
-    return "\0".join(parts).encode(errors="replace")

@@ -1,10 +1,9 @@
 """A Transceiver's settings, read from vLLM's."""
 
 import dataclasses
-import re
 from typing import Any
 
-from kvferry.config import TransceiverConfig
+from kvferry.config import TransceiverConfig, resolve_key
 from kvferry.errors import UsageError
 
 
@@ -22,12 +21,9 @@ def transceiver_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
     return dataclasses.replace(config, port=config.port + parallel.data_parallel_index * num_ranks + rank)
 
 
-def model_name(model_config: Any) -> str:
-    """`name@revision`. Offline, vLLM swaps a Hub name for its snapshot folder, which differs from host to host."""
-    name = model_config.served_model_name
-    if snapshot := re.search(r"/models--([^/]+)/snapshots/[^/]+/?$", name):
-        name = snapshot[1].replace("--", "/")
-    return f"{name}@{model_config.revision or 'main'}"
+def ticket_key(vllm_config: Any) -> str:
+    """The key that the scheduler signs tickets with."""
+    return resolve_key(transceiver_config(vllm_config).key)
 
 
 def check_supported(vllm_config: Any) -> None:

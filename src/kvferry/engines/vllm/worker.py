@@ -1,28 +1,11 @@
 """The connector's half in each vLLM worker: runs a step's commands on one Transceiver, and reports each end once."""
 
-import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvferry import PageTable, Status, Transceiver, Transfer
-from kvferry.engines.ticket import Ticket
+from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.errors import KVFerryError, PeerCancelledError
-
-logger = logging.getLogger("vllm.kvferry")
-
-
-@dataclass
-class StepCommands:
-    """What the scheduler asks of every worker in one step, by vLLM's request id."""
-
-    transfers: list[tuple[str, str, dict[str, Any]]] = field(default_factory=list)
-    """The request's id, `send` or `receive`, and that call's arguments."""
-    refusals: dict[str, str] = field(default_factory=dict)
-    """Loads to report as failed without trying, and why. This is the only way to reach vLLM's failure policy."""
-    cancels: list[str] = field(default_factory=list)
-    holds: list[Ticket] = field(default_factory=list)
-    declines: list[Ticket] = field(default_factory=list)
 
 
 class EndedRequests(NamedTuple):

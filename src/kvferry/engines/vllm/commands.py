@@ -1,0 +1,22 @@
+"""What the scheduler's half of the connector tells the workers' halves."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvferry.engines.ticket import Ticket
+
+logger = logging.getLogger("vllm.kvferry")
+
+
+@dataclass
+class StepCommands:
+    """What the scheduler asks of every worker in one step, by vLLM's request id."""
+
+    transfers: list[tuple[str, str, dict[str, Any]]] = field(default_factory=list)
+    """The request's id, `send` or `receive`, and that call's arguments."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """Loads to report as failed without trying, and why. This is the only way to reach vLLM's failure policy."""
+    cancels: list[str] = field(default_factory=list)
+    holds: list[Ticket] = field(default_factory=list)
+    declines: list[Ticket] = field(default_factory=list)
