@@ -20,3 +20,10 @@ class StepCommands:
     cancels: list[str] = field(default_factory=list)
     holds: list[Ticket] = field(default_factory=list)
     declines: list[Ticket] = field(default_factory=list)
+    computing: list[str] = field(default_factory=list)
+    """Requests in this step that may be offered later. An offer waits for the last step that listed its request."""
+    forget: list[str] = field(default_factory=list)
+    """Requests once listed in `computing` that have finished without an offer."""
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())

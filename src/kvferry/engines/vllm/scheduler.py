@@ -44,6 +44,7 @@ class ConnectorScheduler:
         self._arrived: list[_RequestState] = []
         self._offers: dict[str, dict[str, Any]] = {}
         self._commands = StepCommands()
+        self._prefills: dict[str, bool] = {}  # those that may be offered, and whether a step has listed them
 
     def add(self, request: Any) -> None:
         params = request.kv_transfer_params
@@ -55,6 +56,7 @@ class ConnectorScheduler:
             self._arrived.append(state)
         elif params.get("do_remote_decode"):
             self._states[request.request_id] = _RequestState(num_tokens_to_offer=self._prepare_prefill(request))
+            self._prefills[request.request_id] = False
 
     def num_external_tokens(self, request: Any, num_computed: int) -> int | None:
         """How many tokens a load would add to `num_computed`, or None to be asked again later."""
@@ -97,6 +99,12 @@ class ConnectorScheduler:
 
     def finish(self, request: Any, block_ids: BlockIds) -> tuple[bool, dict[str, Any] | None]:
         """Whether vLLM must keep the request's blocks until its offer ends, and the answer's kv_transfer_params."""
+        kept, params = self._finish(request, block_ids)
+        if self._prefills.pop(request.request_id, False) and not kept:
+            self._commands.forget.append(request.request_id)
+        return kept, params
+
+    def _finish(self, request: Any, block_ids: BlockIds) -> tuple[bool, dict[str, Any] | None]:
         state = self._states.pop(request.request_id, _RequestState())
         self._evict_partial_blocks(state)
         if state.ticket:
@@ -125,10 +133,13 @@ class ConnectorScheduler:
             _, parent_id = _split_sample_id(request_id)
             self._offers.pop(parent_id, None)
 
-    def take_commands(self) -> StepCommands:
+    def take_commands(self, scheduled: Iterable[str] = ()) -> StepCommands:
         """The commands since the last call. A request that got no blocks in the step of its arrival holds its offer."""
         commands = self._commands
         commands.holds = [state.ticket for state in self._arrived if state.ticket]
+        if self._prefills:
+            commands.computing = [request_id for request_id in scheduled if request_id in self._prefills]
+            self._prefills.update(dict.fromkeys(commands.computing, True))
         self._commands = StepCommands()
         self._arrived = []
         return commands
