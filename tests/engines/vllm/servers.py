@@ -11,6 +11,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import kvferry
@@ -26,12 +27,26 @@ ENVIRONMENT = {
     "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "UCX_NET_DEVICES": "lo",
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "NCCL_SOCKET_IFNAME": "lo",
     "UCX_MODULES": "^ib",
-    "OMP_NUM_THREADS": "1",
     "PYTHONPATH": str(Path(kvferry.__file__).parent.parent),
 }
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a server is started, whatever its model and connector. `dataclasses.replace` makes a variant."""
+
+    flags: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    vllm: str | None = VLLM
+
+
+CPU = Setup(
+    "--enforce-eager --max-model-len=2304 --max-num-seqs=8 --gpu-memory-utilization=0.05"
+    f" --kv-cache-memory-bytes={512 << 20}",
+    {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"},
+)
 
 
 def free_port():
@@ -65,9 +80,10 @@ def wait_for(condition, timeout_s, what):
 class Service:
     """An HTTP server in a process group of its own."""
 
-    def __init__(self, command, port, log):
+    def __init__(self, command, port, log, environment=None):
         self.port, self.log = port, Path(log)
-        environment = os.environ | ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        side_channel = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        environment = os.environ | ENVIRONMENT | side_channel | (environment or {})
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         with self.log.open("w") as out:
             self.process = subprocess.Popen(
@@ -132,12 +148,14 @@ def completion(prompt, params=None, **options):
 
 
 class Server(Service):
-    def __init__(self, log, model, connector, flags=""):
+    """One `vllm serve`. Its own flags override those of its setup. A connector of None serves alone."""
+
+    def __init__(self, log, model, connector, flags="", setup=CPU):
         port = free_port()
-        command = [VLLM, "serve", str(model), "--served-model-name=m", "--host=127.0.0.1", f"--port={port}"]
-        command += ["--enforce-eager", "--max-model-len=2304", "--max-num-seqs=8", "--gpu-memory-utilization=0.05"]
-        command += [f"--kv-cache-memory-bytes={512 << 20}", f"--kv-transfer-config={json.dumps(connector)}"]
-        super().__init__([*command, *flags.split()], port, log)
+        command = [setup.vllm, "serve", str(model), "--served-model-name=m", "--host=127.0.0.1", f"--port={port}"]
+        if connector:
+            command.append(f"--kv-transfer-config={json.dumps(connector)}")
+        super().__init__([*command, *setup.flags.split(), *flags.split()], port, log, setup.environment)
 
     def prefill(self, prompt, **options):
         """The answer's kv_transfer_params, asked for as proxies for NixlConnector do."""
@@ -158,11 +176,15 @@ class Server(Service):
 
 @contextmanager
 def running(folder, model, **servers):
-    """Start servers side by side. Each keyword names one, and gives its connector and its flags."""
+    """Start servers side by side. Each keyword names one, and gives its connector, its flags and maybe its setup.
+
+    `model` is that of all, or a dict with one for each name.
+    """
     with ExitStack() as stack:
         started = []
-        for name, (connector, flags) in servers.items():
-            started.append(Server(Path(folder) / f"{name}.log", model, connector, flags))
+        for name, arguments in servers.items():
+            own_model = model[name] if isinstance(model, dict) else model
+            started.append(Server(Path(folder) / f"{name}.log", own_model, *arguments))
             stack.callback(started[-1].stop)
         wait_for(lambda: all([server.healthy() for server in started]), 600, "the servers to start")  # noqa: C419
         yield started
