@@ -30,12 +30,12 @@ class TransceiverConfig:
 
     Attributes:
         backend: `auto`, `shm`, `cuda_ipc`, `tcp`, `nixl`, `ucx` or a plug-in's name. A named one is never replaced.
-        host: The address or name to listen on.
+        host: The address or name to listen on. `auto` is the own address of the node where the Transceiver is made.
         port: The port to listen on. 0 picks a free one.
         key: The shared secret. By default `KVFERRY_KEY`, or else this user's key file.
         timeout_s: A transfer fails after this long without progress.
         planner: The id of a planner to force.
-        advertise_host: The host that peers dial, if it is not `host`.
+        advertise_host: The host that peers dial, if it is not `host`. It may be `auto` too.
         heartbeat_s: A peer that is silent for this long counts as frozen.
         max_transfers: The most sends, receives and holds in flight, of each.
         staging_mb: The size of each staging ring, in MiB.
@@ -100,7 +100,9 @@ class TransceiverConfig:
             raise UsageError(f"chunk_mb ({self.chunk_mb}) does not fit in staging_mb ({self.staging_mb})")
         advertised = self.advertise_host or self.host
         if _is_wildcard(advertised):
-            raise UsageError(f"peers cannot dial {advertised!r}: set advertise_host to this machine's name or address")
+            raise UsageError(
+                f"peers cannot dial {advertised!r}: set advertise_host to this machine's name or address, or to 'auto'"
+            )
         if self.backend not in ("auto", "nixl") and (self.direct or self.nixl_plugin != "UCX"):
             raise UsageError(f"direct and nixl_plugin are settings of the nixl backend, not of {self.backend!r}")
         if self.backend == "tcp" and not self.allow_tcp_fallback:

@@ -20,6 +20,7 @@ from kvferry.native.faults import is_shortage
 from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber
 from kvferry.planning.rank_info import RankInfo
 from kvferry.transfer.control.address import instance_and_entry, parse
+from kvferry.transfer.control.node_address import with_node_address
 from kvferry.transfer.control.profile import check_table
 from kvferry.transfer.metrics import Metric, collect, render
 from kvferry.transfer.runtime import Runtime
@@ -84,7 +85,7 @@ class Transceiver:
         info = RankInfo(table.layout, model=model, topology=topology, rank=rank, architecture=architecture, facts=facts)
         runtime = self._runtime = Runtime()
         try:
-            runtime.start(table, info, leader_address, describer, config)
+            runtime.start(table, info, leader_address, describer, with_node_address(config))
             self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
             self._send_checks = table._send_checks
             self._writes_timings = runtime.reporter.writes_timings
