@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -85,6 +86,22 @@ def test_the_connectors_own_settings_configure_the_transfer():
     deployment = load(f"vllm serve m --kv-transfer-config '{connector}'")
     config = deployment.transceiver_config(deployment.sides["context"])
     assert (config.backend, config.timeout_s) == ("tcp", 5)
+
+
+@pytest.mark.parametrize(
+    ("module", "is_ours"), [("kvferry.engines.vllm", True), ("other.module", False), (None, False)]
+)
+def test_the_connector_is_known_under_nixl_connectors_name_by_its_module(module, is_ours):
+    extra = {"kv_lease_duration": 5, "backends": ["LIBFABRIC"], "num_threads": 8}
+    connector = {
+        "kv_connector": "NixlConnector",
+        "kv_connector_module_path": module,
+        "kv_connector_extra_config": extra,
+    }
+    deployment = load(f"vllm serve m --kv-transfer-config '{json.dumps(connector)}'")
+    side = deployment.sides["context"]
+    config = deployment.transceiver_config(side)
+    assert (side.uses_kvferry, config.timeout_s == 5, config.nixl_plugin) == (is_ours, is_ours, "LIBFABRIC")
 
 
 def test_dotted_flags_nest_to_any_depth():

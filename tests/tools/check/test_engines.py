@@ -9,6 +9,7 @@ from tests.deployment.support import DENSE, HYBRID, MLA, SPARSE, kvferry, recipe
 
 VLLM, SGLANG = "vllm serve", "sglang serve"
 MTP = "--speculative-config.method mtp --speculative-config.num_speculative_tokens"
+EXTRA = "--kv-transfer-config.kv_connector_extra_config"
 FERRY = "--kv-transfer-config.kv_connector KVFerryConnector --kv-transfer-config.kv_role"
 
 
@@ -76,7 +77,7 @@ def test_chunks_are_streamed_only_where_the_engine_does(scenario, line, streams)
         (f"{VLLM} {MTP} 1", DENSE, "no MTP module"),
         (f"{VLLM} {MTP} 3", MLA | {"num_nextn_predict_layers": 2}, "checkpoint's 2 MTP modules"),
         (f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True {VLLM} {FERRY} kv_both", DENSE, "--enable-cumem-allocator"),
-        (f"{VLLM} --enable-sleep-mode", DENSE, "does not support sleep mode"),
+        (f"{VLLM} {FERRY} kv_both {EXTRA}.num_thread 4", DENSE, "has no setting num_thread"),
         (f"{VLLM} -tp 2 -dcp 2", MLA, "does not support context parallelism"),
         (f"{VLLM} {FERRY} kv_producer", DENSE, "a generation worker cannot be kv_producer"),
         (f"{SGLANG} --tp 3", DENSE, "4 KV heads neither divide"),
@@ -114,11 +115,13 @@ def test_vllm_may_differ_in_what_sglang_may_not(check):
 
 
 def test_a_recipe_for_another_connector_or_version_gets_warnings_and_is_still_checked(tmp_path):
-    flags = {"enable-sleep-mode": True, "block-size": 1, "tensor-parallel-size": 4, "decode-context-parallel-size": 2}
+    flags = {"block-size": 1, "tensor-parallel-size": 4, "decode-context-parallel-size": 2}
     path = write_yaml(tmp_path, recipe("vllm", {}, flags))
     finished = kvferry("check", path, "--model", write_model(tmp_path, MLA), "--plan-only")
     assert finished.returncode == 0
-    assert "warning: backend.vllm_config.decode.enable-sleep-mode: KVFerryConnector does not" in finished.stderr
+    assert (
+        "warning: backend.vllm_config.decode.decode-context-parallel-size: KVFerryConnector does not" in finished.stderr
+    )
     assert "warning: backend.vllm_config.decode.block-size: " in finished.stderr
 
 

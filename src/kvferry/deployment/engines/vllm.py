@@ -9,7 +9,7 @@ from kvferry.deployment.engines import vllm_rules
 from kvferry.deployment.engines.flags import float_dtype, layer_partition, path_of_flag, read_flags, spelled
 from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
 from kvferry.deployment.model import Model
-from kvferry.deployment.nixl_plugin import PLUGIN_KEY
+from kvferry.deployment.nixl_plugin import BACKENDS_WITH_PLUGIN, PLUGIN_KEY
 from kvferry.deployment.schema import Count, Range, Reader
 from kvferry.deployment.section import Section
 from kvferry.deployment.serving_keys import CacheTransceiver, KvCache, Servers, Speculative
@@ -29,7 +29,8 @@ class _ConnectorSettings:
 
     backend: str = "auto"
     nixl_plugin: str | None = None
-    timeout_s: Annotated[float, Range(0.001)] = 60
+    timeout_s: Annotated[float, Range(0.001)] | None = None
+    kv_lease_duration: Annotated[float, Range(0.001)] = 60
     staging_mb: Count = 0
 
     OPEN: ClassVar = True
@@ -63,7 +64,7 @@ class VllmSide(Side):
         transfer = self.flags.kv_transfer_config
         if transfer is None:
             return not self.section.in_recipe
-        return transfer.kv_connector == CONNECTOR
+        return transfer.is_kvferry
 
     def layout(self, model: Model) -> PoolLayout:
         name = self.environment.get(_LAYOUT_VARIABLE, "NHD")
@@ -140,7 +141,8 @@ def read(reader: Reader, section: Section) -> VllmSide:
     if section.environment.get(_LAYOUT_VARIABLE, "NHD") not in _LAYOUTS:
         reader.error(f"{section.path} {_LAYOUT_VARIABLE}", f"must be one of {', '.join(_LAYOUTS)}")
     transceiver, notices = _transceiver(reader, section, flags), []
-    if plugins := _nixl_connector_plugins(reader, section, flags):
+    plugins = _nixl_connector_plugins(reader, section, flags)
+    if plugins and not transceiver.nixl_plugin and transceiver.backend in BACKENDS_WITH_PLUGIN:
         transceiver = replace(transceiver, nixl_plugin=plugins[0])
         name = f"{_EXTRA}backends"
         settings = {key: setting for key, setting in settings.items() if key.removesuffix("+") != spelled(name)}
@@ -196,21 +198,20 @@ def _speculative(flags: VllmFlags) -> Speculative | None:
 
 def _transceiver(reader: Reader, section: Section, flags: VllmFlags) -> CacheTransceiver:
     transfer = flags.kv_transfer_config
-    if transfer is None or transfer.kv_connector != CONNECTOR:
+    if transfer is None or not transfer.is_kvferry:
         return CacheTransceiver(backend="auto")
     relative = Reader()
     extra = relative.read(_ConnectorSettings, transfer.kv_connector_extra_config)
     block = relative.read(CacheTransceiver, {"backend": extra.backend, "nixl_plugin": extra.nixl_plugin})
     reader.adopt_errors(relative, path_of_flag(section, _EXTRA))
-    return replace(
-        block, kv_transfer_timeout_ms=round(extra.timeout_s * 1000), kv_cache_bounce_size_mb=extra.staging_mb
-    )
+    timeout_s = extra.timeout_s or extra.kv_lease_duration
+    return replace(block, kv_transfer_timeout_ms=round(timeout_s * 1000), kv_cache_bounce_size_mb=extra.staging_mb)
 
 
 def _nixl_connector_plugins(reader: Reader, section: Section, flags: VllmFlags) -> tuple[str, ...]:
     """Its `backends`, as JSON or in vLLM's dotted form for a list: `backends+ A,B`."""
     transfer = flags.kv_transfer_config
-    if transfer is None or transfer.kv_connector != "NixlConnector":
+    if transfer is None or transfer.kv_connector not in ("NixlConnector", CONNECTOR):
         return ()
     relative = Reader()
     listed = relative.read(_NixlConnectorSettings, transfer.kv_connector_extra_config).backends

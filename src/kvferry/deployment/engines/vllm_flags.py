@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from kvferry.deployment.engines.flags import ModelDtype
 from kvferry.deployment.schema import Positive, Range, names
 from kvferry.deployment.serving_keys import BlockSize, FloatDtype, Fraction, Ranks
+from kvferry.vllm_settings import MODULE
 
 CONNECTOR = "KVFerryConnector"
 
@@ -26,12 +27,20 @@ class SpeculativeFlag:
 @dataclass(frozen=True)
 class TransferFlag:
     kv_connector: str | None = None
+    kv_connector_module_path: str | None = None
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] | None = None
     kv_connector_extra_config: dict[str, object] = field(default_factory=dict)
 
     OPEN: ClassVar = True
     SLIP_SIMILARITY: ClassVar = 1
-    INERT: ClassVar = names("engine_id kv_buffer_device kv_connector_module_path kv_load_failure_policy")
+    INERT: ClassVar = names("engine_id kv_buffer_device kv_load_failure_policy")
+
+    @property
+    def is_kvferry(self) -> bool:
+        """Whether it names KVFerryConnector, under either of its names."""
+        if self.kv_connector == "NixlConnector":
+            return self.kv_connector_module_path == MODULE
+        return self.kv_connector == CONNECTOR
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 """What vLLM 0.32, or KVFerryConnector in it, refuses at start-up. Each problem comes with the flag's field."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 
-from kvferry.config import TransceiverConfig
 from kvferry.deployment.description import Problems
 from kvferry.deployment.engines.flags import head_problems
 from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
 from kvferry.deployment.model import Model
+from kvferry.vllm_settings import unknown_keys
 
 
 def block_multiple(model: Model | None) -> int:
@@ -64,8 +63,6 @@ def startup_problems(flags: VllmFlags, environment: Mapping[str, str], model: Mo
 def connector_problems(flags: VllmFlags, role: str, model: Model | None) -> Problems:
     if flags.decode_context_parallel_size > 1:
         yield "decode_context_parallel_size", f"{CONNECTOR} does not support context parallelism"
-    if flags.enable_sleep_mode:
-        yield "enable_sleep_mode", f"{CONNECTOR} does not support sleep mode; use --enable-cumem-allocator"
     if model and model.geometry.kv_dtype.startswith("nvfp4"):
         yield "kv_cache_dtype", f"{CONNECTOR} does not know the layout of an NVFP4 cache"
     if model and model.is_compressed:
@@ -73,12 +70,12 @@ def connector_problems(flags: VllmFlags, role: str, model: Model | None) -> Prob
     if model and model.has_indexer and not model.has_mla:
         yield "model", f"{CONNECTOR} does not know the layout of this model's sparse attention"
     transfer = flags.kv_transfer_config
-    if transfer is None or transfer.kv_connector != CONNECTOR:
+    if transfer is None or not transfer.is_kvferry:
         return
     if transfer.kv_role not in ("kv_both", "kv_producer" if role == "context" else "kv_consumer"):
         yield "kv_transfer_config.kv_role", f"a {role} worker cannot be {transfer.kv_role or 'without one'}"
-    unknown = sorted(transfer.kv_connector_extra_config.keys() - {field.name for field in fields(TransceiverConfig)})
-    if unknown:
+    # In vLLM's dotted form, a plus sign after a key appends to a list.
+    if unknown := unknown_keys(key.removesuffix("+") for key in transfer.kv_connector_extra_config):
         yield "kv_transfer_config.kv_connector_extra_config", f"{CONNECTOR} has no setting {', '.join(unknown)}"
 
 

@@ -1,13 +1,22 @@
-"""The vLLM connector. vLLM is imported only once the class is asked for."""
+"""The vLLM connector. vLLM is imported only once the class is asked for.
 
+`NixlConnector` is the same class. Dynamo admits a connector by its name, and vLLM looks the name up in this module.
+"""
+
+from contextlib import suppress
 from typing import Any
 
-__all__ = ["KVFerryConnector"]
+__all__ = ["KVFerryConnector", "NixlConnector"]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "KVFerryConnector":
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
     from kvferry.engines.vllm.connector import KVFerryConnector
 
+    # MultiConnector finds the class that reads a child's statistics only in vLLM's registry.
+    with suppress(ValueError):  # it is there already
+        KVConnectorFactory.register_connector("KVFerryConnector", __name__, "KVFerryConnector")
     return KVFerryConnector

@@ -1,24 +1,41 @@
 """A Transceiver's settings, read from vLLM's."""
 
 import dataclasses
+import os
 from typing import Any
 
 from kvferry.config import TransceiverConfig, resolve_key
-from kvferry.errors import UsageError
+from kvferry.engines.vllm.commands import logger
+from kvferry.vllm_settings import read_extra_config
 
 
 def transceiver_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
     """`kv_connector_extra_config` as worker `rank` uses it. Workers of all data-parallel engines count as ranks."""
-    extra = vllm_config.kv_transfer_config.kv_connector_extra_config
-    known = [field.name for field in dataclasses.fields(TransceiverConfig)]
-    if unknown := sorted(set(extra) - set(known)):
-        raise UsageError(f"kv_connector_extra_config has no {', '.join(unknown)}; it takes {', '.join(known)}")
-    config = TransceiverConfig(**extra)
+    extra = read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
+    config = TransceiverConfig(**extra.transceiver)
     if not config.port:
         return config
     parallel = vllm_config.parallel_config
-    num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size * parallel.prefill_context_parallel_size
     return dataclasses.replace(config, port=config.port + parallel.data_parallel_index * num_ranks + rank)
+
+
+def model_identity(vllm_config: Any) -> str | None:
+    return read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config).model_identity
+
+
+def log_unused(vllm_config: Any) -> None:
+    """One line for all that was set for NixlConnector and means nothing here."""
+    transfer = vllm_config.kv_transfer_config
+    names = read_extra_config(transfer.kv_connector_extra_config).no_effect
+    if transfer.kv_buffer_device != vllm_config.device_config.device_type:
+        names.append("kv_buffer_device")
+    if transfer.enable_permute_local_kv:
+        names.append("enable_permute_local_kv")
+    if "VLLM_NIXL_SIDE_CHANNEL_PORT" in os.environ:
+        names.append("VLLM_NIXL_SIDE_CHANNEL_PORT")
+    if names:
+        logger.warning("These settings of NixlConnector have no effect on kvferry: %s", ", ".join(names))
 
 
 def ticket_key(vllm_config: Any) -> str:
@@ -27,9 +44,5 @@ def ticket_key(vllm_config: Any) -> str:
 
 
 def check_supported(vllm_config: Any) -> None:
-    """Raise UsageError for a mode of vLLM that the connector cannot work in."""
-    parallel = vllm_config.parallel_config
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        raise UsageError("KVFerryConnector does not support vLLM's context parallelism")
-    if vllm_config.model_config.enable_sleep_mode:
-        raise UsageError("KVFerryConnector does not support sleep mode, which unmaps a cache that peers may be reading")
+    """Raise UsageError for a bad setting."""
+    transceiver_config(vllm_config)

@@ -1,0 +1,78 @@
+"""What the vLLM connector makes of `kv_connector_extra_config`. The readers of deployment files follow it too."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from kvferry.config import TransceiverConfig
+from kvferry.errors import UsageError
+
+MODULE = "kvferry.engines.vllm"
+"""The connector's `kv_connector_module_path`."""
+
+_TRANSCEIVER_KEYS = tuple(field.name for field in dataclasses.fields(TransceiverConfig))
+_OWN_KEYS = (*_TRANSCEIVER_KEYS, "model_identity")
+_NIXL_CONNECTOR_KEYS = (
+    "backends",
+    "bidirectional_kv_xfer",
+    "decoder_kv_blocks_ttl",
+    "enable_cross_layers_blocks",
+    "enforce_handshake_compat",
+    "engine_ttl",
+    "kv_lease_duration",
+    "kv_recompute_threshold",
+    "mamba_checkpoint_backoff",
+    "num_threads",
+    "push_registration_timeout",
+    "transfer_mode",
+    "ucx_backend_params",
+)
+
+
+class ExtraConfig(NamedTuple):
+    transceiver: dict[str, Any]
+    """Arguments of TransceiverConfig, which checks them."""
+    model_identity: str | None
+    """Two servers that state the same one pair, whatever their checkpoints."""
+    no_effect: list[str]
+    """NixlConnector's settings that were given and mean nothing here."""
+
+
+def unknown_keys(keys: Iterable[str]) -> list[str]:
+    return sorted(set(keys) - {*_OWN_KEYS, *_NIXL_CONNECTOR_KEYS})
+
+
+def read_extra_config(extra: Mapping[str, Any]) -> ExtraConfig:
+    """kvferry's own settings win over NixlConnector's. Raises UsageError for a key that neither has."""
+    if unknown := unknown_keys(extra):
+        raise UsageError(
+            f"kv_connector_extra_config has no setting {', '.join(unknown)}; "
+            f"it takes {', '.join(_OWN_KEYS)}, and NixlConnector's settings"
+        )
+    transceiver = {key: extra[key] for key in _TRANSCEIVER_KEYS if key in extra}
+    no_effect = [key for key in _NIXL_CONNECTOR_KEYS if key in extra]
+    if "kv_lease_duration" in extra and "timeout_s" not in extra:
+        transceiver["timeout_s"] = _lease_seconds(extra["kv_lease_duration"])
+        no_effect.remove("kv_lease_duration")
+    if "backends" in extra and "nixl_plugin" not in extra and extra.get("backend", "auto") in ("auto", "nixl"):
+        first, *others = _plugins(extra["backends"])
+        transceiver["nixl_plugin"] = first
+        no_effect.remove("backends")
+        no_effect += [f"{plugin} in backends" for plugin in others]
+    identity = extra.get("model_identity")
+    if identity is not None and (not isinstance(identity, str) or not identity):
+        raise UsageError(f"model_identity must be a string that is not empty, not {identity!r}")
+    return ExtraConfig(transceiver, identity, no_effect)
+
+
+def _lease_seconds(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise UsageError(f"kv_lease_duration must be a positive, finite number of seconds, not {value!r}")
+    return value
+
+
+def _plugins(value: object) -> list[str]:
+    if not isinstance(value, list) or not value or not all(isinstance(name, str) and name for name in value):
+        raise UsageError(f'backends must be a list of NIXL\'s plugins, such as ["UCX"], not {value!r}')
+    return value
