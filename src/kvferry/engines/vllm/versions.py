@@ -1,7 +1,123 @@
-"""All that differs between the supported versions of vLLM. It can be imported without vLLM."""
+"""All that differs between the supported versions of vLLM. It can be imported without vLLM.
 
+Nightly builds lie between releases, so each difference is told by what vLLM has, never by its number.
+"""
+
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from kvferry.engines.vllm.commands import logger
+from kvferry.errors import UsageError
+
+OLDEST, NEWEST = (0, 31), (0, 35)
+
+_BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
+# Were one of these hooks renamed, vLLM would never call ours, and requests would hang or read unloaded blocks.
+REQUIRED = (
+    f"{_BASE}:KVConnectorBase_V1.bind_connector_metadata",
+    f"{_BASE}:KVConnectorBase_V1.bind_gpu_block_pool",
+    f"{_BASE}:KVConnectorBase_V1.get_handshake_metadata",
+    f"{_BASE}:KVConnectorBase_V1.get_transfer_results",
+    f"{_BASE}:KVConnectorBase_V1.on_new_request",
+    f"{_BASE}:KVConnectorBase_V1.register_kv_caches",
+    f"{_BASE}:KVConnectorBase_V1.set_xfer_handshake_metadata_pp_aware",
+    f"{_BASE}:KVConnectorBase_V1.update_connector_output",
+    f"{_BASE}:KVConnectorHandshakeMetadata",
+    f"{_BASE}:KVConnectorTransferResults",
+    f"{_BASE}:SupportsHMA.request_finished_all_groups",
+    "vllm.config:VllmConfig.num_prefill_lookahead_tokens",
+)
+
+
+@functools.cache
+def check_installed() -> None:
+    """Raise UsageError if the installed vLLM is too old or lacks what the connector needs. Warn if it is untested."""
+    version = importlib.import_module("vllm").__version__
+    release = _release(version)
+    supported = "vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST)
+    if release and release < OLDEST:
+        raise UsageError(f"KVFerryConnector supports {supported}, but this is {version}: upgrade vLLM")
+    if missing := [name for name in REQUIRED if not _exists(name)]:
+        raise UsageError(f"KVFerryConnector supports {supported}. This is {version}, which lacks {', '.join(missing)}")
+    if not release or release > NEWEST:
+        logger.warning("KVFerryConnector is tested with %s, but this is %s", supported, version)
+
+
+def _release(version: str) -> tuple[int, int] | None:
+    """None for a build from a checkout without tags, which calls itself `dev` or `0.1.dev...`."""
+    match = re.match(r"(\d+)\.(\d+)\.\d", version)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _exists(name: str) -> bool:
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+class VersionHooks:
+    """The connector's hooks that only some versions call. It comes before vLLM's classes among the bases."""
+
+    _kv_cache_config: Any
+    _kv_cache_manager: Any
+    _blocks_to_zero: tuple[int, ...] = ()
+
+    # From 0.32.
+
+    @property
+    def _cache_hit_source(self) -> Any:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        return CacheHitSource.P2P
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """No group, so that vLLM still zeroes new blocks. A load follows the zeroing, and may fill only a part."""
+        return ()
+
+    # 0.31 does not ask: it leaves a load's blocks out of the step's zeroing. These two put them back.
+
+    def _note_load(self, block_ids: Sequence[Sequence[int]]) -> None:
+        """Call with the blocks of each load, once they are allocated."""
+        manager = self._kv_cache_manager
+        if hasattr(manager, "get_zeroing_block_ids_in_range") and self._kv_cache_config.needs_kv_cache_zeroing:
+            for group, ids in zip(manager.coordinator.single_type_managers, block_ids, strict=True):
+                self._blocks_to_zero += tuple(set(group.new_block_ids).intersection(ids))
+
+    def _zero_loaded_blocks(self, scheduler_output: Any) -> None:
+        """Call at the end of each step's scheduling."""
+        if self._blocks_to_zero:
+            others = scheduler_output.new_block_ids_to_zero or ()
+            scheduler_output.new_block_ids_to_zero = sorted({*others, *self._blocks_to_zero})
+            self._blocks_to_zero = ()
+
+    # From 0.34.
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """As NixlConnector. The cache is then an extensible one only where fabric handles can export it to a peer."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """Offers are not looked up by block hash."""
+        return True
+
+    # From 0.35.
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """vLLM may ask for ended transfers between steps, and so sees a load end a step sooner."""
+        return True
+
 
 # Cache groups. From 0.35 a group names its manager, which holds its parameters. Before, both follow from its spec.
 
@@ -98,9 +214,5 @@ def __getattr__(name: str) -> Any:
     if name != "ConnectorBase":
         raise AttributeError(name)
     from vllm.distributed.kv_transfer.kv_connector.v1 import base
-    from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-    class ConnectorBase(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
-        _cache_hit_source = CacheHitSource.P2P
-
-    return ConnectorBase
+    return type("ConnectorBase", (VersionHooks, base.KVConnectorBase_V1, base.SupportsHMA), {})
