@@ -99,3 +99,9 @@ def test_only_the_new_blocks_of_a_load_are_zeroed_again_and_only_once(skips_zero
     for step in steps:
         hooks._zero_loaded_blocks(step)
     assert [step.new_block_ids_to_zero for step in steps] == [zeroed, None]
+
+
+@pytest.mark.parametrize("name", ["skip_reading_prefix_cache", "skip_reading_external_kv"])
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_request_that_loads_nothing_is_known_by_either_name(name, skips):
+    assert versions.skips_loads(SimpleNamespace(**{name: skips})) == skips

@@ -119,6 +119,19 @@ class VersionHooks:
         return True
 
 
+def skips_loads(request: Any) -> bool:
+    """Whether vLLM ignores a connector's hit for this request, as it does for prompt log-probabilities."""
+    if hasattr(request, "skip_reading_external_kv"):  # from 0.34
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+def drop_stale_hashes(request: Any, vllm_config: Any, block_pool: Any) -> None:
+    """Call after cutting a prompt short. From 0.34 a block's hash may cover tokens that follow the block."""
+    if hasattr(request, "truncate_block_hashes"):
+        request.truncate_block_hashes(block_pool.hash_block_size, vllm_config.num_hash_lookahead_tokens)
+
+
 # Cache groups. From 0.35 a group names its manager, which holds its parameters. Before, both follow from its spec.
 
 _MANAGERS = {

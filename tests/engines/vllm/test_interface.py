@@ -1,0 +1,255 @@
+"""What the connector's code takes from vLLM, against vLLM's source. Neither is imported, so no build is needed.
+
+KVFERRY_VLLM_SOURCES lists unpacked releases, separated by colons. Without it, the installed vLLM is read.
+"""
+
+import ast
+import functools
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from kvferry.engines.vllm import versions
+from tests.engines.vllm.servers import NO_VLLM, VLLM
+
+pytestmark = pytest.mark.vllm
+
+OURS = {path.name: ast.parse(path.read_text()) for path in Path(versions.__file__).parent.rglob("*.py")}
+BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
+CACHE = "vllm.v1.kv_cache_interface"
+# What the connector calls an object of vLLM's, and the classes that it may have.
+OBJECTS = {
+    "block_pool": "vllm.v1.core.block_pool:BlockPool",
+    "blocks": "vllm.v1.core.kv_cache_manager:KVCacheBlocks",
+    "cache_config": "vllm.config.cache:CacheConfig",
+    "compilation_config": "vllm.config.compilation:CompilationConfig",
+    "connector_output": "vllm.v1.outputs:KVConnectorOutput",
+    "coordinator": "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator",
+    "device_config": "vllm.config.device:DeviceConfig",
+    "kv_cache_config": f"{CACHE}:KVCacheConfig",
+    "kv_transfer_config": "vllm.config.kv_transfer:KVTransferConfig",
+    "load_config": "vllm.config.load:LoadConfig",
+    "lora_request": "vllm.lora.request:LoRARequest",
+    "mm_position": "vllm.multimodal.inputs:PlaceholderRange",
+    "model_config": "vllm.config.model:ModelConfig",
+    "parallel": "vllm.config.parallel:ParallelConfig",
+    "parallel_config": "vllm.config.parallel:ParallelConfig",
+    "pp": "vllm.distributed.parallel_state:GroupCoordinator",
+    "request": "vllm.v1.request:Request",
+    "sampling_params": "vllm.sampling_params:SamplingParams",
+    "scheduler_output": "vllm.v1.core.sched.output:SchedulerOutput",
+    "spec": f"{CACHE}:MLAAttentionSpec,MambaSpec",
+    "speculative_config": "vllm.config.speculative:SpeculativeConfig",
+    "tp": "vllm.distributed.parallel_state:GroupCoordinator",
+    "vllm_config": "vllm.config.vllm:VllmConfig",
+}
+# The first release that has each name which the oldest lacks.
+SINCE = {
+    "CacheHitSource": (0, 32),
+    "get_loaded_kv_cache_group_ids": (0, 32),
+    "restore_kv_caches": (0, 33),
+    "supports_sleep_mode": (0, 33),
+    "unregister_kv_caches": (0, 33),
+    "KVCacheAccess": (0, 34),
+    "kv_cache_access": (0, 34),
+    "supports_lookahead_block_hashes": (0, 34),
+    "num_hash_lookahead_tokens": (0, 34),
+    "skip_reading_external_kv": (0, 34),
+    "truncate_block_hashes": (0, 34),
+    "supports_transfer_polling": (0, 35),
+}
+# The first release that has lost each name.
+GONE = {"skip_reading_prefix_cache": (0, 34)}
+
+
+class Source:
+    """One vLLM, from the folder that holds its package."""
+
+    def __init__(self, root):
+        self.root = Path(root)
+        number = re.search(r"__version__ = version = '(\d+)\.(\d+)", self.path("vllm._version").read_text())
+        self.release = (int(number[1]), int(number[2]))
+
+    def path(self, module):
+        path = self.root.joinpath(*module.split("."))
+        return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+    def find(self, module, name):
+        """The definition of a name in a module, through re-exports, or None."""
+        node = definitions(parse(self.path(module))).get(name)
+        return self.find(node.module, name) if isinstance(node, ast.ImportFrom) and not node.level else node
+
+    def members(self, module, name):
+        """Those of a class and of its bases in vLLM."""
+        node = self.find(module, name)
+        if not isinstance(node, ast.ClassDef):
+            return {}
+        inherited = {}
+        for base in node.bases:
+            inherited |= self.members(module, ast.unparse(base))
+        assigned = {found.attr: found for found in attributes_of(node, "self") if isinstance(found.ctx, ast.Store)}
+        return inherited | assigned | definitions(node)
+
+    def should_have(self, name, file="versions.py"):
+        """Only versions.py may use a name that some versions lack."""
+        gone = name in GONE and self.release >= GONE[name]
+        return file != "versions.py" or (self.release >= SINCE.get(name, versions.OLDEST) and not gone)
+
+
+@functools.cache
+def parse(path):
+    return ast.parse(path.read_text() if path.exists() else "")
+
+
+def definitions(scope):
+    """What a module or a class defines or imports, by name."""
+    found = {}
+    for node in scope.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found.setdefault(node.name, node)
+        elif isinstance(node, ast.ImportFrom):
+            found |= {alias.asname or alias.name: node for alias in node.names}
+        elif isinstance(node, ast.AnnAssign):
+            found[ast.unparse(node.target)] = node
+        elif isinstance(node, ast.Assign):
+            found |= {ast.unparse(target): node for target in node.targets}
+    return found
+
+
+def attributes_of(tree, name):
+    """Each `name.x`, `a.name.x` and `a._name.x`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.search(rf"(^|\.)_?{name}$", ast.unparse(node.value)):
+            yield node
+
+
+def parameters(function):
+    return [argument.arg for argument in function.args.args]
+
+
+def binding(function):
+    return {"property", "classmethod"} & {ast.unparse(decorator) for decorator in function.decorator_list}
+
+
+@pytest.fixture(scope="module", params=os.environ.get("KVFERRY_VLLM_SOURCES", "installed").split(":"))
+def vllm(request):
+    if request.param != "installed":
+        return Source(request.param)
+    if not VLLM:
+        pytest.skip(NO_VLLM)
+    code = "import importlib.util; print(importlib.util.find_spec('vllm').origin)"
+    origin = subprocess.check_output([Path(VLLM).with_name("python"), "-I", "-c", code], text=True)
+    return Source(Path(origin.strip()).parent.parent)
+
+
+@pytest.fixture(scope="module")
+def hooks():
+    """The connector's public members."""
+    classes = definitions(OURS["versions.py"])["VersionHooks"], definitions(OURS["connector.py"])["KVFerryConnector"]
+    return {name: node for found in classes for name, node in definitions(found).items() if not name.startswith("_")}
+
+
+@pytest.fixture(scope="module")
+def base(vllm):
+    return vllm.members(BASE, "KVConnectorBase_V1") | vllm.members(BASE, "SupportsHMA")
+
+
+def test_every_import_is_there(vllm):
+    wanted = set()
+    for file, tree in OURS.items():
+        for node in ast.walk(tree):
+            if not isinstance(node, ast.ImportFrom) or node.module.split(".")[0] != "vllm":
+                continue
+            for alias in node.names:
+                module = f"{node.module}.{alias.name}"
+                if vllm.path(module).exists():
+                    wanted |= {(file, module, found.attr) for found in attributes_of(tree, alias.asname or alias.name)}
+                else:
+                    wanted.add((file, node.module, alias.name))
+    assert ("connector.py", BASE, "KVConnectorMetadata") in wanted
+    for file, module, name in wanted:
+        assert bool(vllm.find(module, name)) == vllm.should_have(name, file), f"{file}: {module}.{name}"
+
+
+def test_the_check_at_start_up_passes(vllm):
+    for required in versions.REQUIRED:
+        module, name, *member = re.split(r":|\.(?!.*:)", required)
+        node = vllm.find(module, name)
+        assert node, required
+        assert set(member) <= definitions(node).keys(), required
+
+
+def test_every_hook_overrides_one_with_the_same_signature(vllm, hooks, base):
+    assert [name for name in hooks if (name in base) != vllm.should_have(name)] == []
+    for name in hooks.keys() & base.keys():
+        ours, theirs = hooks[name], base[name]
+        if isinstance(ours, ast.FunctionDef):
+            assert binding(ours) == binding(theirs), name
+            assert ours.args.vararg or parameters(ours) == parameters(theirs), name
+
+
+def test_every_abstract_hook_is_overridden(hooks, base):
+    abstract = {name for name, node in base.items() if "@abstractmethod" in ast.unparse(node)}
+    assert "request_finished_all_groups" in abstract
+    assert abstract <= hooks.keys()
+
+
+def test_vllm_still_calls_every_hook(vllm, hooks):
+    package = vllm.root / "vllm"
+    connectors = package / "distributed/kv_transfer/kv_connector"
+    callers = [
+        path for folder in ("v1", "config", "model_executor/layers") for path in (package / folder).rglob("*.py")
+    ]
+    callers += [connectors / "factory.py", connectors / "v1/base.py", connectors / "v1/metrics.py"]
+    used = {name for path in callers for name in re.findall(r"\.(\w+)", path.read_text())}
+    assert [name for name in hooks if vllm.should_have(name) and name not in used] == []
+
+
+def test_transfer_results_keep_their_order(vllm):
+    fields = list(vllm.members(BASE, "KVConnectorTransferResults"))
+    assert fields[:3] == ["finished_sending", "finished_recving", "failed_recving"]
+
+
+def test_every_attribute_is_there(vllm):
+    missing = []
+    for name, where in OBJECTS.items():
+        module, classes = where.split(":")
+        members = {member for found in classes.split(",") for member in vllm.members(module, found)}
+        assert members, where
+        for file, tree in OURS.items():
+            used = {node.attr for node in attributes_of(tree, name)}
+            missing += [f"{file}: {name}.{found}" for found in used - members if vllm.should_have(found, file)]
+    assert missing == []
+
+
+def test_cache_groups_have_what_is_read_from_them(vllm):
+    new = vllm.release >= (0, 35)
+    reader = definitions(OURS["versions.py"])["_group_from_manager" if new else "_group_from_spec"]
+    members = vllm.members(CACHE, "KVCacheGroup" if new else "KVCacheGroupSpec")
+    assert ("manager_config" in members) == new
+    assert {node.attr for node in attributes_of(reader, "group")} <= members.keys()
+
+
+def test_each_kind_of_group_has_vllms_manager_and_parameters(vllm):
+    managers = "vllm.v1.core.single_type_kv_cache_manager"
+    if vllm.release >= (0, 35):
+        for manager, names in versions._PARAMS.items():
+            assert set(names) <= definitions(vllm.members(managers, manager)["Params"]).keys()
+        return
+    text = vllm.path(managers).read_text().replace("KpoolTailManager", "CircularBufferManager")  # its empty subclass
+    registered = dict(re.findall(r"KVCacheSpecRegistry\.register\(\s*(\w+),\s*(\w+)", text))
+    assert "FullAttentionSpec" in registered
+    assert registered.items() <= versions._MANAGERS.items()
+    for manager, names in versions._PARAMS.items():
+        specs = [spec for spec in registered if registered[spec] == manager]
+        assert set(names) <= {member for spec in specs for member in vllm.members(CACHE, spec)}
+
+
+def test_a_version_that_does_not_ask_which_groups_are_loaded_has_its_zeroing_put_back(vllm, base):
+    members = vllm.members("vllm.v1.core.kv_cache_manager", "KVCacheManager")
+    assert ("get_zeroing_block_ids_in_range" in members) == ("get_loaded_kv_cache_group_ids" not in base)
+    if "get_zeroing_block_ids_in_range" in members:
+        assert "new_block_ids" in vllm.members("vllm.v1.core.single_type_kv_cache_manager", "SingleTypeKVCacheManager")
