@@ -5,22 +5,24 @@ from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
-from kvferry import Transceiver, allocate
+from kvferry import allocate
 from kvferry.engines.ticket import TicketIssuer
-from kvferry.engines.vllm import identity, settings, versions
-from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm import identity, settings, sleep, versions
+from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.description import describe
 from kvferry.engines.vllm.groups import read_groups
+from kvferry.engines.vllm.instance import on_any_worker, start_rank
 from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
 from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
+from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker import ConnectorWorker
+from kvferry.errors import UsageError
 
 
 @dataclass
 class KVFerryMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
-    commands: StepCommands
+    commands: StepCommands | None
 
 
 @dataclass
@@ -38,25 +40,34 @@ class SharedMemoryAllocator(torch.overrides.TorchFunctionMode):  # type: ignore[
         return func(*args, **kwargs)
 
 
-class KVFerryConnector(versions.ConnectorBase):
+class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     """vLLM makes one in its scheduler and one in each worker."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        settings.check_supported(vllm_config)
+        versions.check_installed()
         self._config = settings.transceiver_config(vllm_config)
         self._groups = read_groups(kv_cache_config)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
             tickets = TicketIssuer(settings.ticket_key(vllm_config), self._config.timeout_s)
             self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
-            if self._kv_transfer_config.kv_buffer_device == "cpu" and not self._on_cpu:
-                logger.warning("kv_buffer_device has no effect: kvferry stages through host memory where it must")
+            settings.log_unused(vllm_config)
+            sleep.handshake_before_resuming()
 
     # The scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], KVFerryHandshakeMetadata]) -> None:
+        if not isinstance(metadata[0, 0], KVFerryHandshakeMetadata):
+            raise UsageError(
+                "MultiConnector passes on only its first child's handshake, so KVFerryConnector cannot run beside "
+                "another prefill/decode connector, such as vLLM's NixlConnector"
+            )
         self._scheduler.address = metadata[0, 0].address
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.cache_manager = kv_cache_manager  # type: ignore[attr-defined, unused-ignore]
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._scheduler.block_pool = gpu_block_pool
@@ -68,16 +79,15 @@ class KVFerryConnector(versions.ConnectorBase):
         num_tokens = self._scheduler.num_external_tokens(request, num_computed_tokens)
         return num_tokens, bool(num_tokens)  # every load is asynchronous
 
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """No group, so that vLLM still zeroes new blocks. A load follows the zeroing, and may fill only a part."""
-        return ()
-
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         block_ids = blocks.get_block_ids() if num_external_tokens else ()
+        if num_external_tokens:
+            self._note_load(block_ids)
         self._scheduler.allocated(request, block_ids, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> KVFerryMetadata:
-        return KVFerryMetadata(self._scheduler.take_commands())
+        self._zero_loaded_blocks(scheduler_output)
+        return KVFerryMetadata(self._scheduler.take_commands(scheduler_output.num_scheduled_tokens) or None)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.offers_ended(connector_output.finished_sending or ())
@@ -96,37 +106,35 @@ class KVFerryConnector(versions.ConnectorBase):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
-        tp, pp = get_tp_group(), get_pp_group()
-        cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
-        table, rank = cache.table, cache.rank
-        facts = cache.facts | identity.model_facts(config, self._groups)
+        self._cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
+        self._facts = self._cache.facts | identity.model_facts(config, self._groups)
+        transceiver, self._leader_address = start_rank(config, self._cache, self._facts)
+        events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
+        self._worker = ConnectorWorker(transceiver, self._cache.table, events)
+        if config.model_config.enable_sleep_mode and not hasattr(base.KVConnectorBase_V1, "unregister_kv_caches"):
+            sleep.unregister_before_unmapping()
 
-        def start(leader_address: str | None) -> Transceiver:
-            return Transceiver(
-                table,
-                model=identity.model_name(config.model_config),
-                topology=cache.topology,
-                rank=rank,
-                leader=leader_address,
-                architecture=config.model_config.architecture,
-                facts=facts,
-                config=settings.transceiver_config(config, rank),
-            )
-
-        # Rank 0 starts first. Its address goes down the pipeline, and then across each stage.
-        leader = start(None) if rank == 0 else None
-        leader_address = pp.broadcast_object(leader.address if leader else None)
-        leader_address = tp.broadcast_object(leader_address)
-        self._worker = ConnectorWorker(leader or start(leader_address), table)
-        logger.info("kvferry rank %d is at %s", rank, self._worker.transceiver.address)
+    def unregister_kv_caches(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.close()
 
     def get_handshake_metadata(self) -> KVFerryHandshakeMetadata:
-        return KVFerryHandshakeMetadata(self._worker.transceiver.address)
+        """Not all workers may have closed, and only here are all of them called together: so here they start anew."""
+        if on_any_worker(self._worker.closed):
+            self._worker.close()
+            transceiver, self._leader_address = start_rank(self._vllm_config, self._cache, self._facts)
+            self._worker.reopen(transceiver)
+        return KVFerryHandshakeMetadata(self._leader_address)
 
     def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""
         super().bind_connector_metadata(connector_metadata)
-        self._worker.run(connector_metadata.commands)
+        if connector_metadata.commands is not None:
+            self._worker.run(connector_metadata.commands)
+
+    def wait_for_save(self) -> None:
+        """vLLM calls it once a step's writes to the cache are queued, the drafter's too."""
+        self._worker.events.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return base.KVConnectorTransferResults(*self._worker.poll())
@@ -139,13 +147,12 @@ class KVFerryConnector(versions.ConnectorBase):
         return KVFerryStats({"records": records})
 
     def shutdown(self) -> None:
-        if hasattr(self, "_worker"):
-            self._worker.transceiver.close()
+        self.unregister_kv_caches()
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         """Nothing happens layer by layer: a request runs after its whole load, and offers after its last step."""
 
-    wait_for_layer_load = save_kv_layer = wait_for_save = start_load_kv
+    wait_for_layer_load = save_kv_layer = start_load_kv
 
     # The API server.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-_BUCKETS_S = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 60)
+_BUCKETS_S = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 60)
 
 
 class KVFerryStats(KVConnectorStats):  # type: ignore[misc]
@@ -29,6 +29,9 @@ class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         self._ended = counter("vllm:kvferry_transfers", "Transfers ended on a rank.", [*labels, "kind", "outcome"])
         self._bytes = counter("vllm:kvferry_received_bytes", "Bytes of completed loads.", [*labels, "transport"])
         self._seconds = histogram("vllm:kvferry_receive_seconds", "A rank's time to load.", labels, buckets=_BUCKETS_S)
+        self._wait_seconds = histogram(
+            "vllm:kvferry_receive_wait_seconds", "The part of a load spent waiting.", labels, buckets=_BUCKETS_S
+        )
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
@@ -37,3 +40,4 @@ class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
             if (record["kind"], record["outcome"]) == ("receive", "done"):
                 self._bytes.labels(*engine, record["transport"]).inc(record["nbytes"])
                 self._seconds.labels(*engine).observe(record["seconds"])
+                self._wait_seconds.labels(*engine).observe(record["wait_seconds"])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from kvferry import PageTable, Status, Transceiver, Transfer
 from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.errors import KVFerryError, PeerCancelledError
 
 
@@ -17,8 +18,10 @@ class EndedRequests(NamedTuple):
 
 
 class ConnectorWorker:
-    def __init__(self, transceiver: Transceiver, table: PageTable) -> None:
+    def __init__(self, transceiver: Transceiver, table: PageTable, events: StepEvents | None = None) -> None:
         self.transceiver = transceiver
+        self.closed = False
+        self.events = events or StepEvents()
         self.records: list[dict[str, Any]] = []
         """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
         self._group_names = [group.name for group in table.groups]
@@ -27,6 +30,8 @@ class ConnectorWorker:
 
     def run(self, commands: StepCommands) -> None:
         """Carry out one step's commands. An error fails its own request, and is not raised."""
+        for request_id in commands.forget:
+            self.events.take(request_id)
         for request_id, kind, arguments in commands.transfers:
             self._start(request_id, kind, arguments)
         for request_id, reason in commands.refusals.items():
@@ -38,9 +43,26 @@ class ConnectorWorker:
             _call_or_warn(self.transceiver.hold, ticket.id, ticket.source)
         for ticket in commands.declines:
             _call_or_warn(self.transceiver.decline, ticket.id, ticket.source)
+        self.events.begin_step(commands.computing)
 
     def poll(self) -> EndedRequests:
         """The requests whose transfers have ended since the last call."""
+        self._collect()
+        ended = self._ended
+        self._ended = EndedRequests(set(), set(), set())
+        return ended
+
+    def close(self) -> None:
+        """Let go of the cache's memory. Pending transfers end as cancelled, and new ones fail until `reopen`."""
+        self.transceiver.close()
+        self.closed = True
+
+    def reopen(self, transceiver: Transceiver) -> None:
+        self._collect()
+        self.transceiver = transceiver
+        self.closed = False
+
+    def _collect(self) -> None:
         for transfer in self.transceiver.poll():
             request_id = self._request_ids.pop(transfer)
             if transfer.skipped and transfer.kind == "receive":
@@ -48,6 +70,7 @@ class ConnectorWorker:
             if transfer.status is Status.DONE:
                 stats = transfer.stats
                 figures = {"transport": stats.transport, "nbytes": stats.nbytes, "seconds": stats.total_s}
+                figures["wait_seconds"] = stats.queue_s
                 self._end(request_id, transfer.kind, "done", **figures)
             elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
                 self._end(request_id, "send", "declined")
@@ -55,15 +78,13 @@ class ConnectorWorker:
                 self._end(request_id, transfer.kind, "cancelled")
             else:
                 self._end(request_id, transfer.kind, "failed", transfer.error)
-        ended = self._ended
-        self._ended = EndedRequests(set(), set(), set())
-        return ended
 
     def _start(self, request_id: str, kind: str, arguments: dict[str, Any]) -> None:
         blocks = {name: arguments["blocks"][name] for name in self._group_names}  # a pipeline stage may lack a group
         start: Callable[..., Transfer] = self.transceiver.send if kind == "send" else self.transceiver.receive
+        stream = self.events.take(request_id) if kind == "send" else None
         try:
-            transfer = start(**arguments | {"blocks": blocks})
+            transfer = start(**arguments | {"blocks": blocks}, stream=stream)
         except KVFerryError as error:
             self._end(request_id, kind, "failed", error)
             if kind == "receive":  # or an offer that it holds would stay alive for ever
