@@ -1,14 +1,17 @@
 """A trained model on real vLLM servers. In float32, so that no token depends on how TP rounds its sums."""
 
 import json
+import os
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kvferry.engines.ticket import FIELD
 from tests.engines.vllm.servers import (
+    CPU,
     NO_VLLM,
     SMOL,
     VLLM,
@@ -159,5 +162,15 @@ OTHERS = {
 @pytest.mark.parametrize("flags", OTHERS.values(), ids=OTHERS)
 def test_unlike_servers_give_the_aggregated_text_in_both_directions(model, pair, aggregated, flags, tmp_path):
     with running(tmp_path, model, other=(ferry(), f"{FLAGS} {flags}")) as (other,):
+        check(pair[0], other, aggregated)
+        check(other, pair[0], aggregated)
+
+
+def test_another_version_of_vllm_gives_the_aggregated_text_in_both_directions(model, pair, aggregated, tmp_path):
+    vllm = os.environ.get("KVFERRY_OTHER_VLLM")
+    if not vllm:
+        pytest.skip("needs the `vllm` of another version in KVFERRY_OTHER_VLLM")
+    with running(tmp_path, model, other=(ferry(), FLAGS, replace(CPU, vllm=vllm))) as (other,):
+        assert other.call("/version") != pair[0].call("/version")
         check(pair[0], other, aggregated)
         check(other, pair[0], aggregated)
