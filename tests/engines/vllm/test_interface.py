@@ -25,9 +25,12 @@ OBJECTS = {
     "block_pool": "vllm.v1.core.block_pool:BlockPool",
     "blocks": "vllm.v1.core.kv_cache_manager:KVCacheBlocks",
     "cache_config": "vllm.config.cache:CacheConfig",
+    "cache_manager": "vllm.v1.core.kv_cache_manager:KVCacheManager",
     "compilation_config": "vllm.config.compilation:CompilationConfig",
     "connector_output": "vllm.v1.outputs:KVConnectorOutput",
     "coordinator": "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator",
+    "core": "vllm.v1.engine.core:EngineCore",
+    "core.scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "device_config": "vllm.config.device:DeviceConfig",
     "kv_cache_config": f"{CACHE}:KVCacheConfig",
     "kv_transfer_config": "vllm.config.kv_transfer:KVTransferConfig",
@@ -35,6 +38,7 @@ OBJECTS = {
     "lora_request": "vllm.lora.request:LoRARequest",
     "mm_position": "vllm.multimodal.inputs:PlaceholderRange",
     "model_config": "vllm.config.model:ModelConfig",
+    "model_executor": "vllm.v1.executor.abstract:Executor",
     "parallel": "vllm.config.parallel:ParallelConfig",
     "parallel_config": "vllm.config.parallel:ParallelConfig",
     "pp": "vllm.distributed.parallel_state:GroupCoordinator",
@@ -213,6 +217,15 @@ def test_transfer_results_keep_their_order(vllm):
     assert fields[:3] == ["finished_sending", "finished_recving", "failed_recving"]
 
 
+def test_the_methods_that_sleep_mode_wraps_keep_their_parameters(vllm):
+    worker = vllm.members("vllm.v1.worker.gpu_worker", "Worker")
+    core = vllm.members("vllm.v1.engine.core", "EngineCore")
+    ours = definitions(OURS["sleep.py"])
+    wrapped = {"_before_sleep": worker["sleep"], "_before_discard": worker["discard"]}
+    for name, method in (wrapped | {"_before_resuming": core["resume_scheduler"]}).items():
+        assert parameters(ours[name])[1:] == parameters(method)[1:], name
+
+
 def test_every_attribute_is_there(vllm):
     missing = []
     for name, where in OBJECTS.items():
@@ -222,7 +235,7 @@ def test_every_attribute_is_there(vllm):
         for file, tree in OURS.items():
             used = {node.attr for node in attributes_of(tree, name)}
             missing += [f"{file}: {name}.{found}" for found in used - members if vllm.should_have(found, file)]
-    assert missing == []
+    assert not missing, ", ".join(missing)
 
 
 def test_cache_groups_have_what_is_read_from_them(vllm):

@@ -111,7 +111,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         transceiver, self._leader_address = start_rank(config, self._cache, self._facts)
         events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
         self._worker = ConnectorWorker(transceiver, self._cache.table, events)
-        if config.model_config.enable_sleep_mode and not hasattr(base.KVConnectorBase_V1, "unregister_kv_caches"):
+        if config.model_config.enable_sleep_mode and not versions.unregisters_before_sleep():
             sleep.unregister_before_unmapping()
 
     def unregister_kv_caches(self) -> None:

@@ -119,6 +119,11 @@ class VersionHooks:
         return True
 
 
+def unregisters_before_sleep() -> bool:
+    """Whether vLLM tells a connector before it unmaps the cache, as it does from 0.33."""
+    return _exists(f"{_BASE}:KVConnectorBase_V1.unregister_kv_caches")
+
+
 def skips_loads(request: Any) -> bool:
     """Whether vLLM ignores a connector's hit for this request, as it does for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):  # from 0.34
@@ -221,11 +226,3 @@ def state_alignment(spec: Any) -> int:
 def has_head_major_slots(spec: Any) -> bool:
     """Whether a KV head's key slot and value slot are neighbours in the page. New in 0.34."""
     return getattr(spec, "kv_head_major_slots", False)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "ConnectorBase":
-        raise AttributeError(name)
-    from vllm.distributed.kv_transfer.kv_connector.v1 import base
-
-    return type("ConnectorBase", (VersionHooks, base.KVConnectorBase_V1, base.SupportsHMA), {})
