@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -49,9 +50,15 @@ CPU = Setup(
 )
 
 
+# Below the ports that the kernel gives to connections, one of which could take ours while a server starts.
+_UNUSED_PORTS = random.SystemRandom().sample(range(10000, 32000), 2000)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        port = _UNUSED_PORTS.pop()
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def ferry(role="kv_both", policy="fail", **extra):
