@@ -3,6 +3,7 @@ VENV ?= .venv
 PROMPT ?= Why is the sky blue?
 SCHEDULES ?= 1000000
 SEED ?= 0
+PAIRS ?= 4
 SECONDS ?= 1200
 
 .DEFAULT_GOAL := run
@@ -14,7 +15,7 @@ PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(CORE_FILES)
 CORE_TESTS := core-memory core-simulator core-threads core-fuzzer
 
-.PHONY: run test test-slow test-vllm test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
+.PHONY: run test test-slow test-vllm test-vllm-gpu test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
 
 run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
@@ -27,10 +28,14 @@ test-slow: $(VENV)/.fabrics
 
 # Needs a `vllm` executable on PATH, or named by KVFERRY_VLLM.
 test-vllm: $(VENV)/.test
-	$(BIN)/pytest -m vllm
+	$(BIN)/pytest -m "vllm and not gpu"
+
+# Needs a CUDA build of vLLM too. Each of the PAIRS that run side by side takes two cores and 5 GiB of the one GPU.
+test-vllm-gpu: $(VENV)/.test
+	$(BIN)/pytest --numprocesses $(PAIRS) -m "vllm and gpu" tests/engines/vllm
 
 test-gpu: $(VENV)/.fabrics
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m "gpu and not vllm"
 
 # The core without Python, under the sanitizers. Needs clang and its runtime libraries.
 test-core: $(CORE_TESTS)

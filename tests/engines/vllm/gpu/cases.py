@@ -1,0 +1,89 @@
+"""The pairs that run on a GPU."""
+
+from dataclasses import dataclass, field
+
+from tests.engines.vllm.servers import ferry
+
+EAGER = "--enforce-eager"
+FLASH = "--attention-backend=FLASH_ATTN"
+TRITON = "--attention-backend=TRITON_ATTN"
+GDN = "--gdn-prefill-backend=triton"
+NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
+DRAFT = '--speculative-config={"method":"draft_model","model":"MODEL","num_speculative_tokens":%d}'
+CHUNK = 256
+IN_CHUNKS = f"--long-prefill-token-threshold={CHUNK}"
+OFFLOADER = {
+    "kv_connector": "OffloadingConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 30},
+}
+
+
+def several(*connectors):
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": connectors},
+    }
+
+
+@dataclass(frozen=True)
+class Side:
+    flags: str = ""
+    environment: dict = field(default_factory=dict)
+    connector: dict = field(default_factory=ferry)
+
+
+@dataclass(frozen=True)
+class Case:
+    """MODEL in a flag stands for the model's folder."""
+
+    model: str
+    flags: str = EAGER
+    prefill: Side = field(default_factory=Side)
+    decode: Side = field(default_factory=Side)
+    invariant: bool = False
+    """Runs with VLLM_BATCH_INVARIANT=1, which vLLM has for no recurrent state and not for every kernel."""
+    transport: str = "CUDA IPC"
+    parts: tuple = ()
+    """Words that must be among the cache's groups and roles."""
+
+    @property
+    def in_chunks(self):
+        return IN_CHUNKS in self.flags
+
+
+def both(**fields):
+    return {"prefill": Side(**fields), "decode": Side(**fields)}
+
+
+CASES = {
+    "default": Case("llama", FLASH, invariant=True),
+    "gdn": Case("gdn", f"{EAGER} {GDN}", parts=("ssm", "conv")),
+    "gdn-decode-speculates": Case(
+        "gdn", f"{EAGER} {GDN} {IN_CHUNKS} --block-size={CHUNK}", decode=Side(NGRAM), parts=("ssm", "conv")
+    ),
+    "mamba2": Case("mamba2", parts=("ssm", "conv")),
+    "nixl": Case("llama", f"{EAGER} {FLASH}", **both(connector=ferry(backend="nixl")), invariant=True, transport=""),
+    "layouts": Case(
+        "llama",
+        f"{EAGER} {FLASH}",
+        Side(environment={"VLLM_KV_CACHE_LAYOUT": "HND", "VLLM_USE_V2_MODEL_RUNNER": "0"}),
+        Side("--block-size=64", {"VLLM_KV_CACHE_LAYOUT": "NHD"}),
+        invariant=True,
+    ),
+    "fp8": Case("llama", f"{EAGER} --kv-cache-dtype=fp8"),
+    "mla": Case("mla", parts=("latent",)),
+    "window": Case("window", f"{EAGER} {TRITON}", invariant=True, parts=("window",)),
+    "window-decode-drafts": Case("window", f"{EAGER} {TRITON} {IN_CHUNKS}", decode=Side(NGRAM), parts=("window",)),
+    "draft-depths": Case("llama", f"{EAGER} {FLASH} {IN_CHUNKS}", Side(DRAFT % 1), Side(DRAFT % 3)),
+    "opaque": Case("llama", f"{EAGER} {TRITON} --kv-cache-dtype=int8_per_token_head", parts=("opaque",)),
+    "sleep": Case("llama", f"{EAGER} {FLASH} --enable-sleep-mode", invariant=True),
+    "offloading": Case(
+        "llama",
+        f"{EAGER} {FLASH}",
+        Side(connector=several(ferry(), OFFLOADER)),
+        Side(connector=several(OFFLOADER, ferry())),
+        invariant=True,
+    ),
+}
