@@ -11,7 +11,7 @@ GDN = "--gdn-prefill-backend=triton"
 NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
 DRAFT = '--speculative-config={"method":"draft_model","model":"MODEL","num_speculative_tokens":%d}'
 CHUNK = 256
-IN_CHUNKS = f"--long-prefill-token-threshold={CHUNK}"
+IN_CHUNKS = f"--max-num-scheduled-tokens={CHUNK}"
 OFFLOADER = {
     "kv_connector": "OffloadingConnector",
     "kv_role": "kv_both",
