@@ -1,0 +1,12 @@
+"""What lies inside the pages of vLLM's cache tensors, as Buffers.
+
+vLLM gives each layer a [block, head, token, content] view, whose strides carry NHD, HND and the other orders.
+What lies inside `content`, and whether the shape can be believed at all, is up to the kernel that writes it.
+"""
+
+from kvferry.engines.vllm.layout.backends import is_described
+from kvferry.engines.vllm.layout.describer import LayerDescriber, PageTableBuilder
+from kvferry.engines.vllm.layout.layer import UnknownLayout
+from kvferry.engines.vllm.layout.names import Place
+
+__all__ = ["LayerDescriber", "PageTableBuilder", "Place", "UnknownLayout", "is_described"]
