@@ -1,14 +1,15 @@
-"""A worker's cache, described for its Transceiver."""
+"""A worker's cache and its place among the ranks, described for its Transceiver."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed.parallel_state import get_pp_group, get_tp_group
-
 from kvferry import PageTable, Topology
+from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.groups import KVCacheGroup
-from kvferry.engines.vllm.layout import PageTableBuilder
+from kvferry.engines.vllm.layout import LayerDescriber
+from kvferry.engines.vllm.opaque import OpaqueDescriber, format_facts, notice
+from kvferry.engines.vllm.page_table import build_table
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,56 @@ class Description:
     """What a peer must share for the table's bytes to mean the same. Equal on all ranks."""
 
 
+def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int) -> tuple[Topology, int]:
+    """vLLM's ranks in kvferry's order.
+
+    Prefill context parallelism adds ranks that repeat the cache. Decode context parallelism adds none: it deals the
+    tokens out to ranks that would repeat them, first across prefill's ranks and then across neighbouring TP ranks.
+    """
+    pcp_size = parallel_config.prefill_context_parallel_size
+    cp_size = parallel_config.decode_context_parallel_size
+    stage_size = parallel_config.tensor_parallel_size * pcp_size
+    topology = Topology(
+        tp=stage_size // cp_size,
+        pp=parallel_config.pipeline_parallel_size,
+        cp=cp_size,
+        cp_interleave=parallel_config.cp_kv_cache_interleave_size if cp_size > 1 else None,
+    )
+    return topology, pp_rank * stage_size + tp_rank * pcp_size + pcp_rank
+
+
 def describe(vllm_config: Any, num_blocks: int, groups: list[KVCacheGroup], caches: Mapping[str, Any]) -> Description:
     """Every worker calls it, at the same time."""
+    import vllm
+    from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-    tp, pp = get_tp_group(), get_pp_group()
-    builder = PageTableBuilder(
-        modules=vllm_config.compilation_config.static_forward_context,
-        model_config=vllm_config.model_config,
-        num_blocks=num_blocks,
-        tp_rank=tp.rank_in_group,
-        tp_size=tp.world_size,
-        conv_dim_first=is_conv_state_dim_first(),
+    pp, pcp, tp = get_pp_group(), get_pcp_group(), get_tp_group()
+    topology, rank = place_rank(vllm_config.parallel_config, pp.rank_in_group, pcp.rank_in_group, tp.rank_in_group)
+    common = {
+        "modules": vllm_config.compilation_config.static_forward_context,
+        "num_blocks": num_blocks,
+        "tp_rank": tp.rank_in_group,
+        "tp_size": tp.world_size,
+        "conv_dim_first": is_conv_state_dim_first(),
+    }
+    describer = LayerDescriber(**common, model_config=vllm_config.model_config)
+    opaque = OpaqueDescriber(
+        **common,
+        vllm_version=vllm.__version__.partition("+")[0],
+        cp_rank=topology.cp_rank(rank),
+        cp_size=topology.cp,
+        cp_interleave=topology.cp_interleave or 1,
+        use_mla=vllm_config.model_config.use_mla,
     )
-    topology = Topology(tp=tp.world_size, pp=pp.world_size)
-    rank = pp.rank_in_group * tp.world_size + tp.rank_in_group
-    return Description(builder.build(groups, caches), topology, rank, {})
+    table, opaque_layers = build_table(groups, caches, describer, opaque)
+
+    # The two sides may split the pipeline differently, so the facts cover the layers of all stages.
+    own = {(x.place.layer, x.place.prefix): x.format for x in opaque_layers if not x.place.is_draft}
+    formats = {}
+    for stage in range(pp.world_size):
+        formats |= pp.broadcast_object(own, src=stage)
+    facts = format_facts(formats)
+    if opaque_layers and tp.rank_in_group == pcp.rank_in_group == 0:
+        logger.warning("%s", notice(opaque_layers, facts))
+    return Description(table, topology, rank, facts)
