@@ -1,16 +1,21 @@
 """Other kinds of cache on real vLLM servers: tiny models with random weights, compared by log-probability."""
 
 import json
+import os
 import random
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests.engines.vllm.servers import NO_VLLM, VLLM, completion, each, ferry, running, wait_for
+import kvferry
+from tests.engines.vllm.servers import CPU, NO_VLLM, VLLM, completion, each, ferry, running, wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
 
@@ -22,16 +27,43 @@ MLA = {"first_k_dense_replace": 2, "q_lora_rank": 64, "kv_lora_rank": 512, "num_
 MAMBA = {"head_dim": 32, "mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
 MAMBA |= {"mamba_n_groups": 1, "mamba_chunk_size": 32}
 WINDOW = {"head_dim": 32, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
-TP2 = "--tensor-parallel-size=2"
+CHUNKED = {"head_dim": 32, "attention_chunk_size": 64, "no_rope_layers": [1, 0], "intermediate_size_mlp": 256}
+CHUNKED |= {"moe_layers": [], "interleave_moe_layer_step": 0, "num_local_experts": 2}
+DELTA = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
 # Two faults of vLLM 0.32's CPU kernels, with or without a connector: RoPE takes the wrong stride for MLA's query,
 # and the Mamba scan cannot checkpoint inside a chunk of more than one block.
 TORCH_OPS = '--compilation-config={"custom_ops":["none"]}'
 CHUNKS = "--block-size={0} --max-num-batched-tokens={0}"
-# The model, the flags of the two servers, the second one's failure policy, and the tokens left to decode.
+FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={128 << 20}"
+# vLLM's switch for a cache group of chunks, and the path to the connector that understands no layout.
+ENVIRONMENT = {
+    "VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1",
+    "PYTHONPATH": os.pathsep.join(str(Path(file).parents[n]) for file, n in [(kvferry.__file__, 1), (__file__, 3)]),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model_type: str
+    fields: dict
+    first_flags: str
+    second_flags: str
+    policy: str = "fail"  # of the second server
+    left: int = 1  # tokens left to decode
+    opaque: bool = False
+    module: str = "kvferry.engines.vllm"
+
+
+UNKNOWN = "tests.engines.vllm.unknown_layout"
 CASES = {
-    "mla": ("deepseek_v3", MLA, TORCH_OPS, f"{TORCH_OPS} {TP2}", "fail", 0),
-    "mamba": ("falcon_h1", MAMBA, CHUNKS.format(32), f"{CHUNKS.format(64)} {TP2}", "recompute", 1),
-    "window": ("llama", WINDOW, "--block-size=32", "--block-size=64", "fail", 1),
+    "mla": Case("deepseek_v3", MLA, TORCH_OPS, f"{TORCH_OPS} {TP2}", left=0),
+    "mamba": Case("falcon_h1", MAMBA, CHUNKS.format(32), f"{CHUNKS.format(64)} {TP2}", policy="recompute"),
+    "window": Case("llama", WINDOW, "--block-size=32", "--block-size=64"),
+    "chunked": Case("llama4_text", CHUNKED, "--block-size=32", "--block-size=64"),
+    "opaque-state": Case("qwen3_next", DELTA, CHUNKS.format(64), CHUNKS.format(128), opaque=True),
+    "opaque-pages": Case("llama", WINDOW, "--block-size=32", f"--block-size=32 {PP2}", opaque=True, module=UNKNOWN),
 }
 
 
@@ -52,22 +84,29 @@ def alone(server, prompt, **options):
     return server.complete(prompt, cache_salt=str(random.random()), **options)
 
 
-@pytest.fixture(scope="module", params=CASES)
-def case(request, tmp_path_factory):
+def start(folder, case):
+    """A context of the case's two servers."""
     torch = pytest.importorskip("torch", reason="makes the model")
     transformers = pytest.importorskip("transformers", reason="makes the model")
-    model_type, fields, first, second, policy, left = CASES[request.param]
-    folder = tmp_path_factory.mktemp(request.param)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **COMMON | fields, initializer_range=0.1)
+    config = transformers.AutoConfig.for_model(case.model_type, **COMMON | case.fields, initializer_range=0.1)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
-    flags = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={128 << 20}"
-    servers = {
-        "first": (ferry(timeout_s=TIMEOUT_S), f"{flags} {first}"),
-        "second": (ferry(policy=policy, timeout_s=TIMEOUT_S), f"{flags} {second}"),
-    }
-    with running(folder, folder / "model", **servers) as (first, second):
-        yield SimpleNamespace(first=first, second=second, policy=policy, left=left)
+    setup = replace(CPU, flags=f"{CPU.flags} {FLAGS}", environment=CPU.environment | ENVIRONMENT)
+    module = {"kv_connector_module_path": case.module}
+    first = ferry(timeout_s=TIMEOUT_S) | module, case.first_flags, setup
+    second = ferry(policy=case.policy, timeout_s=TIMEOUT_S) | module, case.second_flags, setup
+    return running(folder, folder / "model", first=first, second=second)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    case = CASES[request.param]
+    with start(tmp_path_factory.mktemp(request.param), case) as (first, second):
+        yield SimpleNamespace(first=first, second=second, **vars(case))
+
+
+def test_one_line_says_that_pages_are_opaque(case):
+    assert case.first.log.read_text().count("as opaque pages") == case.opaque
 
 
 def test_the_answer_depends_on_early_context(case):
@@ -103,7 +142,7 @@ def test_loaded_blocks_make_a_sound_prefix_cache(case):
 
 
 def test_decode_survives_aborts_and_a_killed_prefill(case):
-    """Last in the file: it ends the first server."""
+    """Last of a case: it ends the first server."""
     prefill, decode = case.first, case.second
     prompts = [prompt_of(40 + i, "abort") for i in range(120)]
     expected = each(lambda prompt: alone(prefill, prompt), prompts)
@@ -139,3 +178,15 @@ def test_decode_survives_aborts_and_a_killed_prefill(case):
     decode.wait_for_every_block()
     assert decode.metric("kvferry_transfers_total", kind="receive", outcome="failed") >= 10
     assert difference(decode.complete(prompts[100]), expected[100]) < TOLERANCE
+
+
+def test_opaque_state_that_needs_resharding_is_refused_with_the_flag(tmp_path):
+    case = replace(CASES["opaque-state"], second_flags=f"{CHUNKS.format(64)} {TP2}")
+    with start(tmp_path, case) as (prefill, decode):
+        prompt = prompt_of(70)
+        status, _ = decode.call("/v1/completions", completion(prompt, prefill.prefill(prompt)))
+        assert status == 500
+        assert re.search(r"failed: .*--tensor-parallel-size=2.*--tensor-parallel-size=1", decode.log.read_text())
+        assert difference(decode.complete(prompt), alone(prefill, prompt)) < TOLERANCE
+        decode.wait_for_every_block()
+        prefill.wait_for_every_block(TIMEOUT_S + 15)
