@@ -30,7 +30,12 @@ WINDOW = {"head_dim": 32, "sliding_window": 40, "layer_types": ["sliding_attenti
 CHUNKED = {"head_dim": 32, "attention_chunk_size": 64, "no_rope_layers": [1, 0], "intermediate_size_mlp": 256}
 CHUNKED |= {"moe_layers": [], "interleave_moe_layer_step": 0, "num_local_experts": 2}
 DELTA = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
-DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
 # Two faults of vLLM 0.32's CPU kernels, with or without a connector: RoPE takes the wrong stride for MLA's query,
 # and the Mamba scan cannot checkpoint inside a chunk of more than one block.

@@ -54,7 +54,9 @@ def describe(vllm_config: Any, num_blocks: int, groups: list[KVCacheGroup], cach
         "tp_size": tp.world_size,
         "conv_dim_first": is_conv_state_dim_first(),
     }
-    describer = LayerDescriber(**common, model_config=vllm_config.model_config, speculative_config=vllm_config.speculative_config)
+    describer = LayerDescriber(
+        **common, model_config=vllm_config.model_config, speculative_config=vllm_config.speculative_config
+    )
     opaque = OpaqueDescriber(
         **common,
         vllm_version=vllm.__version__.partition("+")[0],
