@@ -47,7 +47,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         super().__init__(vllm_config, role, kv_cache_config)
         versions.check_installed()
         self._config = settings.transceiver_config(vllm_config)
-        self._groups = read_groups(kv_cache_config)
+        self._groups = read_groups(kv_cache_config, vllm_config.parallel_config.decode_context_parallel_size)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
             tickets = TicketIssuer(settings.ticket_key(vllm_config), self._config.timeout_s)

@@ -8,7 +8,7 @@ from kvferry import PageTable, Topology
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.layout import LayerDescriber
-from kvferry.engines.vllm.opaque import OpaqueDescriber, format_facts, notice
+from kvferry.engines.vllm.opaque import OpaqueDescriber, PageFormat, format_facts, notice
 from kvferry.engines.vllm.page_table import build_table
 
 
@@ -69,7 +69,7 @@ def describe(vllm_config: Any, num_blocks: int, groups: list[KVCacheGroup], cach
 
     # The two sides may split the pipeline differently, so the facts cover the layers of all stages.
     own = {(x.place.layer, x.place.prefix): x.format for x in opaque_layers if not x.place.is_draft}
-    formats = {}
+    formats: dict[tuple[int, str], PageFormat] = {}
     for stage in range(pp.world_size):
         formats |= pp.broadcast_object(own, src=stage)
     facts = format_facts(formats)

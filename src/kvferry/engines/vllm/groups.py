@@ -24,13 +24,15 @@ KINDS: dict[str, Kind] = {
     "MambaManager": "state",
     "CircularBufferManager": "ring",
     "EncoderOnlyAttentionSpec": "local",  # keeps nothing
+    "HiSparseDeviceManager": "local",
     "HiSparseHotManager": "local",
     "HiSparseResidentManager": "local",
 }
+_HISPARSE = "it lies partly on the host and partly on the GPU; drop hisparse_config from --attention-config"
 REFUSALS = {
     "CrossAttentionManager": "vLLM lets no connector load an encoder-decoder model",
-    "HiSparseSourceManager": "it lies partly on the host and partly on the GPU; drop hisparse_config from "
-    "--attention-config",
+    "HiSparseSourceManager": _HISPARSE,
+    "HiSparseHostManager": _HISPARSE,
 }
 
 _NULL_BLOCK = 0
@@ -142,9 +144,9 @@ def receive_arguments(
 
 def partial_blocks(groups: Sequence[KVCacheGroup], block_ids: BlockIds, start: int, num_tokens: int) -> set[int]:
     """The new blocks that a load of [start, num_tokens) may leave partly unwritten. No prefix hit may find them."""
-    blocks: set[int] = set()
+    partial: set[int] = set()
     for group, ids in zip(groups, block_ids, strict=True):
         first = group.first_loaded_token(num_tokens)
         if first > start:
-            blocks.update(ids[start // group.block_size : math.ceil(first / group.block_size)])
-    return blocks - {_NULL_BLOCK}
+            partial.update(ids[start // group.block_size : math.ceil(first / group.block_size)])
+    return partial - {_NULL_BLOCK}

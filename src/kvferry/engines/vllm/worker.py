@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from kvferry import PageTable, Status, Transceiver, Transfer
 from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm.page_table import layer_tables
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.errors import KVFerryError, PeerCancelledError
 
@@ -24,7 +25,7 @@ class ConnectorWorker:
         self.events = events or StepEvents()
         self.records: list[dict[str, Any]] = []
         """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
-        self._group_names = [group.name for group in table.groups]
+        self._table = table
         self._request_ids: dict[Transfer, str] = {}
         self._ended = EndedRequests(set(), set(), set())
 
@@ -80,7 +81,7 @@ class ConnectorWorker:
                 self._end(request_id, transfer.kind, "failed", transfer.error)
 
     def _start(self, request_id: str, kind: str, arguments: dict[str, Any]) -> None:
-        blocks = {name: arguments["blocks"][name] for name in self._group_names}  # a pipeline stage may lack a group
+        blocks = layer_tables(self._table, arguments["blocks"], arguments["tokens"])
         start: Callable[..., Transfer] = self.transceiver.send if kind == "send" else self.transceiver.receive
         stream = self.events.take(request_id) if kind == "send" else None
         try:
