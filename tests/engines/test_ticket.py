@@ -28,7 +28,7 @@ def test_every_altered_character_is_refused():
     text = office.issue("r", "here", PROMPT)[FIELD]
     for i, old in enumerate(text):
         with pytest.raises(TicketError, match="signature"):
-            office.verify({FIELD: text[:i] + ("B" if old == "A" else "A") + text[i + 1 :]})
+            office.read({FIELD: text[:i] + ("B" if old == "A" else "A") + text[i + 1 :]})
 
 
 @pytest.mark.parametrize("text", [None, 7, ["a"], "", ".", "é.é", "\ud800.a", "a" * 5000])
@@ -50,12 +50,13 @@ def test_another_format_is_named(monkeypatch):
         TicketIssuer("k", 60).redeem(params)
 
 
-def test_a_ticket_works_once_and_is_forgotten_only_when_stale():
+@pytest.mark.parametrize(("ttl_s", "slack_s"), [(60, 60), (600, CLOCK_SLACK_S)])
+def test_a_ticket_works_once_and_is_forgotten_only_when_stale(ttl_s, slack_s):
     clock = Clock()
-    office = TicketIssuer("k", 60, clock)
+    office = TicketIssuer("k", ttl_s, clock)
     params = office.issue("r", "here", PROMPT)
     office.redeem(params)
-    clock.now += 60 + CLOCK_SLACK_S
+    clock.now += ttl_s + slack_s
     with pytest.raises(TicketError, match="already used"):
         office.redeem(params)
     clock.now += 1

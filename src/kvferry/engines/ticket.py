@@ -18,7 +18,7 @@ from kvferry.errors import KVFerryError
 
 FIELD = "kvferry_ticket"
 CLOCK_SLACK_S = 120.0
-"""How far a decode host's clock may run ahead of a prefill host's. The offer's own timeout needs no clock."""
+"""How far a decode host's clock may run ahead of a prefill host's, at most. The offer's own timeout needs no clock."""
 
 _FORMAT = "v1"
 _MAX_LENGTH = 4096
@@ -38,6 +38,10 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
     expires: float
     dp_rank: int | None = None
 
+    @property
+    def offer(self) -> tuple[str, str]:
+        return self.source, self.id
+
     def check_prompt(self, prompt: Sequence[int], context: bytes = b"") -> None:
         """Raise TicketError for another prompt's cache, which would also spoil the decode side's prefix cache."""
         if len(prompt) < self.num_tokens or _digest(prompt[: self.num_tokens], context) != self.digest:
@@ -50,6 +54,8 @@ class TicketIssuer:
     def __init__(self, key: str, ttl_s: float, clock: Callable[[], float] = time.time) -> None:
         self._key = hmac.digest(key.encode(), b"kvferry ticket", "sha256")
         self._ttl_s = ttl_s
+        # A sender remembers an offer that timed out for another `ttl_s`. After that, a receive would wait in vain.
+        self._slack_s = min(ttl_s, CLOCK_SLACK_S)
         self._clock = clock
         self._used: set[tuple[str, str]] = set()
         self._expiries: list[tuple[float, tuple[str, str]]] = []
@@ -66,8 +72,8 @@ class TicketIssuer:
         body = f"{_FORMAT}.{payload}"
         return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{self._sign(body)}"}
 
-    def verify(self, params: Mapping[str, Any]) -> Ticket:
-        """The ticket in `params`, if it is genuine and fresh. It may have been redeemed before."""
+    def read(self, params: Mapping[str, Any]) -> Ticket:
+        """The ticket in `params`, if it is genuine. It may be stale or used."""
         text = params.get(FIELD)
         if not isinstance(text, str):
             raise TicketError(f"kv_transfer_params has no {FIELD}: pass on those of a kvferry prefill, unchanged")
@@ -77,25 +83,34 @@ class TicketIssuer:
         version, _, payload = body.partition(".")
         if version != _FORMAT:
             raise TicketError(f"the ticket has format {version}, and this kvferry reads {_FORMAT}")
-        ticket = msgspec.json.decode(base64.urlsafe_b64decode(payload), type=Ticket)
+        return msgspec.json.decode(base64.urlsafe_b64decode(payload), type=Ticket)
+
+    def check_fresh(self, ticket: Ticket) -> None:
+        """Raise TicketError if the offer has surely timed out."""
         late_s = self._clock() - ticket.expires
-        if late_s > CLOCK_SLACK_S:
+        if late_s > self._slack_s:
             raise TicketError(f"the ticket expired {late_s:.0f} s ago, or the two hosts' clocks differ")
-        return ticket
+
+    def use(self, ticket: Ticket) -> bool:
+        """Use the ticket up. False if that was done before, which is remembered for as long as it is fresh."""
+        self._forget_expired()
+        if ticket.offer in self._used:
+            return False
+        self._used.add(ticket.offer)
+        heapq.heappush(self._expiries, (ticket.expires, ticket.offer))
+        return True
 
     def redeem(self, params: Mapping[str, Any]) -> Ticket:
-        """Verify the ticket and use it up. The caller then receives it, or declines it if `check_prompt` fails."""
+        """Check the ticket and use it up. The caller then receives it, or declines it if `check_prompt` fails."""
+        ticket = self.read(params)
         self._forget_expired()
-        ticket = self.verify(params)
-        name = (ticket.source, ticket.id)
-        if name in self._used:
+        self.check_fresh(ticket)
+        if not self.use(ticket):
             raise TicketError("the ticket was already used")
-        self._used.add(name)
-        heapq.heappush(self._expiries, (ticket.expires, name))
         return ticket
 
     def _forget_expired(self) -> None:
-        while self._expiries and self._clock() - self._expiries[0][0] > CLOCK_SLACK_S:
+        while self._expiries and self._clock() - self._expiries[0][0] > self._slack_s:
             _, name = heapq.heappop(self._expiries)
             self._used.remove(name)
 

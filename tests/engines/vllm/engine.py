@@ -1,7 +1,7 @@
 """The connector's two halves under a stand-in for vLLM's scheduler, with real Transceivers.
 
 A cache cell holds its token's id plus one, and state holds how many tokens it has seen. Like vLLM, the stand-in
-keeps window - 1 tokens, and puts block 0 in the table for blocks that it has dropped.
+keeps window - 1 tokens, and puts block 0 in the table for blocks that it has dropped. It wipes a block that is freed.
 """
 
 import pickle
@@ -12,13 +12,20 @@ import numpy as np
 
 import kvferry as kf
 from kvferry.engines.ticket import TicketIssuer
-from kvferry.engines.vllm.groups import read_groups
+from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.worker import ConnectorWorker
 
 WINDOW = 6
-SPECS = {"full": "FullAttentionSpec", "window": "SlidingWindowSpec", "state": "MambaSpec"}
+CHUNK = 8
+NUM_BLOCKS = 1024
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+NUM_SKIPPED = {
+    "full": lambda tokens: 0,
+    "window": lambda tokens: max(0, tokens - WINDOW + 1),
+    "chunk": lambda tokens: tokens // CHUNK * CHUNK,
+    "state": lambda tokens: max(0, tokens - 1),
+}
 
 
 class VllmRequest(SimpleNamespace):
@@ -31,21 +38,76 @@ class VllmRequest(SimpleNamespace):
         return len(self._all_token_ids)
 
 
+class CacheManager:
+    """vLLM's KVCacheManager, its coordinator and its block pool in one."""
+
+    def __init__(self, kinds, block, pool):
+        self.block_pool = self.coordinator = self
+        self.single_type_managers = [
+            SimpleNamespace(block_size=block, get_num_skipped_tokens=NUM_SKIPPED[kind], block_pool=self)
+            for kind in kinds
+        ]
+        self.hash_block_size = block
+        self.pool = pool
+        self.references = {}
+        self.tables = {}
+        self.evicted = []
+        self._unused = iter(range(1, NUM_BLOCKS))
+
+    def allocate(self, request, num_computed, num_tokens):
+        """Blocks up to `num_tokens`, less those that no token after `num_computed` needs."""
+        tables = self.tables.setdefault(request.request_id, [[] for _ in self.single_type_managers])
+        for manager, table in zip(self.single_type_managers, tables, strict=True):
+            while len(table) * manager.block_size < num_tokens:
+                table.append(next(self._unused))
+                self.references[table[-1]] = 1
+            for index in range(manager.get_num_skipped_tokens(num_computed) // manager.block_size):
+                self._release(table[index])
+                table[index] = 0
+        return tables
+
+    def get_blocks(self, request_id):
+        tables = self.tables[request_id]
+        return SimpleNamespace(blocks=[[SimpleNamespace(block_id=n, is_null=not n) for n in ids] for ids in tables])
+
+    def free(self, request):
+        for table in self.tables.pop(request.request_id, ()):
+            for block_id in table:
+                self._release(block_id)
+
+    def touch(self, blocks):
+        for block in blocks:
+            self.references[block.block_id] += 1
+
+    def free_blocks(self, blocks):
+        for block in blocks:
+            self._release(block.block_id)
+
+    def evict_blocks(self, block_ids):
+        self.evicted += sorted(block_ids)
+
+    def _release(self, block_id):
+        if block_id:
+            self.references[block_id] -= 1
+            if not self.references[block_id]:
+                del self.references[block_id]
+                self.pool[block_id] = 0
+
+
 class StandInVllm:
-    def __init__(self, kinds=("full",), block=4, role="kv_both", lookahead=0, **config):
-        self.kinds, self.block = kinds, block
-        specs = [type(SPECS[kind], (SimpleNamespace,), {}) for kind in kinds]
-        fields = {"block_size": block, "sliding_window": WINDOW, "extra_retained_tokens": 0}
-        flags = {"layer_names": ["layer"], "host_resident": False, "enable_kv_transfer": True}
-        groups = read_groups(
-            SimpleNamespace(kv_cache_groups=[SimpleNamespace(kv_cache_spec=s(**fields), **flags) for s in specs])
-        )
-        self.pool = kf.allocate(1024 * block * 8).view(np.int64).reshape(1024, block)
+    def __init__(self, kinds=("full",), block=4, role="kv_both", lookahead=0, drafted=(), **config):
+        """`drafted` are the kinds of a drafter's layers. Each layer has a group of its own."""
+        self.kinds, self.block = (*kinds, *drafted), block
+        groups = [
+            KVCacheGroup(f"{kind}.{n}", kind, block, WINDOW - 1 if kind == "window" else None)
+            for n, kind in enumerate(self.kinds)
+        ]
+        self.pool = kf.allocate(NUM_BLOCKS * block * 8).view(np.int64).reshape(NUM_BLOCKS, block)
         buffers = [
             kf.Buffer(self.pool[:, :1], "block dim", layer, "ssm")
             if kind == "state"
-            else kf.Buffer(self.pool, "block token", layer, "key")
-            for layer, kind in enumerate(kinds)
+            else kf.Buffer(self.pool, "block token", layer, "key", optional=layer >= len(kinds))
+            for layer, kind in enumerate(self.kinds)
         ]
         table = kf.PageTable(
             [kf.LayerGroup(g.name, [b], window=g.window) for g, b in zip(groups, buffers, strict=True)]
@@ -56,63 +118,92 @@ class StandInVllm:
                 kv_role=role, is_kv_producer=role != "kv_consumer", is_kv_consumer=role != "kv_producer"
             ),
             cache_config=SimpleNamespace(enable_prefix_caching=True),
+            model_config=SimpleNamespace(
+                get_sliding_window=lambda: WINDOW if "window" in kinds else None,
+                attention_chunk_size=CHUNK if "chunk" in kinds else None,
+            ),
+            speculative_config=SimpleNamespace() if lookahead or drafted else None,
             num_prefill_lookahead_tokens=lookahead,
         )
         self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer("key", 60))
         self.scheduler.address = self.worker.transceiver.address
-        self.evicted, self.sent, self.received, self.failed = [], [], [], []
-        self.scheduler.block_pool = SimpleNamespace(evict_blocks=self.evicted.extend)
-        self._free = iter(range(1, 1024))
+        self.cache = CacheManager(self.kinds, block, self.pool)
+        self.scheduler.bind(self.cache)
+        self.evicted = self.cache.evicted
+        self.requests = {}
+        self.sent, self.received, self.failed = [], [], []
 
     def add(self, id, prompt, params, **fields):
-        blank = dict.fromkeys(("prompt_embeds", "prompt_is_token_ids", "lora_request"))
-        request = VllmRequest(
-            **blank | {"mm_features": [], "skip_reading_prefix_cache": False} | fields,
+        defaults = dict.fromkeys(("prompt_embeds", "prompt_is_token_ids", "lora_request"))
+        defaults |= {"mm_features": [], "skip_reading_prefix_cache": False, "arrival_time": 0.0, "max_tokens": 1}
+        request = self.requests[id] = VllmRequest(
+            **defaults | fields,
             request_id=id,
             kv_transfer_params=params,
             prompt_token_ids=list(prompt),
             _all_token_ids=list(prompt),
             num_prompt_tokens=len(prompt),
+            num_computed_tokens=0,
+            num_preemptions=0,
         )
         self.scheduler.add(request)
         return request
 
-    def allocate(self, request, tokens):
-        dropped = {"full": 0, "window": max(0, tokens - WINDOW + 1), "state": tokens - 1}
-        count = -(-tokens // self.block)
-        request.blocks = [
-            [0 if i < dropped[kind] // self.block else next(self._free) for i in range(count)] for kind in self.kinds
-        ]
+    def compute(self, request, num_tokens):
+        """One step, which brings the request to `num_tokens`."""
+        start = request.num_computed_tokens
+        if not start:
+            self.scheduler.num_external_tokens(request, 0)
+            self.scheduler.allocated(request, (), 0)
+        request.blocks = self.cache.allocate(request, start, num_tokens)
+        self.step([request.request_id])
+        for kind, blocks in zip(self.kinds, request.blocks, strict=True):
+            if kind == "state":
+                self.pool[blocks[-1], 0] = num_tokens
+            else:
+                for t, token in enumerate(request.all_token_ids[start:num_tokens], start):
+                    self.pool[blocks[t // self.block], t % self.block] = token + 1
+        request.num_computed_tokens = num_tokens
+
+    def preempt(self, request):
+        self.cache.free(request)
+        request.num_computed_tokens = 0
+        request.num_preemptions += 1
 
     def prefill(self, id, prompt, **fields):
         """The kv_transfer_params of the answer."""
         request = self.add(id, prompt, dict(PREFILL), **fields)
-        tokens = request.num_computed_tokens = request.num_prompt_tokens
-        self.allocate(request, tokens)
-        for kind, blocks in zip(self.kinds, request.blocks, strict=True):
-            if kind == "state":
-                self.pool[blocks[-1], 0] = tokens
-            else:
-                for t, token in enumerate(request.prompt_token_ids):
-                    self.pool[blocks[t // self.block], t % self.block] = token + 1
+        for num_tokens in range(request.num_prompt_tokens, request.num_prompt_tokens + request.max_tokens):
+            self.compute(request, num_tokens)
         self.kept, params = self.finish(request, "FINISHED_LENGTH_CAPPED")
         self.step()
         return params
 
     def admit(self, request, computed=0):
         external = self.scheduler.num_external_tokens(request, computed)
-        self.allocate(request, computed + external)
+        request.num_computed_tokens = computed + external
+        request.blocks = self.cache.allocate(request, computed + external, computed + external)
         self.scheduler.allocated(request, request.blocks, external)
         return external
 
     def finish(self, request, status="FINISHED_ABORTED"):
         request.status = SimpleNamespace(name=status)
-        return self.scheduler.finish(request, getattr(request, "blocks", [[] for _ in self.kinds]))
+        blocks = self.cache.allocate(request, request.num_computed_tokens, 0)
+        kept, params = self.scheduler.finish(request, blocks)
+        if not kept:
+            self.cache.free(request)
+        return kept, params
 
-    def step(self):
-        self.worker.run(pickle.loads(pickle.dumps(self.scheduler.take_commands())))
+    def step(self, scheduled=()):
+        self.commands = self.scheduler.take_commands(scheduled)
+        self.worker.run(pickle.loads(pickle.dumps(self.commands)))
         sent, received, failed = self.worker.poll()
-        self.scheduler.offers_ended(sent)
+        report = SimpleNamespace(misses=self.worker.missed.take())
+        self.scheduler.update(
+            SimpleNamespace(finished_sending=sent, finished_recving=received, kv_connector_worker_meta=report)
+        )
+        for id in sent:
+            self.cache.free(self.requests[id])
         self.sent += sent
         self.received += received
         self.failed += failed
@@ -125,6 +216,10 @@ class StandInVllm:
             time.sleep(0.001)
             self.step()
         return self.worker.records[-1]["outcome"]
+
+    def recomputes(self):
+        """The cause of each since the last call."""
+        return [record["outcome"] for record in self.scheduler.take_records()]
 
     def cached(self, request, kind, positions):
         blocks = request.blocks[self.kinds.index(kind)]

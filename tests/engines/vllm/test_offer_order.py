@@ -38,9 +38,7 @@ def test_an_offer_waits_for_its_own_step_and_not_for_the_next():
     prefill.worker.events = StepEvents(iter([own, following]).__next__)
     requests = [prefill.add(name, PROMPT, dict(PREFILL)) for name in "ab"]
     for request in requests:
-        prefill.allocate(request, len(PROMPT))
-        request.num_computed_tokens = len(PROMPT)
-        prefill.worker.run(prefill.scheduler.take_commands([request.request_id]))
+        prefill.compute(request, len(PROMPT))
         prefill.worker.events.end_step()
     _, params = prefill.finish(requests[0], "FINISHED_LENGTH_CAPPED")
     prefill.step()

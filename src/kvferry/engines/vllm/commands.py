@@ -17,6 +17,8 @@ class StepCommands:
     """The request's id, `send` or `receive`, and that call's arguments."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Loads to report as failed without trying, and why. This is the only way to reach vLLM's failure policy."""
+    releases: list[str] = field(default_factory=list)
+    """Loads that missed their offer, and may now be reported as ended. See `misses`."""
     cancels: list[str] = field(default_factory=list)
     holds: list[Ticket] = field(default_factory=list)
     declines: list[Ticket] = field(default_factory=list)

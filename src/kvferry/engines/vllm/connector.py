@@ -17,6 +17,7 @@ from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
 from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker import ConnectorWorker
+from kvferry.engines.vllm.worker_report import WorkerReport
 from kvferry.errors import UsageError
 
 
@@ -67,7 +68,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.cache_manager = kv_cache_manager  # type: ignore[attr-defined, unused-ignore]
+        self._scheduler.bind(kv_cache_manager)
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._scheduler.block_pool = gpu_block_pool
@@ -90,7 +91,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         return KVFerryMetadata(self._scheduler.take_commands(scheduler_output.num_scheduled_tokens) or None)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.offers_ended(connector_output.finished_sending or ())
+        self._scheduler.update(connector_output)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self._scheduler.finish(request, (block_ids,))
@@ -139,12 +140,13 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return base.KVConnectorTransferResults(*self._worker.poll())
 
+    def build_connector_worker_meta(self) -> WorkerReport | None:
+        misses = self._worker.missed.take()
+        return WorkerReport(misses) if misses else None
+
     def get_kv_connector_stats(self) -> KVFerryStats | None:
-        if not hasattr(self, "_worker") or not self._worker.records:
-            return None
-        records = self._worker.records
-        self._worker.records = []
-        return KVFerryStats({"records": records})
+        records = (self._worker if hasattr(self, "_worker") else self._scheduler).take_records()
+        return KVFerryStats({"records": records}) if records else None
 
     def shutdown(self) -> None:
         self.unregister_kv_caches()

@@ -27,6 +27,7 @@ class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         super().__init__(*args)
         labels, counter, histogram = self._labelnames, self._counter_cls, self._histogram_cls
         self._ended = counter("vllm:kvferry_transfers", "Transfers ended on a rank.", [*labels, "kind", "outcome"])
+        self._recomputes = counter("vllm:kvferry_recomputes", "Prompts computed, not loaded.", [*labels, "cause"])
         self._bytes = counter("vllm:kvferry_received_bytes", "Bytes of completed loads.", [*labels, "transport"])
         self._seconds = histogram("vllm:kvferry_receive_seconds", "A rank's time to load.", labels, buckets=_BUCKETS_S)
         self._wait_seconds = histogram(
@@ -36,6 +37,9 @@ class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
         for record in transfer_stats_data["records"]:
+            if record["kind"] == "recompute":
+                self._recomputes.labels(*engine, record["outcome"]).inc()
+                continue
             self._ended.labels(*engine, record["kind"], record["outcome"]).inc()
             if (record["kind"], record["outcome"]) == ("receive", "done"):
                 self._bytes.labels(*engine, record["transport"]).inc(record["nbytes"])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from kvferry import PageTable, Status, Transceiver, Transfer
 from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm.misses import MissedOffers
 from kvferry.engines.vllm.page_table import layer_tables
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.errors import KVFerryError, PeerCancelledError
@@ -23,6 +24,7 @@ class ConnectorWorker:
         self.transceiver = transceiver
         self.closed = False
         self.events = events or StepEvents()
+        self.missed = MissedOffers()
         self.records: list[dict[str, Any]] = []
         """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
         self._table = table
@@ -40,6 +42,7 @@ class ConnectorWorker:
         for transfer, request_id in self._request_ids.items():
             if request_id in commands.cancels:
                 transfer.cancel()
+        self._ended.loads.update(self.missed.release(commands.releases))
         for ticket in commands.holds:
             _call_or_warn(self.transceiver.hold, ticket.id, ticket.source)
         for ticket in commands.declines:
@@ -52,6 +55,11 @@ class ConnectorWorker:
         ended = self._ended
         self._ended = EndedRequests(set(), set(), set())
         return ended
+
+    def take_records(self) -> list[dict[str, Any]]:
+        records = self.records
+        self.records = []
+        return records
 
     def close(self) -> None:
         """Let go of the cache's memory. Pending transfers end as cancelled, and new ones fail until `reopen`."""
@@ -73,10 +81,12 @@ class ConnectorWorker:
                 figures = {"transport": stats.transport, "nbytes": stats.nbytes, "seconds": stats.total_s}
                 figures["wait_seconds"] = stats.queue_s
                 self._end(request_id, transfer.kind, "done", **figures)
-            elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
-                self._end(request_id, "send", "declined")
             elif transfer.status is Status.CANCELLED:
                 self._end(request_id, transfer.kind, "cancelled")
+            elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
+                self._end(request_id, "send", "declined")
+            elif transfer.kind == "receive" and self.missed.add(request_id, transfer.error):
+                self.records.append({"kind": "receive", "outcome": "missed"})
             else:
                 self._end(request_id, transfer.kind, "failed", transfer.error)
 

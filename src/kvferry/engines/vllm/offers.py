@@ -1,0 +1,132 @@
+"""Prefill's side of the scheduler: from a request that asks for an offer, to its ticket and the offer's end."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from kvferry.engines.ticket import FIELD, TicketIssuer
+from kvferry.engines.vllm import last_token, versions
+from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, send_arguments
+from kvferry.engines.vllm.identity import RequestIdentity
+from kvferry.engines.vllm.request_ids import is_later_prompt, parent_of
+from kvferry.engines.vllm.window_pins import WindowPins
+
+
+@dataclass
+class _Prefill:
+    """Kept apart from the request's kv_transfer_params, which a client writes."""
+
+    request: Any
+    num_tokens: int
+    obstacle: str | None
+    """Why there will be no offer."""
+    listed: bool = False
+    """Whether a step has named it in `computing`."""
+
+
+class Offers:
+    cache_manager: Any
+
+    def __init__(
+        self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer, identity: RequestIdentity
+    ) -> None:
+        self.pins = WindowPins(groups)
+        self._vllm_config = vllm_config
+        self._config = vllm_config.kv_transfer_config
+        self._groups = groups
+        self._tickets = tickets
+        self._identity = identity
+        self._num_left = last_token.num_left_by_prefill(vllm_config, groups)
+        self._cuts_prompts = last_token.must_cut_prompt(groups)
+        self._prefills: dict[str, _Prefill] = {}
+        self._parents: dict[str, tuple[str, float]] = {}  # of each open offer, by the request that keeps its blocks
+        self._params: dict[tuple[str, float], dict[str, Any]] = {}  # of each open offer, by parent
+
+    def add(self, request: Any) -> None:
+        num_tokens = request.num_prompt_tokens - self._num_left
+        obstacle = self._obstacle(request, num_tokens)
+        if self._cuts_prompts and not obstacle:
+            _cut_prompt(request, num_tokens)
+            versions.drop_stale_hashes(request, self._vllm_config, self.cache_manager.block_pool)
+        self._prefills[request.request_id] = _Prefill(request, num_tokens, obstacle)
+
+    def step(self, scheduled: Iterable[str], commands: StepCommands) -> None:
+        if not self._prefills:
+            return
+        self.pins.unpin_preempted()
+        for request_id in scheduled:
+            prefill = self._prefills.get(request_id)
+            if prefill and not prefill.obstacle:
+                prefill.listed = True
+                commands.computing.append(request_id)
+                self.pins.pin(prefill.request, prefill.num_tokens)
+
+    def finish(
+        self, request: Any, block_ids: BlockIds, address: str, commands: StepCommands
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """Whether vLLM must keep the request's blocks until its offer ends, and the answer's kv_transfer_params."""
+        request_id = request.request_id
+        prefill = self._prefills.pop(request_id, None)
+        if prefill is None:
+            return False, None
+        params = None
+        if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
+            # An answer has room for one ticket, so the n samples of a prompt share one offer.
+            params = self._params.get(parent_of(request)) or self._offer(prefill, block_ids, address, commands)
+        kept = request_id in self._parents
+        if not kept:
+            self.pins.unpin(request_id)
+            if prefill.listed:
+                commands.forget.append(request_id)
+        return kept, params and dict(params)
+
+    def ended(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if request_id in self._parents:
+                del self._params[self._parents.pop(request_id)]
+                self.pins.unpin(request_id)
+
+    def _obstacle(self, request: Any, num_tokens: int) -> str | None:
+        if not self._config.is_kv_producer:
+            logger.warning("Request %s asks for an offer, but kv_role is %s", request.request_id, self._config.kv_role)
+            return "this server only loads"
+        if is_later_prompt(request):
+            return "vLLM returns a ticket only for the first prompt of a call"
+        if versions.skips_loads(request):
+            return "prompt log-probabilities need every token computed"
+        if num_tokens <= 0:
+            return "decode must compute all of so short a prompt"
+        media_ends = (item.mm_position.offset + item.mm_position.length for item in request.mm_features)
+        if self._cuts_prompts and max(media_ends, default=0) > num_tokens:
+            return "the prompt cannot be cut inside its media"
+        return None
+
+    def _offer(self, prefill: _Prefill, block_ids: BlockIds, address: str, commands: StepCommands) -> dict[str, Any]:
+        request, num_tokens = prefill.request, prefill.num_tokens
+        obstacle = prefill.obstacle
+        num_beyond = request.num_computed_tokens - num_tokens
+        if not obstacle and (num_beyond < 0 or (num_beyond and self._cuts_prompts)):
+            obstacle = f"its cache holds {request.num_computed_tokens} tokens, not {num_tokens}"  # as after preemption
+        if obstacle:
+            logger.info("Request %s offers nothing: %s", request.request_id, obstacle)
+            return {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
+        id = uuid.uuid4().hex
+        prompt = request.all_token_ids[:num_tokens]
+        params = self._tickets.issue(id, address, prompt, context=self._identity.context(request, num_tokens))
+        arguments = send_arguments(self._groups, self.pins.hand_over(request.request_id, block_ids), num_tokens)
+        commands.transfers.append((request.request_id, "send", arguments | {"id": id}))
+        parent = self._parents[request.request_id] = parent_of(request)
+        self._params[parent] = params
+        return params
+
+
+def _cut_prompt(request: Any, num_tokens: int) -> None:
+    for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+        whole = getattr(request, name)
+        if whole is not None:
+            setattr(request, name, whole[:num_tokens])
+    del request._all_token_ids[num_tokens:]
+    request.num_prompt_tokens = num_tokens
+    request.max_tokens = 1
