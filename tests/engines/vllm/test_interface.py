@@ -54,8 +54,6 @@ OBJECTS = {
 SINCE = {
     "CacheHitSource": (0, 32),
     "get_loaded_kv_cache_group_ids": (0, 32),
-    "restore_kv_caches": (0, 33),
-    "supports_sleep_mode": (0, 33),
     "unregister_kv_caches": (0, 33),
     "KVCacheAccess": (0, 34),
     "kv_cache_access": (0, 34),
@@ -63,10 +61,13 @@ SINCE = {
     "num_hash_lookahead_tokens": (0, 34),
     "skip_reading_external_kv": (0, 34),
     "truncate_block_hashes": (0, 34),
+    "state_alignment": (0, 34),
+    "kv_head_major_slots": (0, 34),
     "supports_transfer_polling": (0, 35),
+    "component_alignment": (0, 36),
 }
 # The first release that has lost each name.
-GONE = {"skip_reading_prefix_cache": (0, 34)}
+GONE = {"skip_reading_prefix_cache": (0, 34), "state_alignment": (0, 36)}
 
 
 class Source:
@@ -96,6 +97,11 @@ class Source:
             inherited |= self.members(module, ast.unparse(base))
         assigned = {found.attr: found for found in attributes_of(node, "self") if isinstance(found.ctx, ast.Store)}
         return inherited | assigned | definitions(node)
+
+    def members_of(self, name):
+        """The names that one of OBJECTS may have."""
+        module, classes = OBJECTS[name].split(":")
+        return {member for found in classes.split(",") for member in self.members(module, found)}
 
     def should_have(self, name, file="versions.py"):
         """Only versions.py may use a name that some versions lack."""
@@ -228,14 +234,21 @@ def test_the_methods_that_sleep_mode_wraps_keep_their_parameters(vllm):
 
 def test_every_attribute_is_there(vllm):
     missing = []
-    for name, where in OBJECTS.items():
-        module, classes = where.split(":")
-        members = {member for found in classes.split(",") for member in vllm.members(module, found)}
-        assert members, where
+    for name in OBJECTS:
+        members = vllm.members_of(name)
+        assert members, name
         for file, tree in OURS.items():
             used = {node.attr for node in attributes_of(tree, name)}
             missing += [f"{file}: {name}.{found}" for found in used - members if vllm.should_have(found, file)]
     assert not missing, ", ".join(missing)
+
+
+def test_what_is_read_with_a_default_is_there_in_the_versions_that_are_known_to_have_it(vllm):
+    """Were such a name changed, the default would be taken in silence."""
+    probes = re.findall(r"(?:get|has)attr\((spec|request), '(\w+)'", ast.unparse(OURS["versions.py"]))
+    assert ("spec", "state_alignment") in probes
+    for name, member in probes:
+        assert (member in vllm.members_of(name)) == vllm.should_have(member), f"{name}.{member}"
 
 
 def test_cache_groups_have_what_is_read_from_them(vllm):
@@ -264,5 +277,6 @@ def test_each_kind_of_group_has_vllms_manager_and_parameters(vllm):
 def test_a_version_that_does_not_ask_which_groups_are_loaded_has_its_zeroing_put_back(vllm, base):
     members = vllm.members("vllm.v1.core.kv_cache_manager", "KVCacheManager")
     assert ("get_zeroing_block_ids_in_range" in members) == ("get_loaded_kv_cache_group_ids" not in base)
-    if "get_zeroing_block_ids_in_range" in members:
-        assert "new_block_ids" in vllm.members("vllm.v1.core.single_type_kv_cache_manager", "SingleTypeKVCacheManager")
+    assert {"block_pool", "coordinator"} <= members.keys()
+    group = vllm.members("vllm.v1.core.single_type_kv_cache_manager", "SingleTypeKVCacheManager")
+    assert {"new_block_ids", "records_new_block_ids"} <= group.keys()

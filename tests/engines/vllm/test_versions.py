@@ -65,7 +65,7 @@ def check(monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("version", ["0.31.0", "0.31.1rc1.dev45+g0123abc", "0.35.2+cu129"])
+@pytest.mark.parametrize("version", ["0.31.0", "0.31.1rc1.dev45+g0123abc", "0.36.2+cu129"])
 def test_a_supported_version_passes_quietly(check, caplog, version):
     check(version, "hook")
     assert not caplog.records
@@ -73,28 +73,35 @@ def test_a_supported_version_passes_quietly(check, caplog, version):
 
 @pytest.mark.parametrize("version", ["0.30.2", "0.9.1"])
 def test_an_older_version_is_refused(check, version):
-    with pytest.raises(UsageError, match=f"supports vLLM 0.31 to 0.35, but this is {version}"):
+    with pytest.raises(UsageError, match=f"supports vLLM 0.31 to 0.36, but this is {version}"):
         check(version, "hook")
 
 
-@pytest.mark.parametrize("version", ["0.36.0", "1.0.0", "dev", "0.1.dev1+g0123abc"])
+@pytest.mark.parametrize("version", ["0.37.0", "1.0.0", "dev", "0.1.dev1+g0123abc"])
 def test_an_untested_version_is_refused_only_for_what_it_lacks(check, caplog, version):
     check(version, "hook")
-    assert caplog.messages == [f"KVFerryConnector is tested with vLLM 0.31 to 0.35, but this is {version}"]
+    assert caplog.messages == [f"KVFerryConnector is tested with vLLM 0.31 to 0.36, but this is {version}"]
     with pytest.raises(UsageError, match="lacks vllm:hook"):
         check(version)
 
 
-@pytest.mark.parametrize(("skips_zeroing", "zeroed"), [(True, [4, 5, 9]), (False, [9])])
-def test_only_the_new_blocks_of_a_load_are_zeroed_again_and_only_once(skips_zeroing, zeroed):
-    """Block 1 is a prefix hit, 6 holds state, and 7 is another connector's to load."""
-    groups = [SimpleNamespace(new_block_ids=[7, 4, 5, 9]), SimpleNamespace(new_block_ids=[])]
+@pytest.mark.parametrize(
+    ("asks", "replayed", "zeroed"),
+    [(False, (), [2, 4, 5, 9]), (False, (2,), [2, 4, 5, 9]), (True, (), [9]), (True, (1, 2), [2, 9])],
+)
+def test_only_the_new_blocks_of_a_load_are_zeroed_again_and_only_once(asks, replayed, zeroed):
+    """Block 0 is null, 1 is a prefix hit, 2 is a window's, 6 holds state, and 7 is another connector's to load."""
+    groups = [SimpleNamespace(new_block_ids=ids, records_new_block_ids=bool(ids)) for ids in ([7, 4, 5, 9], [], [2])]
     hooks = versions.VersionHooks()
-    hooks._kv_cache_config = SimpleNamespace(needs_kv_cache_zeroing=True)
-    hooks._kv_cache_manager = SimpleNamespace(coordinator=SimpleNamespace(single_type_managers=groups))
-    if skips_zeroing:
+    hooks._replayed_group_ids = replayed
+    hooks._kv_cache_manager = SimpleNamespace(
+        coordinator=SimpleNamespace(single_type_managers=groups),
+        block_pool=SimpleNamespace(null_block=SimpleNamespace(block_id=0)),
+    )
+    if not asks:
         hooks._kv_cache_manager.get_zeroing_block_ids_in_range = None
-    hooks._note_load(([1, 4, 5], [6]))
+    assert hooks.get_loaded_kv_cache_group_ids(None) == replayed
+    hooks._note_load(([1, 4, 5], [6], [0, 2]))
     steps = [SimpleNamespace(new_block_ids_to_zero=[9]), SimpleNamespace(new_block_ids_to_zero=None)]
     for step in steps:
         hooks._zero_loaded_blocks(step)
@@ -105,3 +112,10 @@ def test_only_the_new_blocks_of_a_load_are_zeroed_again_and_only_once(skips_zero
 @pytest.mark.parametrize("skips", [False, True])
 def test_a_request_that_loads_nothing_is_known_by_either_name(name, skips):
     assert versions.skips_loads(SimpleNamespace(**{name: skips})) == skips
+
+
+@pytest.mark.parametrize(
+    ("fields", "alignment"), [({}, 1), ({"state_alignment": 16}, 16), ({"component_alignment": 8}, 8)]
+)
+def test_the_alignment_of_states_is_known_by_either_name(fields, alignment):
+    assert versions.state_alignment(spec("MambaSpec", **fields)) == alignment

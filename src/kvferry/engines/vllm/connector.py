@@ -11,7 +11,7 @@ from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import identity, settings, sleep, versions
 from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.description import describe
-from kvferry.engines.vllm.groups import read_groups
+from kvferry.engines.vllm.groups import read_groups, replayed_group_ids
 from kvferry.engines.vllm.instance import on_any_worker, start_rank
 from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
 from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
@@ -49,6 +49,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         versions.check_installed()
         self._config = settings.transceiver_config(vllm_config)
         self._groups = read_groups(kv_cache_config, vllm_config.parallel_config.decode_context_parallel_size)
+        self._replayed_group_ids = replayed_group_ids(self._groups)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
             tickets = TicketIssuer(settings.ticket_key(vllm_config), self._config.timeout_s)

@@ -14,7 +14,7 @@ from typing import Any
 from kvferry.engines.vllm.commands import logger
 from kvferry.errors import UsageError
 
-OLDEST, NEWEST = (0, 31), (0, 35)
+OLDEST, NEWEST = (0, 31), (0, 36)
 
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 # Were one of these hooks renamed, vLLM would never call ours, and requests would hang or read unloaded blocks.
@@ -65,8 +65,8 @@ def _exists(name: str) -> bool:
 class VersionHooks:
     """The connector's hooks that only some versions call. It comes before vLLM's classes among the bases."""
 
-    _kv_cache_config: Any
     _kv_cache_manager: Any
+    _replayed_group_ids: tuple[int, ...] = ()
     _blocks_to_zero: tuple[int, ...] = ()
 
     # From 0.32.
@@ -78,17 +78,21 @@ class VersionHooks:
         return CacheHitSource.P2P
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """No group, so that vLLM still zeroes new blocks. A load follows the zeroing, and may fill only a part."""
-        return ()
+        """Only the windows that vLLM would otherwise compute again. It stops zeroing each group that is named here."""
+        return self._replayed_group_ids
 
-    # 0.31 does not ask: it leaves a load's blocks out of the step's zeroing. These two put them back.
+    # A load follows the step's zeroing, and may fill only a part of a block. So what vLLM leaves out of the zeroing
+    # for a load's sake is put back: the groups named above, and in 0.31, which does not ask, all groups.
 
     def _note_load(self, block_ids: Sequence[Sequence[int]]) -> None:
         """Call with the blocks of each load, once they are allocated."""
         manager = self._kv_cache_manager
-        if hasattr(manager, "get_zeroing_block_ids_in_range") and self._kv_cache_config.needs_kv_cache_zeroing:
-            for group, ids in zip(manager.coordinator.single_type_managers, block_ids, strict=True):
+        for index, (group, ids) in enumerate(zip(manager.coordinator.single_type_managers, block_ids, strict=True)):
+            if hasattr(manager, "get_zeroing_block_ids_in_range"):
                 self._blocks_to_zero += tuple(set(group.new_block_ids).intersection(ids))
+            elif index in self._replayed_group_ids and group.records_new_block_ids:
+                # No prefix hit finds a replayed window, so all its blocks are new.
+                self._blocks_to_zero += tuple(set(ids) - {manager.block_pool.null_block.block_id})
 
     def _zero_loaded_blocks(self, scheduler_output: Any) -> None:
         """Call at the end of each step's scheduling."""
@@ -219,8 +223,10 @@ def _group_from_spec(group: Any) -> GroupConfig:
 
 
 def state_alignment(spec: Any) -> int:
-    """Each state in a page of recurrent state takes a multiple of this many bytes. New in 0.34."""
-    return getattr(spec, "state_alignment", 1)
+    """Each state in a page of recurrent state takes a multiple of this many bytes."""
+    if hasattr(spec, "component_alignment"):  # from 0.36
+        return int(spec.component_alignment)
+    return getattr(spec, "state_alignment", 1)  # 0.34 and 0.35
 
 
 def has_head_major_slots(spec: Any) -> bool:
