@@ -121,10 +121,7 @@ def resolve_key(key: str | None) -> str:
     key = key or os.environ.get("KVFERRY_KEY")
     if key:
         return key
-    try:
-        path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
-    except RuntimeError as error:
-        raise UsageError("this user has no home directory for a key file: set KVFERRY_KEY instead") from error
+    path = key_file()
     try:
         if not path.exists():
             _create_key_file(path)
@@ -136,6 +133,14 @@ def resolve_key(key: str | None) -> str:
     if not key:
         raise UsageError(f"the key file {path} is empty: delete it, or write a key into it")
     return key
+
+
+def key_file() -> Path:
+    """Where this user's key file lies, or would."""
+    try:
+        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
+    except RuntimeError as error:
+        raise UsageError("this user has no home directory for a key file: set KVFERRY_KEY instead") from error
 
 
 def _create_key_file(path: Path) -> None:
