@@ -128,22 +128,45 @@ void Lane::plan(const Words& src_slots, const Words& dst_slots, TokenRange range
         append({{src_slots[0]}, {0}, {dst_slots[0]}, {0}}, tile, selection, out);
         return;
     }
-    const i64 floor = range.start / group.tokens_per_entry;
-    const i64 last = std::min(range.stop, range.num_tokens) / group.tokens_per_entry;
-    i64 first = std::max(floor, group.oldest(range.num_tokens));
+    const i64 num_tokens = range.num_tokens;
+    const i64 first = range.start / group.tokens_per_entry;
+    const i64 last = std::min(range.stop, num_tokens) / group.tokens_per_entry;
     if (first >= last) return;
-    const i64 evicted = std::min(last, spec_.src.oldest(range.num_tokens));
-    for_each_tile(first, evicted, 1, [&](auto, auto dst) {
-        if (wanted_slot(group, dst_slots, dst.first) < 0) return;
+    const auto wanted = [&](i64 entry) { return std::clamp(entry, first, last); };
+    // In order: the sinks, a gap, what both windows hold though this rank can do without it, and what it needs.
+    const bool has_gap = group.num_sink_entries() < group.oldest_needed(num_tokens);
+    const i64 sinks_end = has_gap ? wanted(group.num_sink_entries()) : first;
+    const i64 needed = has_gap ? wanted(group.oldest_needed(num_tokens)) : first;
+    const i64 spare = std::min(needed, wanted(std::max(group.oldest(num_tokens), spec_.src.oldest(num_tokens))));
+    refuse_evicted(dst_slots, first, sinks_end, num_tokens);
+    refuse_evicted(dst_slots, needed, last, num_tokens);
+    // Rows in the gap, and rows past the prompt, may hold anything: round out to whole tiles.
+    const auto rounded = [&](i64 entry) { return entry < last ? std::max(sinks_end, entry / tile * tile) : last; };
+    plan_run(src_slots, dst_slots, {first, sinks_end, true, false}, selection, out);
+    plan_run(src_slots, dst_slots, {rounded(spare), rounded(needed), false, false}, selection, out);
+    plan_run(src_slots, dst_slots, {rounded(needed), last, true, range.stop >= num_tokens}, selection, out);
+}
+
+// A slot that the sender lists between its sinks and its window may already hold something else.
+void Lane::refuse_evicted(const Words& dst_slots, i64 first, i64 last, i64 num_tokens) const {
+    const i64 begin = std::max(first, spec_.src.num_sink_entries());
+    const i64 end = std::min(last, spec_.src.oldest(num_tokens));
+    if (begin >= end) return;
+    for_each_tile(begin, end, 1, [&](auto, auto dst) {
+        if (wanted_slot(spec_.dst, dst_slots, dst.first) < 0) return;
         refuse("holds a window of only ", spec_.src.window, " tokens");
     });
-    // Rows between `start` and the window, and rows past the prompt, may hold anything: round out to whole tiles.
-    first = std::max(floor, first / tile * tile);
-    const i64 body_start = std::min(ceil_div(first, tile) * tile, last);
-    const i64 body_stop = range.stop >= range.num_tokens ? last : std::max(last / tile * tile, body_start);
-    append(places(src_slots, dst_slots, body_start, body_stop, tile), tile, selection, out);
-    append(places(src_slots, dst_slots, first, body_start, 1), 1, selection, out);
-    append(places(src_slots, dst_slots, body_stop, last, 1), 1, selection, out);
+}
+
+void Lane::plan_run(const Words& src_slots, const Words& dst_slots, Run run, const Selection& selection,
+                    std::vector<Part>& out) {
+    if (run.first >= run.last) return;
+    const i64 tile = spec_.tile;
+    const i64 body_start = std::min(ceil_div(run.first, tile) * tile, run.last);
+    const i64 body_stop = run.ends_prompt ? run.last : std::max(run.last / tile * tile, body_start);
+    append(places(src_slots, dst_slots, body_start, body_stop, tile, run.needed), tile, selection, out);
+    append(places(src_slots, dst_slots, run.first, body_start, 1, run.needed), 1, selection, out);
+    append(places(src_slots, dst_slots, body_stop, run.last, 1, run.needed), 1, selection, out);
 }
 
 const Template& Lane::compiled(i64 tile, const Selection& selection) {
@@ -176,7 +199,8 @@ void Lane::for_each_tile(i64 begin, i64 end, i64 tile, Visit visit) const {
     }
 }
 
-Lane::Places Lane::places(const Words& src_slots, const Words& dst_slots, i64 begin, i64 end, i64 tile) const {
+Lane::Places Lane::places(const Words& src_slots, const Words& dst_slots, i64 begin, i64 end, i64 tile,
+                          bool needed) const {
     Places found;
     if (begin >= end) return found;
     const Group& sparse = spec_.src.ways > spec_.dst.ways ? spec_.src : spec_.dst;
@@ -188,7 +212,10 @@ Lane::Places Lane::places(const Words& src_slots, const Words& dst_slots, i64 be
             const i64 dst_slot = wanted_slot(spec_.dst, dst_slots, dst.first);
             if (dst_slot < 0) return;
             if (src.first >= length(src_slots)) refuse("has no block ", src.first);
-            if (src_slots[src.first] < 0) refuse("has no slot for block ", src.first);
+            if (src_slots[src.first] < 0) {
+                if (needed) refuse("has no slot for block ", src.first);
+                return;
+            }
             found.src_slots[count] = src_slots[src.first];
             found.src_rows[count] = src.second;
             found.dst_slots[count] = dst_slot;

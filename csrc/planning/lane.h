@@ -45,8 +45,19 @@ private:
         Words src_slots, src_rows, dst_slots, dst_rows;
     };
 
+    // Entries [first, last), which follow each other.
+    struct Run {
+        i64 first = 0;
+        i64 last = 0;
+        bool needed = true;        // if not, blocks that the sender lacks are left out
+        bool ends_prompt = false;  // the rest of its last tile may be written
+    };
+
+    void refuse_evicted(const Words& dst_slots, i64 first, i64 last, i64 num_tokens) const;
+    void plan_run(const Words& src_slots, const Words& dst_slots, Run run, const Selection& selection,
+                  std::vector<Part>& out);
     const Template& compiled(i64 tile, const Selection& selection);
-    Places places(const Words& src_slots, const Words& dst_slots, i64 begin, i64 end, i64 tile) const;
+    Places places(const Words& src_slots, const Words& dst_slots, i64 begin, i64 end, i64 tile, bool needed) const;
     void append(const Places& places, i64 tile, const Selection& selection, std::vector<Part>& out);
     template <typename Visit>
     void for_each_tile(i64 begin, i64 end, i64 tile, Visit visit) const;

@@ -16,14 +16,30 @@ struct Group {
     i64 stripe = 1;
     i64 cp_rank = 0;
     Words layers;
-    Words views;  // the number of each (group, role) view, counted over the whole layout
-    KV_FIELDS(name, num_slots, rows, window, tokens_per_entry, ways, stripe, cp_rank, layers, views)
+    Words views;              // the number of each (group, role) view, counted over the whole layout
+    i64 sinks = 0;            // the first tokens, which stay beside the window
+    i64 min_window = 0;       // the tokens that a receiver cannot do without; 0 for its whole window
+    bool own_length = false;  // its tokens are not the prompt's
+    KV_FIELDS(name, num_slots, rows, window, tokens_per_entry, ways, stripe, cp_rank, layers, views, sinks, min_window,
+              own_length)
 
-    // Windows and recurrent state change until prefill ends, so they go last.
-    bool streams() const { return rows && !window; }
+    // Windows and recurrent state change until prefill ends, so they go last. So does what is no part of the prompt.
+    bool streams() const { return rows && !window && !own_length; }
+
+    // The first entry that has any of the last `count` tokens.
+    i64 first_of_last(i64 count, i64 num_tokens) const {
+        return std::max<i64>(0, num_tokens - count) / tokens_per_entry;
+    }
 
     // The first entry inside the window.
-    i64 oldest(i64 num_tokens) const { return window ? std::max<i64>(0, num_tokens - window) / tokens_per_entry : 0; }
+    i64 oldest(i64 num_tokens) const { return window ? first_of_last(window, num_tokens) : 0; }
+
+    // The first entry of the window that a receiver must get.
+    i64 oldest_needed(i64 num_tokens) const {
+        return min_window ? first_of_last(min_window, num_tokens) : oldest(num_tokens);
+    }
+
+    i64 num_sink_entries() const { return ceil_div(sinks, tokens_per_entry); }
 
     // How many of the first `entries` entries live on this rank.
     i64 held(i64 entries) const {
@@ -65,6 +81,12 @@ struct Layout {
 
     // The place of a layer in `layers`, or of the first one above it.
     i64 layer_index(i64 layer) const { return std::lower_bound(layers.begin(), layers.end(), layer) - layers.begin(); }
+
+    // The length of group `n`, which has one of its own. `lengths` is a caller's: by group, with -1 for none.
+    i64 own_length(i64 n, const Words& lengths) const {
+        if (n < length(lengths) && lengths[n] >= 0) return lengths[n];
+        throw fault("UsageError", "group '", groups[n].name, "' has a length of its own: give it in `lengths`");
+    }
 };
 
 // A caller's block tables, by the number of the group. A table gives the slot of the rank's i-th block, or -1.

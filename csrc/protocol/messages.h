@@ -53,6 +53,7 @@ struct Ready {
 };
 
 // All that the sender has ready. `excluded` numbers the sender's views. `tag` must equal the receiver's.
+// `lengths` is by the sender's group, and counts only for those with a length of their own.
 struct Offer {
     i64 serial = 0;
     i64 num_tokens = 0;
@@ -61,7 +62,8 @@ struct Offer {
     Words excluded;
     Blob aux;
     Blob tag;
-    KV_FIELDS(serial, num_tokens, complete, ready, excluded, aux, tag)
+    Words lengths;
+    KV_FIELDS(serial, num_tokens, complete, ready, excluded, aux, tag, lengths)
 };
 
 // What a receiver read from one sender, for the sender's statistics.

@@ -2,10 +2,11 @@
 
 namespace kvferry {
 
-Readiness::Readiness(const Layout& layout, i64 num_tokens, Words excluded)
+Readiness::Readiness(const Layout& layout, i64 num_tokens, Words excluded, Words lengths)
     : layout_(layout),
       num_tokens_(num_tokens),
       excluded_(std::move(excluded)),
+      lengths_(std::move(lengths)),
       tables_(layout.groups.size()),
       num_offered_(layout.groups.size()),
       ready_(layout.layers.size()) {}
@@ -33,7 +34,8 @@ std::optional<Progress> Readiness::advance(Advance change) {
 }
 
 Offer Readiness::offer(i64 serial, const Progress& progress) const {
-    return {serial, num_tokens_, progress.complete, progress.ready, excluded_, progress.complete ? aux_ : Blob{}, {}};
+    Blob aux = progress.complete ? aux_ : Blob{};
+    return {serial, num_tokens_, progress.complete, progress.ready, excluded_, std::move(aux), {}, lengths_};
 }
 
 Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) {
@@ -42,9 +44,11 @@ Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) 
     Progress progress{complete, {}, Words(tables_.size())};
     for (i64 n = 0; n < length(tables_); n++) {
         const Group& group = layout_.groups[n];
-        if (group.is_excluded(excluded_) || !(complete || group.streams())) continue;
+        if (group.is_excluded(excluded_)) continue;
+        const i64 num_tokens = group.own_length ? layout_.own_length(n, lengths_) : num_tokens_;
+        if (!complete && !group.streams()) continue;
         const Words& slots = tables[n] ? *tables[n] : tables_[n];
-        progress.num_blocks[n] = group.covered_by(slots, complete ? num_tokens_ : ready_in(group, ready));
+        progress.num_blocks[n] = group.covered_by(slots, complete ? num_tokens : ready_in(group, ready));
         if (tables[n] && !std::equal(tables_[n].begin(), tables_[n].begin() + num_offered_[n], slots.begin())) {
             throw fault("UsageError", "blocks['", group.name, "'] must be the whole table, ",
                         "with its ready blocks unchanged");

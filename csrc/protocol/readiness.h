@@ -26,7 +26,7 @@ struct Advance {
 
 class Readiness {
 public:
-    Readiness(const Layout& layout, i64 num_tokens, Words excluded);
+    Readiness(const Layout& layout, i64 num_tokens, Words excluded, Words lengths = {});
 
     Progress begin(Tables tables, Blob aux, bool streaming);
 
@@ -43,6 +43,7 @@ private:
     const Layout& layout_;
     const i64 num_tokens_;
     const Words excluded_;
+    const Words lengths_;  // of the groups that have their own
     std::vector<Words> tables_;
     Words num_offered_;  // blocks by group
     Words ready_;        // tokens, in the order of the layout's layers

@@ -39,7 +39,7 @@ void RecvStateMachine::read_offer(Request& request, Leg& leg, Offer& offer) {
     for (const Piece& piece : leg.supply.take(target, wanted, offer, leg.route->spec.by_layer)) {
         if (!target.lanes) {
             environment_.emit(event::NeedPlan{request.name.instance, request.serial, leg.member->sender->id,
-                                              piece.range, wanted.range.start, piece.selection,
+                                              piece.range, piece.dst_start(wanted), piece.selection,
                                               leg.supply.tables_of(target, piece), wanted.tables});
             leg.num_running++;
             continue;

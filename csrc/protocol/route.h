@@ -25,7 +25,9 @@ struct SharedBuffer {
     i64 src_view = 0;
     i64 dst_view = 0;
     bool optional = false;
-    KV_FIELDS(name, src_view, dst_view, optional)
+    i64 src_group = 0;
+    i64 dst_group = 0;
+    KV_FIELDS(name, src_view, dst_view, optional, src_group, dst_group)
 };
 
 // A sending rank that is read from.

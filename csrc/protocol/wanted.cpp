@@ -18,7 +18,7 @@ std::optional<i64> repeated_slot(Words slots, i64 num_slots) {
     return std::nullopt;
 }
 
-// Two wanted blocks in one slot would overwrite each other. Blocks before `start` or the window may share one.
+// Two wanted blocks in one slot would overwrite each other. Blocks that are not wanted may share one.
 void refuse_repeats(const Layout& layout, const Words& sharing, const Wanted& wanted) {
     Words slots;
     i64 num_slots = 0;
@@ -26,9 +26,17 @@ void refuse_repeats(const Layout& layout, const Words& sharing, const Wanted& wa
         const Group& group = layout.groups[n];
         if (!wanted.tables[n]) continue;
         const Words& table = *wanted.tables[n];
-        const i64 oldest = std::max(wanted.range.start / group.tokens_per_entry, group.oldest(wanted.range.num_tokens));
-        const i64 first = group.rows ? group.held(oldest) / group.rows : 0;
-        slots.insert(slots.end(), table.begin() + std::min(first, length(table)), table.end());
+        const TokenRange range = wanted.range_in(layout, n);
+        const i64 start = range.start / group.tokens_per_entry;
+        const i64 oldest = std::max(start, group.oldest(range.num_tokens));
+        const i64 first = std::min(group.rows ? group.held(oldest) / group.rows : 0, length(table));
+        slots.insert(slots.end(), table.begin() + first, table.end());
+        const i64 num_sinks = group.held(group.num_sink_entries());
+        if (group.held(start) < num_sinks) {
+            const i64 end = std::min(ceil_div(num_sinks, group.rows), first);
+            slots.insert(slots.end(), table.begin() + std::min(group.held(start) / group.rows, end),
+                         table.begin() + end);
+        }
         num_slots = std::max(num_slots, group.num_slots);
     }
     const std::optional<i64> slot = repeated_slot(std::move(slots), num_slots);
@@ -51,7 +59,40 @@ Words ready_tokens(const Layout& layout, const Offer& offer, i64 stop, bool by_l
     return ready;
 }
 
+// The wanted ones among the sender's groups with a length of their own, and that length.
+std::map<i64, i64> own_lengths(const Target& target, const Wanted& wanted, const Offer& offer) {
+    std::map<i64, i64> lengths;
+    if (wanted.lengths.empty()) return lengths;
+    for (const SharedBuffer& buffer : target.shared) {
+        const Group& group = target.layout.groups.at(buffer.src_group);
+        if (!group.own_length) continue;
+        if (contains(offer.excluded, buffer.src_view) || contains(wanted.excluded, buffer.dst_view)) continue;
+        if (buffer.src_group >= length(offer.lengths)) {
+            throw fault("ProtocolError", "the sender's offer has no length for '", group.name, "'");
+        }
+        const i64 ours = wanted.lengths.at(buffer.dst_group);
+        const i64 theirs = offer.lengths[buffer.src_group];
+        if (ours != theirs) {
+            throw fault("PeerIncompatibleError", "the length of layer ", buffer.name.first, " '", buffer.name.second,
+                        "' differs: ", ours, " on the receiver, ", theirs, " on the sender");
+        }
+        lengths[buffer.src_group] = ours;
+    }
+    return lengths;
+}
+
+// No group with a length of its own needs more tokens than this.
+i64 longest(const Words& lengths) {
+    return lengths.empty() ? 0 : std::max<i64>(0, *std::max_element(lengths.begin(), lengths.end()));
+}
+
 }  // namespace
+
+TokenRange Wanted::range_in(const Layout& layout, i64 n) const {
+    if (!layout.groups[n].own_length) return range;
+    const i64 num_tokens = layout.own_length(n, lengths);
+    return {0, num_tokens, num_tokens};
+}
 
 void Wanted::check(const Layout& layout) {
     tables.resize(layout.groups.size());
@@ -62,7 +103,7 @@ void Wanted::check(const Layout& layout) {
             continue;
         }
         if (!tables[n]) tables[n].emplace();
-        tables[n]->resize(layout.groups[n].covered_by(*tables[n], range.stop));
+        tables[n]->resize(layout.groups[n].covered_by(*tables[n], range_in(layout, n).stop));
     }
     for (const Words& sharing : layout.sharing) refuse_repeats(layout, sharing, *this);
 }
@@ -76,7 +117,8 @@ void Supply::add(const Target& target, const Wanted& wanted, const Blocks& block
     const std::string stray = group.stray_slot(blocks.slots);
     if (!stray.empty()) throw fault("ProtocolError", "the sender's ", stray);
     Words& table = tables_[blocks.group];
-    const i64 room = group.num_blocks(wanted.range.num_tokens) - length(table);
+    const i64 num_tokens = group.own_length ? longest(wanted.lengths) : wanted.range.num_tokens;
+    const i64 room = group.num_blocks(num_tokens) - length(table);
     if (room <= 0) return;
     const i64 num_known = length(table) - blocks.first;
     if (num_known < 0) throw fault("ProtocolError", "part of the sender's table for '", group.name, "' went missing");
@@ -90,7 +132,15 @@ std::vector<Piece> Supply::take(const Target& target, const Wanted& wanted, cons
     const TokenRange whole{0, wanted.range.stop, wanted.range.num_tokens};
     const Selection all{std::nullopt, offer.excluded, wanted.excluded};
     tables_.resize(layout.groups.size());
-    if (offer.complete && taken_.empty()) return {{whole, all, Piece::kAll}};
+    std::vector<Piece> pieces;
+    for (const auto& [group, num_tokens] : own_lengths(target, wanted, offer)) {
+        if (offer.complete && num_tokens)
+            pieces.push_back({{0, num_tokens, num_tokens}, all, Piece::kOwnLength, group});
+    }
+    if (offer.complete && taken_.empty()) {
+        pieces.push_back({whole, all, Piece::kAll});
+        return pieces;
+    }
 
     const Words ready = ready_tokens(layout, offer, whole.stop, by_layer);
     std::map<std::pair<i64, i64>, Words> steps;  // layers, by the tokens that are new in them
@@ -101,7 +151,6 @@ std::vector<Piece> Supply::take(const Target& target, const Wanted& wanted, cons
         taken_.resize(ready.size());
         taken_[n] = ready[n];
     }
-    std::vector<Piece> pieces;
     for (auto& [tokens, layers] : steps) {
         pieces.push_back({{tokens.first, tokens.second, whole.num_tokens}, all, Piece::kStreaming});
         if (layers.size() < ready.size()) pieces.back().selection.layers = std::move(layers);
@@ -112,11 +161,11 @@ std::vector<Piece> Supply::take(const Target& target, const Wanted& wanted, cons
 
 std::vector<Part> Supply::plan(std::vector<Lane>& lanes, const Wanted& wanted, const Piece& piece) const {
     TokenRange range = piece.range;
-    range.start = std::max(range.start, wanted.range.start);
+    range.start = std::max(range.start, piece.dst_start(wanted));
     std::vector<Part> parts;
     for (Lane& lane : lanes) {
         const std::optional<Words>& dst = wanted.tables.at(lane.spec().dst_number);
-        if (!dst || !piece.takes(lane.spec().src)) continue;
+        if (!dst || !piece.takes(lane.spec().src, lane.spec().src_number)) continue;
         lane.plan(tables_.at(lane.spec().src_number), *dst, range, piece.selection, parts);
     }
     return parts;
@@ -125,7 +174,7 @@ std::vector<Part> Supply::plan(std::vector<Lane>& lanes, const Wanted& wanted, c
 Tables Supply::tables_of(const Target& target, const Piece& piece) const {
     Tables tables(tables_.size());
     for (i64 n = 0; n < length(tables); n++) {
-        if (piece.takes(target.layout.groups[n])) tables[n] = tables_[n];
+        if (piece.takes(target.layout.groups[n], n)) tables[n] = tables_[n];
     }
     return tables;
 }

@@ -9,7 +9,11 @@ struct Wanted {
     TokenRange range;
     Words excluded;
     Tables tables;
-    KV_FIELDS(range, excluded, tables)
+    Words lengths;  // by group, for those that have their own
+    KV_FIELDS(range, excluded, tables, lengths)
+
+    // The tokens that are wanted in group `n`. One with a length of its own comes whole.
+    TokenRange range_in(const Layout& layout, i64 n) const;
 
     // Cuts the tables to the blocks that are needed. Throws Fault for the caller's mistake. It needs no lock.
     void check(const Layout& layout);
@@ -17,16 +21,21 @@ struct Wanted {
 
 // Tokens [start, stop) of some layers, in some of the sender's groups.
 struct Piece {
-    enum Groups { kAll, kStreaming, kLast };
+    enum Groups { kAll, kStreaming, kLast, kOwnLength };
 
     TokenRange range;
     Selection selection;
-    Groups groups;
+    Groups groups;       // all but kOwnLength are among those that hold the prompt
+    i64 own_group = -1;  // with kOwnLength, the number of the one group
 
-    bool takes(const Group& group) const {
-        return (groups == kAll || group.streams() == (groups == kStreaming)) &&
-               !group.is_excluded(selection.src_excluded);
+    bool takes(const Group& group, i64 number) const {
+        if (group.is_excluded(selection.src_excluded)) return false;
+        if (group.own_length || groups == kOwnLength) return number == own_group;
+        return groups == kAll || group.streams() == (groups == kStreaming);
     }
+
+    // Tokens before this one must not be written.
+    i64 dst_start(const Wanted& wanted) const { return groups == kOwnLength ? 0 : wanted.range.start; }
 };
 
 // What one target has offered of one request so far. Methods throw Fault if the request must fail.

@@ -46,6 +46,7 @@ POOL = keys((5, 2, 8, 6))
         (lambda: kf.LayerGroup("g", [key(POOL[1:]), key(POOL[:4], role="value")]), "overlaps"),
         (lambda: kf.LayerGroup("g", [key(), key(keys((4, 2, 16, 6)), role="value")]), "must agree"),
         (lambda: kf.LayerGroup("g", [key(axes="block head state dim")], window=4), "no token axis"),
+        (lambda: kf.LayerGroup("g", [key(axes="block head state dim")], own_length=True), "no token axis"),
     ],
 )
 def test_an_invalid_description_names_the_buffer(describe, cause):
@@ -105,6 +106,22 @@ def test_a_mistake_in_a_request_raises_and_uses_nothing_up(arguments, cause):
             receiver.receive("r", **good | arguments)
         sender.send("r", blocks={"g": np.array([3, 3], np.int32)}, tokens=9)
         assert receiver.receive("r", **good).wait(20) is kf.Status.DONE
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"sinks": 4}, "has sinks but no window"),
+        ({"window": 8, "sinks": -1}, "sinks must be a whole number"),
+        ({"window": 8, "sinks": 1 << 70}, "sinks must lie between"),
+        ({"window": 8, "min_window": 9}, "min_window must lie between 1 and 8"),
+        ({"min_window": 0}, "min_window must be a whole number"),
+        ({"own_length": 1500}, "goes in `lengths`"),
+    ],
+)
+def test_a_group_refuses_options_that_do_not_fit(options, cause):
+    with pytest.raises(kf.UsageError, match=cause):
+        kf.LayerGroup("g", [key()], **options)
 
 
 def test_interleaved_buffers_do_not_overlap_and_groups_may_alias():

@@ -295,3 +295,33 @@ def test_each_rank_needs_a_table():
     table = describe(Rank(numpy_zeros, TP2_PP2, 0), lambda buffer: None)
     with pytest.raises(kf.UsageError, match="one PageTable for each of the 4 ranks"):
         assert_cache_description([table], shapes=SHAPES, tokens=TOKENS, write=print, read=print, topology=TP2_PP2)
+
+
+def check_sinks_and_cross_attention(described_sinks, **lengths):
+    """An engine that keeps 3 sinks and a window of 8 in layer 0, and 21 encoder tokens in layer 1."""
+    pool = np.zeros((2, 64, 4, 2), np.float16)
+    keys = [kf.Buffer(pool[layer], "block token dim", layer, "key") for layer in range(2)]
+    groups = [kf.LayerGroup("0", keys[:1], 8, sinks=described_sinks), kf.LayerGroup("1", keys[1:], own_length=True)]
+    kept = [np.r_[:3, 22:30], np.r_[:21]]
+
+    def index(layer, blocks):
+        return layer, np.array(blocks[str(layer)])[kept[layer] // 4], kept[layer] % 4
+
+    def write(rank, layer, role, blocks, values):
+        pool[index(layer, blocks)] = values[kept[layer]]
+
+    def read(rank, layer, role, blocks, out):
+        out[kept[layer]] = pool[index(layer, blocks)]
+
+    shapes = {(0, "key"): {"token": 30, "dim": 2}, (1, "key"): {"token": 21, "dim": 2}}
+    assert_cache_description([kf.PageTable(groups)], shapes=shapes, tokens=30, write=write, read=read, **lengths)
+
+
+def test_it_checks_sinks_and_a_group_with_its_own_length():
+    check_sinks_and_cross_attention(3, lengths={"1": 21})
+    with pytest.raises(AssertionError, match=r"token 0, dim 0: .* lies before the window"):
+        check_sinks_and_cross_attention(0, lengths={"1": 21})
+    with pytest.raises(AssertionError, match="token 3, dim 0: what was sent differs"):
+        check_sinks_and_cross_attention(4, lengths={"1": 21})
+    with pytest.raises(kf.UsageError, match="lengths must name the groups with own_length"):
+        check_sinks_and_cross_attention(3)

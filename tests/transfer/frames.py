@@ -39,7 +39,15 @@ KINDS = (  # a message's place is its type on the wire
     Ask := _struct("Ask", id=str, serial=int, hold=bool, wants_blocks=bool),
     Blocks := _struct("Blocks", serial=int, group=int, first=int, slots=Words),
     Offer := _struct(
-        "Offer", serial=int, num_tokens=int, complete=bool, ready=list[Ready], excluded=Words, aux=bytes, tag=bytes
+        "Offer",
+        serial=int,
+        num_tokens=int,
+        complete=bool,
+        ready=list[Ready],
+        excluded=Words,
+        aux=bytes,
+        tag=bytes,
+        lengths=Words,
     ),
     Commit := _struct("Commit", id=str, serial=int, confirm=bool, report=Report),
     Held := _struct("Held", serial=int),

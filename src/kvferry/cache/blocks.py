@@ -48,6 +48,7 @@ class BlockChecker:
     def __init__(self, table: PageTable, topology: Topology) -> None:
         self._groups = {group.name: number for number, group in enumerate(table.layout.groups)}
         self._names = {group.name for group in table.groups}
+        self._own_length = {group.name for group in table.groups if group.own_length}
         self._views = table.layout.view_numbers
         # A pipeline stage may be told of groups that only other stages have.
         self._strict = topology.pp == 1 and bool(self._views)
@@ -85,6 +86,21 @@ class BlockChecker:
             elif self._strict and name not in self._names:
                 raise UsageError(f"blocks names group {name!r}, but the groups are {sorted(self._names)}")
         return tables
+
+    def lengths(self, lengths: Mapping[str, int]) -> list[int]:
+        """The own length of each group or -1, by group number. The core checks that none is missing."""
+        if not isinstance(lengths, Mapping):
+            raise UsageError(f"lengths maps group names to numbers of tokens; it cannot be a {type(lengths).__name__}")
+        numbers = [-1] * len(self._groups)
+        for name, given in lengths.items():
+            if name not in self._own_length and (self._strict or name in self._names):
+                raise UsageError(
+                    f"lengths names {name!r}, but the groups with own_length are {sorted(self._own_length)}"
+                )
+            num_tokens = check_count(f"lengths[{name!r}]", given)
+            if name in self._groups:
+                numbers[self._groups[name]] = num_tokens
+        return numbers
 
     def explain(self, tables: list[list[Any] | None]) -> None:
         """For tables that the core could not read: raises UsageError if an item is no slot."""

@@ -1,13 +1,12 @@
 """Buffers that share one block table."""
 
 from collections.abc import Iterable
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from kvferry.cache.buffer import Buffer
-from kvferry.cache.layout import BufferLayout, CacheLayout, GroupLayout
+from kvferry.cache.layout import CacheLayout, GroupLayout
+from kvferry.cache.overlap import find_overlap
 from kvferry.errors import UsageError
 
 
@@ -23,9 +22,14 @@ class LayerGroup:
         window: For sliding-window attention: only the last `window` tokens are held and needed.
         tokens_per_entry: For a compressed cache: the token axis counts entries of this many tokens.
         cp_sharded: Whether context parallelism divides the tokens. If not, every cp rank holds all of them.
+        sinks: The first `sinks` tokens are held and needed too, beside the window.
+        min_window: A receiver needs only the last `min_window` tokens. It gets the rest of its window, or of the
+            prompt if it has none, as far as the sender holds it.
+        own_length: Whether its tokens are others than the prompt's, as with cross-attention. `send` and `receive`
+            then take their number in `lengths`.
 
     Raises:
-        UsageError: The buffers disagree, overlap, or repeat a layer and role.
+        UsageError: The buffers disagree, overlap, or repeat a layer and role, or an option does not fit them.
     """
 
     def __init__(
@@ -35,39 +39,43 @@ class LayerGroup:
         window: int | None = None,
         tokens_per_entry: int = 1,
         cp_sharded: bool = True,
+        *,
+        sinks: int = 0,
+        min_window: int | None = None,
+        own_length: bool = False,
     ) -> None:
         if not isinstance(buffers, Iterable):
             raise UsageError(f"group {name!r} needs a list of Buffers, not a {type(buffers).__name__}")
         self.name, self.buffers = name, tuple(buffers)
-        self.window, self.tokens_per_entry, self.cp_sharded = window, tokens_per_entry, bool(cp_sharded)
         if not isinstance(name, str) or not all(isinstance(buffer, Buffer) for buffer in self.buffers):
             raise UsageError(f"group {name!r} needs a string for its name, and Buffers")
-        for field, value in (("window", 1 if window is None else window), ("tokens_per_entry", tokens_per_entry)):
-            if not isinstance(value, int | np.integer) or value < 1:
-                raise UsageError(f"group {name!r}: {field} must be a whole number of at least 1, not {value!r}")
-        self._layout: GroupLayout | None = None
-        layouts = tuple(buffer._layout for buffer in self.buffers)
-        if layouts:
-            self._layout = GroupLayout(name, layouts, window and int(window), int(tokens_per_entry), self.cp_sharded)
-            CacheLayout((self._layout,))  # refuses a repeated (layer, role)
-            _refuse_overlap(name, layouts)
+        self.window = None if window is None else self._whole("window", window)
+        self.min_window = None if min_window is None else self._whole("min_window", min_window)
+        self.tokens_per_entry = self._whole("tokens_per_entry", tokens_per_entry)
+        self.sinks = self._whole("sinks", sinks, least=0)
+        if not isinstance(own_length, bool):
+            raise UsageError(f"group {name!r}: own_length is True or False; a request's length goes in `lengths`")
+        self.cp_sharded, self.own_length = bool(cp_sharded), own_length
+        self._layout = self._describe() if self.buffers else None
 
+    def _whole(self, field: str, value: object, least: int = 1) -> int:
+        if not isinstance(value, int | np.integer) or value < least:
+            raise UsageError(f"group {self.name!r}: {field} must be a whole number of at least {least}, not {value!r}")
+        return int(value)
 
-def _refuse_overlap(group: str, buffers: Iterable[BufferLayout]) -> None:
-    earlier: list[tuple[BufferLayout, Any]] = []
-    for buffer in sorted(buffers, key=lambda buffer: buffer.address):
-        if not buffer.form.extent:
-            continue
-        earlier = [(other, array) for other, array in earlier if other.address + other.form.extent > buffer.address]
-        footprint = _footprint(buffer)
-        for other, other_footprint in earlier:
-            if np.shares_memory(footprint, other_footprint):
-                raise UsageError(f"group {group!r}: {buffer} overlaps {other} in memory")
-        earlier.append((buffer, footprint))
-
-
-def _footprint(buffer: BufferLayout) -> Any:
-    """An array over the buffer's bytes, for numpy's overlap test. Never read it: the address may be a GPU's."""
-    shape, strides = zip(*buffer.form.digits, (buffer.form.itemsize, 1), strict=True)
-    interface = {"version": 3, "typestr": "|u1", "data": (buffer.address, True), "shape": shape, "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    def _describe(self) -> GroupLayout:
+        layout = GroupLayout(
+            name=self.name,
+            buffers=tuple(buffer._layout for buffer in self.buffers),
+            window=self.window,
+            tokens_per_entry=self.tokens_per_entry,
+            cp_sharded=self.cp_sharded,
+            sinks=self.sinks,
+            min_window=self.min_window,
+            own_length=self.own_length,
+        )
+        CacheLayout((layout,))  # refuses a repeated (layer, role)
+        if overlap := find_overlap(layout.buffers):
+            earlier, later = overlap
+            raise UsageError(f"group {self.name!r}: {later} overlaps {earlier} in memory")
+        return layout

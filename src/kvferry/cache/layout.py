@@ -14,6 +14,7 @@ View = tuple[str, str]
 
 _MAX_ADDRESS = 1 << 60
 _MAX_ROWS = 1 << 24
+_MAX_TOKENS = 1 << 40
 
 
 class Axis(Struct, frozen=True, array_like=True):
@@ -94,6 +95,9 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
     window: int | None
     tokens_per_entry: int
     cp_sharded: bool
+    sinks: int = 0
+    min_window: int | None = None
+    own_length: bool = False
 
     def __post_init__(self) -> None:
         where = f"group {self.name!r}"
@@ -109,6 +113,15 @@ class GroupLayout(Struct, frozen=True, array_like=True, dict=True):
                 )
         if not self.rows and (self.window or self.tokens_per_entry > 1):
             raise UsageError(f"{where}: {self.buffers[0]} has no token axis, so no window or tokens_per_entry")
+        if not self.rows and (self.min_window or self.own_length):
+            raise UsageError(f"{where}: {self.buffers[0]} has no token axis, so no min_window or own_length")
+        widest = self.window or _MAX_TOKENS
+        if self.min_window is not None and not 1 <= self.min_window <= widest:
+            raise UsageError(f"{where}: min_window must lie between 1 and {widest}, not {self.min_window}")
+        if not 0 <= self.sinks <= _MAX_TOKENS:
+            raise UsageError(f"{where}: sinks must lie between 0 and {_MAX_TOKENS}, not {self.sinks}")
+        if self.sinks and not self.window and not self.min_window:
+            raise UsageError(f"{where} has sinks but no window, and without one it keeps all its tokens anyway")
 
     @cached_property
     def slots(self) -> int:

@@ -20,6 +20,9 @@ def native_group(layout: CacheLayout, group: GroupLayout, topology: Topology, ra
         rank % ways,
         sorted({buffer.layer for buffer in group.buffers}),
         [layout.view_numbers[group.name, role] for role in group.views],
+        group.sinks,
+        group.min_window or 0,
+        group.own_length,
     )
 
 

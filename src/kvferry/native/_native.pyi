@@ -44,6 +44,7 @@ class Core:
         id: str,
         tables: Tables,
         num_tokens: int,
+        lengths: Words,
         excluded: Words,
         aux: bytes,
         streaming: bool,

@@ -29,6 +29,7 @@ class DefaultTransferPlanner(TransferPlanner):
 
     planner_id: ClassVar[str] = "kvferry.default"
     by_layer: ClassVar[bool] = True
+    group_options: ClassVar[frozenset[str]] = frozenset({"sinks", "min_window"})
     _merges_rows: ClassVar[bool] = False
 
     def __init__(self, local: RankInfo) -> None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from kvferry.cache.blocks import Int64s
+from kvferry.cache.blocks import Int64s, check_count
 from kvferry.cache.layout import View
-from kvferry.errors import PeerIncompatibleError
+from kvferry.errors import PeerIncompatibleError, UsageError
 from kvferry.planning.describer import CacheDescriber, DefaultCacheDescriber
 from kvferry.planning.plan import TransferPlan
 from kvferry.planning.planner import TransferPlanner, plan_transfer
@@ -63,6 +64,7 @@ class DryRun:
         start: int = 0,
         stop: int | None = None,
         exclude: Collection[View] = (),
+        lengths: Mapping[str, int] | None = None,
     ) -> dict[int, TransferPlan]:
         """Plan one request, and return the plan for each sending rank that is read.
 
@@ -73,21 +75,39 @@ class DryRun:
             start: The first wanted token.
             stop: The end of the wanted tokens. By default `tokens`.
             exclude: The receiver's (group, role) views to leave alone.
+            lengths: The number of tokens in each of the receiver's groups with `own_length`.
 
         Raises:
             MissingDataError: A sender has no slot for a wanted token.
+            UsageError: `lengths` lacks such a group.
         """
         span = (0, tokens if stop is None else stop)
-        return self._plans(
-            src_blocks, dst_blocks, tokens, token_range=span, dst_start_token=start, dst_excluded=exclude
-        )
+        piece = {"token_range": span, "dst_start_token": start}
+        return self._plans(src_blocks, dst_blocks, tokens, lengths or {}, exclude, piece)
 
     def _plans(
-        self, src_blocks: Any, dst_blocks: Mapping[str, Int64s], num_tokens: int, /, **piece: Any
+        self,
+        src_blocks: Any,
+        dst_blocks: Mapping[str, Int64s],
+        num_tokens: int,
+        lengths: Mapping[str, int],
+        exclude: Collection[View],
+        piece: Mapping[str, Any],
     ) -> dict[int, TransferPlan]:
-        return {
-            src.rank: plan_transfer(
-                self._describer, self.planner, src, src_blocks[src.rank], dst_blocks, num_tokens, **piece
+        """`piece` has the arguments of `plan_transfer` that select a part of the prompt."""
+        of_prompt, own_lengths = dict(dst_blocks), {}
+        for group in self.planner.local.layout.groups:
+            if group.own_length and of_prompt.pop(group.name, None) is not None:
+                if group.name not in lengths:
+                    raise UsageError(f"group {group.name!r} has a length of its own: give it in `lengths`")
+                own_lengths[group.name] = check_count(f"lengths[{group.name!r}]", lengths[group.name])
+        plans = {}
+        for src in self._sources:
+            plan = partial(
+                plan_transfer, self._describer, self.planner, src, src_blocks[src.rank], dst_excluded=exclude
             )
-            for src in self._sources
-        }
+            whole = plan(of_prompt, num_tokens, **piece)
+            for name, length in own_lengths.items():
+                whole = TransferPlan(whole.parts + plan({name: dst_blocks[name]}, length).parts)
+            plans[src.rank] = whole
+        return plans

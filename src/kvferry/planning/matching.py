@@ -1,9 +1,12 @@
 """Whether two ranks describe the same cache."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
 from kvferry.cache.layout import BufferLayout, Form, GroupLayout
 from kvferry.planning.rank_info import RankInfo
+
+log = logging.getLogger("kvferry")
 
 
 def require_equal(field: str, local: RankInfo, ours: object, peer: RankInfo, theirs: object) -> None:
@@ -45,6 +48,41 @@ def _fields(group: GroupLayout, buffer: BufferLayout) -> dict[str, object]:
         "kind": "paged" if group.rows else "recurrent state",
         "tokens_per_entry": group.tokens_per_entry,
     } | {f"size of axis {axis.name!r}": axis.total for axis in form.axes if axis.total != 1}
+
+
+def check_held_tokens(receiver: RankInfo, senders: Sequence[RankInfo]) -> None:
+    """Raise ValueError if a sender does not hold the tokens that the receiver needs, whatever the planner."""
+    too_wide: dict[str, int] = {}
+    for sender in senders:
+        for buffer, ours, theirs in _shared_groups(receiver, sender):
+            require_equal(f"{buffer}: own_length", receiver, ours.own_length, sender, theirs.own_length)
+            if theirs.window is None:
+                continue
+            needs, holds = f"{buffer}: {_label(receiver)} needs", f"but {_label(sender)} holds"
+            if ours.sinks > theirs.sinks:
+                raise ValueError(f"{needs} {ours.sinks} sinks, {holds} {theirs.sinks}")
+            if ours.min_window and ours.min_window > theirs.window:
+                raise ValueError(f"{needs} a window of {ours.min_window} tokens, {holds} only {theirs.window}")
+            if not ours.min_window and (ours.window is None or ours.window > theirs.window):
+                too_wide[ours.name] = theirs.window
+    for name, window in too_wide.items():
+        log.warning(
+            "group %r holds more than the sender's window of %d tokens, so a request that wants older ones will fail. "
+            "If it can do without them, give it a min_window",
+            name,
+            window,
+        )
+
+
+def _shared_groups(local: RankInfo, peer: RankInfo) -> Iterator[tuple[BufferLayout, GroupLayout, GroupLayout]]:
+    """Each pair of groups that have a buffer in common, after the first such buffer."""
+    seen = set()
+    for key, (group, buffer) in local.layout.index.items():
+        if key in peer.layout.index:
+            peer_group, _ = peer.layout.index[key]
+            if (group.name, peer_group.name) not in seen:
+                seen.add((group.name, peer_group.name))
+                yield buffer, group, peer_group
 
 
 def unmatched(receiver: RankInfo, senders: Sequence[RankInfo]) -> list[tuple[int, str]]:

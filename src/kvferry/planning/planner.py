@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from kvferry.cache.blocks import Int64s
-from kvferry.cache.layout import View
+from kvferry.cache.layout import CacheLayout, View
 from kvferry.cache.topology import Topology
+from kvferry.errors import UsageError
 from kvferry.planning.describer import CacheDescriber, LayerGroupRows
 from kvferry.planning.plan import TransferPlan
 from kvferry.planning.rank_info import RankInfo
@@ -27,12 +28,15 @@ class TransferPlanner(ABC):
         aliases: Other names by which it can be forced.
         requirements: What `supports_deployment` asks for, in words, for the error when it says no.
         by_layer: Whether `pair` honours `LayerGroupRows.layers`. If not, streamed layers are copied once all are ready.
+        group_options: Which of a receiving group's `sinks` and `min_window` `pair` honours. A receiver with any other
+            does not select the planner. A class with a `pair` of its own does not inherit them.
     """
 
     planner_id: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
     requirements: ClassVar[str] = ""
     by_layer: ClassVar[bool] = False
+    group_options: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, local: RankInfo) -> None:
         self.local = local
@@ -89,7 +93,7 @@ class TransferPlanner(ABC):
             dst_rows: Where it goes on the receiver.
             token_range: The tokens [begin, end) to copy. If `end` is `prompt_len`, the plan may run on to the end of
                 that block.
-            prompt_len: The request's length in tokens.
+            prompt_len: The request's length in tokens. A group with `own_length` is paired alone, with its length.
             dst_start_token: Tokens before this one must not be written.
 
         Raises:
@@ -126,7 +130,7 @@ def plan_transfer(
         src: The sending rank.
         src_blocks: The sender's block table for each group.
         dst_blocks: The receiver's.
-        prompt_len: The request's length in tokens.
+        prompt_len: The request's length in tokens. Plan a group with `own_length` by itself, with that length.
         token_range: The tokens [begin, end) to copy. By default all.
         dst_start_token: Tokens before this one are not written.
         src_excluded: The sender's (group, role) views to leave out.
@@ -135,11 +139,18 @@ def plan_transfer(
 
     Raises:
         MissingDataError: The sender has no slot for a wanted token.
+        UsageError: Both sides' tables have a group with `own_length` among others.
     """
     dst = planner.local
+    if _mixes_lengths(src.layout, src_blocks) and _mixes_lengths(dst.layout, dst_blocks):
+        raise UsageError("plan each group with own_length in a call of its own, with its length as prompt_len")
     src_rows = describer.rows(src.layout, src_blocks, src_excluded)
     dst_rows = describer.rows(dst.layout, dst_blocks, dst_excluded)
     if layers is not None:
         for rows in (*src_rows, *dst_rows):
             rows.layers = layers
     return planner.pair(src, dst, src_rows, dst_rows, token_range or (0, prompt_len), prompt_len, dst_start_token)
+
+
+def _mixes_lengths(layout: CacheLayout, blocks: Mapping[str, Int64s]) -> bool:
+    return len(blocks) > 1 and any(group.own_length and group.name in blocks for group in layout.groups)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kvferry.errors import PeerIncompatibleError
-from kvferry.planning.matching import check_identity, require_equal, unmatched
+from kvferry.planning.matching import check_held_tokens, check_identity, require_equal, unmatched
 from kvferry.planning.planner import TransferPlanner
 from kvferry.planning.rank_info import RankInfo
 
@@ -44,16 +44,31 @@ def accept(
 def select(
     planners: Mapping[str, TransferPlanner], group: Sequence[RankInfo], accepted: Sequence[Collection[str]]
 ) -> Selection:
-    """The first planner that was accepted for every rank of a sending DP group."""
+    """The first planner that every rank of a sending DP group accepted, and that can fill this rank's groups."""
+    refusal = f"planner differs: the sender's ranks accept {accepted}, the receiver {list(planners)}"
     for name, planner in planners.items():
-        if all(name in names for names in accepted):
-            try:
-                skipped = unmatched(planner.local, group)
-                targets = frozenset(planner.targets(group))
-                ranks = {info.rank for info in group}
-                if not targets <= ranks:
-                    raise ValueError(f"planner {name}: targets must give some of the ranks {sorted(ranks)}")
-                return Selection(planner, targets, skipped)
-            except Exception as error:  # a planner's own bug must cost only this peer's requests
-                raise PeerIncompatibleError(str(error) if isinstance(error, ValueError) else repr(error)) from error
-    raise PeerIncompatibleError(f"planner differs: the sender's ranks accept {accepted}, the receiver {list(planners)}")
+        if not all(name in names for names in accepted):
+            continue
+        if unknown := _unknown_options(planner):
+            refusal = f"planner {name} does not list {' or '.join(unknown)} in its group_options, as the receiver needs"
+            log.warning("%s", refusal)
+            continue
+        try:
+            skipped = unmatched(planner.local, group)
+            check_held_tokens(planner.local, group)
+            targets = frozenset(planner.targets(group))
+            ranks = {info.rank for info in group}
+            if not targets <= ranks:
+                raise ValueError(f"planner {name}: targets must give some of the ranks {sorted(ranks)}")
+            return Selection(planner, targets, skipped)
+        except Exception as error:  # a planner's own bug must cost only this peer's requests
+            raise PeerIncompatibleError(str(error) if isinstance(error, ValueError) else repr(error)) from error
+    raise PeerIncompatibleError(refusal)
+
+
+def _unknown_options(planner: TransferPlanner) -> list[str]:
+    """The options of the rank's groups that `pair` may ignore. A base class cannot vouch for a new `pair`."""
+    nearest = next(vars(cls) for cls in type(planner).__mro__ if vars(cls).keys() & {"pair", "group_options"})
+    groups = planner.local.layout.groups
+    used = [option for option in ("sinks", "min_window") if any(getattr(group, option) for group in groups)]
+    return [option for option in used if option not in nearest.get("group_options", ())]

@@ -22,6 +22,7 @@ from kvferry.transfer.transceiver import Transceiver
 Blocks = dict[str, list[int]]
 Accessor = Callable[[int, int, str, Blocks, Any], object]
 Elements = NDArray[np.void]
+Side = Mapping[Transceiver, Mapping[str, Any]]  # the `blocks` and `lengths` of each rank
 
 # Test bytes lack this bit, and an element that nobody has set is made of it. Neither is a NaN in any float type.
 _UNSET = 0x40
@@ -35,6 +36,7 @@ def assert_cache_description(
     write: Accessor,
     read: Accessor,
     topology: Topology = Topology(),  # noqa: B008 - it is immutable
+    lengths: Mapping[str, int] | None = None,
 ) -> None:
     """Assert that page tables describe the cache as the engine's own code writes and reads it.
 
@@ -51,10 +53,11 @@ def assert_cache_description(
         tables: The page table of each rank of one instance, in rank order.
         shapes: The request's cache for the whole model, unsharded: for each (layer, role), the size of each axis
             but `block`, such as `{"token": 70, "head": 8, "dim": 64}`. Take it from the model's config.
-        tokens: The request's length. It must span several blocks, and should exceed any window.
+        tokens: The request's length. It must span several blocks, and should exceed any window and its sinks.
         write: `write(rank, layer, role, blocks, values)` stores the part of `values` that the rank holds, if any.
         read: `read(rank, layer, role, blocks, out)` fills the part of `out` that the rank holds, if any.
         topology: The instance's topology.
+        lengths: The number of tokens in each group with `own_length`, as for `Transceiver.send`.
 
     Raises:
         AssertionError: The description is wrong. The message names the layer and role, and for a wrong value its
@@ -64,8 +67,10 @@ def assert_cache_description(
     if not isinstance(tables, Sequence) or len(tables) != topology.size:
         raise UsageError(f"tables must be a list with one PageTable for each of the {topology.size} ranks")
     num_tokens = check_count("tokens", tokens)
-    references = _references(tables, shapes, num_tokens)
-    blocks = [_choose_blocks(table, topology, num_tokens) for table in tables]
+    lengths = dict(lengths or {})
+    group_tokens = _group_tokens(tables, num_tokens, lengths)
+    references = _references(tables, shapes, group_tokens)
+    blocks = [_choose_blocks(table, topology, group_tokens) for table in tables]
     # Every backend runs the same plan, and tcp takes any memory without a warning.
     config = TransceiverConfig("tcp", key=secrets.token_hex(), planner=DefaultTransferPlanner.planner_id, staging_mb=8)
     rng = np.random.default_rng(0)
@@ -77,11 +82,13 @@ def assert_cache_description(
             engine.append(stack.enter_context(transceiver))
         dense_table = PageTable(reference.group for reference in references)
         dense = stack.enter_context(Transceiver(dense_table, model="test", config=config))
-        dense_side = {dense: {reference.group.name: [0] for reference in references}}
+        dense_blocks = {reference.group.name: [0] for reference in references}
+        dense_lengths = {each.group.name: each.num_tokens for each in references if each.group.own_length}
+        dense_side = {dense: {"blocks": dense_blocks, "lengths": dense_lengths}}
 
         for dp_rank in range(topology.dp):
             rank_blocks = {rank: blocks[rank] for rank in topology.dp_group(dp_rank)}
-            engine_side = {engine[rank]: blocks[rank] for rank in rank_blocks}
+            engine_side = {engine[rank]: {"blocks": blocks[rank], "lengths": lengths} for rank in rank_blocks}
 
             for reference in references:
                 reference.write_to_engine(write, rank_blocks, rng)
@@ -100,7 +107,7 @@ class _Reference:
     """The whole model's cache of one layer and role: one dense block, and the values that it should hold."""
 
     def __init__(self, described: Buffer, group: LayerGroup, shape: Mapping[str, int], num_tokens: int) -> None:
-        self._described, self._shape = described, shape
+        self._described, self._shape, self.num_tokens = described, shape, num_tokens
         self._name = str(described._layout)
         self._itemsize = described._array.itemsize
         if not isinstance(described.data, np.ndarray) and not hasattr(described.data, "data_ptr"):
@@ -117,9 +124,17 @@ class _Reference:
         self._wanted = np.ones(self._dense.shape, bool)
         if group.window:
             first_entry = max(0, num_tokens - group.window) // group.tokens_per_entry
-            self._wanted.swapaxes(0, list(shape).index("token"))[:first_entry] = False
+            num_sinks = math.ceil(group.sinks / group.tokens_per_entry)
+            self._wanted.swapaxes(0, list(shape).index("token"))[num_sinks:first_entry] = False
         buffer = Buffer(self._dense[None], ["block", *shape], described.layer, described.role, dtype=described.dtype)
-        self.group = LayerGroup(self._name, [buffer], group.window, group.tokens_per_entry)
+        self.group = LayerGroup(
+            self._name,
+            [buffer],
+            group.window,
+            group.tokens_per_entry,
+            sinks=group.sinks if group.window else 0,
+            own_length=group.own_length,
+        )
 
     def write_to_engine(self, write: Accessor, rank_blocks: Mapping[int, Blocks], rng: np.random.Generator) -> None:
         self._expected = self._random(rng)
@@ -177,8 +192,19 @@ class _Reference:
         return raw.view(f"V{self._itemsize}").reshape(*self._shape.values())
 
 
+def _group_tokens(tables: Iterable[PageTable], num_tokens: int, lengths: Mapping[str, int]) -> dict[str, int]:
+    """The request's length in each group."""
+    groups = [group for table in tables for group in table.groups]
+    own_length = {group.name for group in groups if group.own_length}
+    if lengths.keys() != own_length:
+        raise UsageError(f"lengths must name the groups with own_length, {sorted(own_length)}, not {list(lengths)}")
+    return {
+        group.name: check_count(f"lengths[{group.name!r}]", lengths.get(group.name, num_tokens)) for group in groups
+    }
+
+
 def _references(
-    tables: Iterable[PageTable], shapes: Mapping[tuple[int, str], Mapping[str, int]], num_tokens: int
+    tables: Iterable[PageTable], shapes: Mapping[tuple[int, str], Mapping[str, int]], group_tokens: Mapping[str, int]
 ) -> list[_Reference]:
     groups = [group for table in tables for group in table.groups]
     described = {(buffer.layer, buffer.role): (buffer, group) for group in groups for buffer in group.buffers}
@@ -192,10 +218,14 @@ def _references(
     for layer, role in described:
         if (layer, role) not in shapes:
             raise AssertionError(f"layer {layer} {role!r} is described, but is not in `shapes`")
-    return [_Reference(*described[key], shape, num_tokens) for key, shape in shapes.items()]
+    references = []
+    for key, shape in shapes.items():
+        buffer, group = described[key]
+        references.append(_Reference(buffer, group, shape, group_tokens[group.name]))
+    return references
 
 
-def _choose_blocks(table: PageTable, topology: Topology, num_tokens: int) -> Blocks:
+def _choose_blocks(table: PageTable, topology: Topology, group_tokens: Mapping[str, int]) -> Blocks:
     """Slots that no two groups share, since groups may alias one storage. Slot 0 would hide a wrong block stride.
 
     They descend, so that no wrong block size gives the same addresses. Spare ones follow, for an engine whose blocks
@@ -205,29 +235,29 @@ def _choose_blocks(table: PageTable, topology: Topology, num_tokens: int) -> Blo
     paged_groups = [group for group in table.layout.groups if group.rows]
     blocks = {group.name: [min(slot, group.slots - 1)] for slot, group in enumerate(state_groups, 1)}
     for first_slot, group in enumerate(paged_groups, 1 + len(state_groups)):
+        num_tokens = group_tokens[group.name]
+        argument = "lengths" if group.own_length else "tokens"
         num_stripes, stripe_entries = group.stripe(topology)
         num_entries = math.ceil(num_tokens // group.tokens_per_entry / (num_stripes * stripe_entries)) * stripe_entries
         num_blocks = math.ceil(num_entries / group.rows)
         slots = list(range(first_slot, group.slots, len(paged_groups))[: 2 * num_blocks])
         usage = f"group {group.name!r}: {num_tokens} tokens take {num_blocks} of its blocks of {group.rows}"
         if num_blocks < 2:
-            raise UsageError(f"{usage}; the check needs at least 2, so raise `tokens`")
+            raise UsageError(f"{usage}; the check needs at least 2, so raise `{argument}`")
         if num_blocks > len(slots):
-            raise UsageError(f"{usage}, but it has {len(slots)} free slots; enlarge the pool or lower `tokens`")
+            raise UsageError(f"{usage}, but it has {len(slots)} free slots; enlarge the pool or lower `{argument}`")
         slots[:num_blocks] = reversed(slots[:num_blocks])
         blocks[group.name] = slots
     return blocks
 
 
-def _transfer(
-    request: str, senders: Mapping[Transceiver, Blocks], receivers: Mapping[Transceiver, Blocks], num_tokens: int
-) -> None:
+def _transfer(request: str, senders: Side, receivers: Side, num_tokens: int) -> None:
     source = next(iter(senders)).address
-    for sender, blocks in senders.items():
-        sender.send(request, blocks=blocks, tokens=num_tokens)
+    for sender, arguments in senders.items():
+        sender.send(request, tokens=num_tokens, **arguments)
     receives = [
-        receiver.receive(request, source=source, blocks=blocks, tokens=num_tokens)
-        for receiver, blocks in receivers.items()
+        receiver.receive(request, source=source, tokens=num_tokens, **arguments)
+        for receiver, arguments in receivers.items()
     ]
     for receive in receives:
         receive.wait()

@@ -43,16 +43,18 @@ def assert_planner_parity(
     default = DryRun(senders, receiver, DefaultTransferPlanner)
     rng = np.random.default_rng(seed)
     max_tokens = min(map(_capacity, (*senders, receiver)))
+    own_length_groups = [group.name for group in receiver.layout.groups if group.own_length]
     for _ in range(requests):
         num_tokens = int(rng.integers(1, max_tokens + 1))
-        piece = _random_piece(num_tokens, receiver, tested.planner.by_layer, rng) | {"dst_excluded": exclude}
+        piece = _random_piece(num_tokens, receiver, tested.planner.by_layer, rng)
+        lengths = {name: int(rng.integers(0, max_tokens + 1)) for name in own_length_groups}
         hole_rate = rng.choice([0, 0.3])
         dst_blocks = _random_tables(receiver, rng)
         for table in dst_blocks.values():
             table[rng.random(len(table)) < hole_rate] = -1
         src_blocks = {sender.rank: _random_tables(sender, rng) for sender in senders}
-        plans = tested._plans(src_blocks, dst_blocks, num_tokens, **piece)
-        default_plans = default._plans(src_blocks, dst_blocks, num_tokens, **piece)
+        plans = tested._plans(src_blocks, dst_blocks, num_tokens, lengths, exclude, piece)
+        default_plans = default._plans(src_blocks, dst_blocks, num_tokens, lengths, exclude, piece)
         for rank in sorted(plans.keys() | default_plans.keys()):
             got = _canonical(plans.get(rank, TransferPlan()))
             wanted = _canonical(default_plans.get(rank, TransferPlan()))

@@ -104,6 +104,7 @@ class Transceiver:
         *,
         blocks: Mapping[str, Any],
         tokens: int,
+        lengths: Mapping[str, int] | None = None,
         aux: dict[str, Any] | None = None,
         exclude: Iterable[View] = (),
         streaming: bool = False,
@@ -118,6 +119,7 @@ class Transceiver:
             blocks: `blocks[group][i]` is the slot of this rank's i-th block, or -1 where it has none. A state group has
                 one slot. Spare blocks may follow.
             tokens: The request's length. It must equal the receiver's.
+            lengths: The number of tokens in each group with `own_length`. Each must equal the receiver's.
             aux: A JSON-like dict of up to 1 MiB for the receivers, such as the first sampled token.
             exclude: The (group, role) views that are not offered. A receiver that wants one fails.
             streaming: If true, nothing is ready until `Transfer.advance` says so.
@@ -137,6 +139,7 @@ class Transceiver:
         num_tokens = check_count("tokens", tokens)
         if streaming:
             transfer._num_tokens, transfer._advancing = num_tokens, threading.RLock()
+        own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
         tables: list[list[Any] | None] = []
         logged = self._writes_timings or _logs_debug()
@@ -147,8 +150,9 @@ class Transceiver:
             if aux is not None:
                 transfer._merged_aux = merge_aux({}, aux)
             after = shared.fences.after(stream, transfer)
+            encoded_aux = transfer._merged_aux[1]
             self._core.send(
-                transfer, id, tables, num_tokens, excluded, transfer._merged_aux[1], streaming, after, logged
+                transfer, id, tables, num_tokens, own_lengths, excluded, encoded_aux, streaming, after, logged
             )
             return transfer
         except BaseException as error:
@@ -164,6 +168,7 @@ class Transceiver:
         source: str,
         blocks: Mapping[str, Any],
         tokens: int,
+        lengths: Mapping[str, int] | None = None,
         start: int = 0,
         stop: int | None = None,
         exclude: Iterable[View] = (),
@@ -181,6 +186,7 @@ class Transceiver:
             blocks: `blocks[group][i]` is the slot for this rank's i-th block, or -1 for one that is not wanted. A state
                 group has one slot. Spare blocks may follow.
             tokens: The request's whole length. It must equal the sender's.
+            lengths: The number of tokens in each group with `own_length`. Such a group always comes whole.
             start: The first wanted token, as after a prefix-cache hit. Recurrent state always comes whole.
             stop: The end of the wanted tokens. By default `tokens`.
             exclude: The (group, role) views to leave alone.
@@ -201,6 +207,7 @@ class Transceiver:
         num_tokens = check_count("tokens", tokens)
         stop = num_tokens if stop is None else check_count("stop", stop, num_tokens)
         start = check_count("start", start, stop)
+        own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
         tables: list[list[Any] | None] = []
         hint = None if source_dp_rank is None else check_count("source_dp_rank", source_dp_rank)
@@ -211,7 +218,8 @@ class Transceiver:
         try:
             tables = shared.checker.tables(blocks)
             after = shared.fences.after(stream, transfer)
-            self._core.receive(transfer, name, ((start, stop, num_tokens), excluded, tables), hint, after, logged)
+            wanted = (start, stop, num_tokens), excluded, tables, own_lengths
+            self._core.receive(transfer, name, wanted, hint, after, logged)
             return transfer
         except BaseException as error:
             self._core.abandon(transfer)

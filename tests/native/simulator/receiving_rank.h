@@ -26,7 +26,7 @@ public:
         const bool orderly = world.deployment.is_orderly();
         Call& call = begin(request, false);
         const i64 start = starts_[request.id] = random.chance(0.8) ? 0 : random.below(request.num_tokens);
-        Wanted wanted{{start, request.num_tokens, request.num_tokens}, {}, {call.table}};
+        Wanted wanted{{start, request.num_tokens, request.num_tokens}, {}, {call.table}, {}};
         wanted.check(endpoint_.layout());
         std::optional<i64> hint;
         if (!orderly && random.chance(0.4)) hint = random.below(world.deployment.num_groups);

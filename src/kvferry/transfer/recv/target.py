@@ -81,12 +81,15 @@ def no_plan(error: KVFerryError) -> tuple[Any, ...]:
 
 
 def _shared_buffers(theirs: CacheLayout, ours: CacheLayout) -> list[tuple[Any, ...]]:
+    their_numbers = {name: number for number, name in enumerate(theirs.by_name)}
+    our_numbers = {name: number for number, name in enumerate(ours.by_name)}
     shared = []
     for (layer, role), (their_group, _) in theirs.index.items():
         if (layer, role) in ours.index:
             our_group, buffer = ours.index[layer, role]
             views = theirs.view_numbers[their_group.name, role], ours.view_numbers[our_group.name, role]
-            shared.append(((layer, role), *views, buffer.optional))
+            groups = their_numbers[their_group.name], our_numbers[our_group.name]
+            shared.append(((layer, role), *views, buffer.optional, *groups))
     return shared
 
 
