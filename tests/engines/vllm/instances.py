@@ -35,6 +35,7 @@ class AttentionSpec:
     num_head_slots: None = None
     state_content_bytes: None = None
     page_size_padded: int | None = None
+    component_specs: tuple = ()
 
 
 def group_config(manager, specs=None, block_size=4, dcp_sharded=True, host_resident=False, moves=True, **params):
@@ -176,7 +177,7 @@ class Pair(ExitStack):
             rank.ferry = self.enter_context(kf.Transceiver(rank.table, model="m", facts=facts, **place))
         return ranks
 
-    def move(self, num_tokens, start=0):
+    def move(self, num_tokens, start=0, stop=None):
         """Prefill a request and load it. Returns decode's blocks and its transfers, which have ended."""
         self._next_id += 1
         id = str(self._next_id)
@@ -189,7 +190,7 @@ class Pair(ExitStack):
         for rank in self.receivers:
             for cache in rank.caches.values():
                 cache.fill_(EMPTY)
-            arguments = cache_groups.receive_arguments(rank.groups, [target], start, num_tokens)
+            arguments = cache_groups.receive_arguments(rank.groups, [target], start, num_tokens, stop)
             loads.append(rank.ferry.receive(id, source=self.senders[0].ferry.address, **_for_rank(rank, arguments)))
         for load in loads:
             load.wait(60)

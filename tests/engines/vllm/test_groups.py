@@ -48,6 +48,21 @@ def test_a_replayed_window_is_loaded_even_where_the_prefix_hit(flag):
     assert cache_groups.replayed_group_ids(groups) == (1,)
 
 
+def test_a_load_that_vllm_cuts_short_leaves_windows_and_rings_to_the_replay():
+    groups = read_groups(FULL, window(bounded_replay=True), RING)
+    arguments = cache_groups.receive_arguments(groups, [[1, 2, 3], [0, 4, 5], [6]], 4, 13, stop=12)
+    assert arguments["blocks"] == {"full.0": [1, 2, 3, -1], "window.1": [-1] * 4, "ring.2": [-1]}
+
+
+@pytest.mark.parametrize("instance", [LATENT, Instance()], ids=["described", "opaque"])
+def test_a_load_that_vllm_cuts_short_writes_only_its_own_blocks(instance):
+    with Pair(instance, instance) as pair:
+        blocks, (load,) = pair.move(14, start=4, stop=12)
+        assert load.status is kf.Status.DONE, load.error
+        assert pair.receivers[0].holds(blocks, range(4, 12))
+        assert pair.receivers[0].written_blocks() == set(blocks[1:3])
+
+
 @pytest.mark.parametrize(
     ("config", "block_ids", "start", "num_tokens", "expected"),
     [

@@ -3,15 +3,20 @@ from dataclasses import replace
 import pytest
 
 import kvferry as kf
+from kvferry.engines.vllm.opaque import format_facts, notice
 from kvferry.errors import PeerIncompatibleError
 
 torch = pytest.importorskip("torch", reason="vLLM's caches are torch tensors")
 
-from tests.engines.vllm.instances import MLA, NUM_LAYERS, Instance, Pair  # noqa: E402
+from tests.engines.vllm.instances import MLA, NUM_LAYERS, AttentionSpec, Instance, Pair  # noqa: E402
 
 SHARDED = Instance(heads=4)
 WINDOW = Instance(manager="SlidingWindowManager", params={"sliding_window": 7})
 RING = Instance(MLA, manager="CircularBufferManager")
+
+
+def with_component(block_size=4, **fields):
+    return Instance(spec={"component_specs": (("conv", AttentionSpec(block_size, 1, None, **fields)),)})
 
 
 def load(pair, num_tokens, start=0):
@@ -26,6 +31,7 @@ def load(pair, num_tokens, start=0):
         (SHARDED, replace(SHARDED, padding=4096)),
         (replace(SHARDED, tp=2, pp=2, order="HBNC"), replace(SHARDED, tp=2, order="HBNC")),
         (replace(SHARDED, kernel_block=2, order="BNHC"), replace(SHARDED, kernel_block=2, order="BNHC", pp=2)),
+        (with_component(block_size=4), with_component(block_size=8)),  # as a state's are, from vLLM 0.36
         (Instance(tp=2), Instance()),  # a latent needs no re-sharding
         (Instance(), Instance(tp=2, order="BNHC")),  # and has no order of heads
         (Instance(tp=2, dcp=2), Instance(tp=4, dcp=2)),
@@ -70,6 +76,7 @@ def test_a_ring_moves_whole_even_if_its_backend_is_known():
         (SHARDED, {"version": "0.33.0"}, ["vLLM=0.32.0", "vLLM=0.33.0"]),
         (SHARDED, {"kernel_block": 2}, ["format of opaque pages"]),
         (SHARDED, {"spec": {"kv_quant_mode": 5}}, ["format of opaque pages"]),
+        (with_component(), {"spec": with_component(head_size=3).spec}, ["format of opaque pages"]),
         (Instance(tp=2), {"dcp": 2}, ["--decode-context-parallel-size=1", "--decode-context-parallel-size=2"]),
         (Instance(tp=2, dcp=2), {"interleave": 4}, ["--cp-kv-cache-interleave-size=4"]),
         (Instance(), {"backend": MLA}, ["--attention-backend=HomeMadeBackend", "absent"]),
@@ -92,3 +99,12 @@ def test_an_opaque_drafter_may_be_on_decode_alone(prefill_drafts):
         blocks = load(pair, 6)
         assert pair.receivers[0].holds(blocks, range(6))
         assert pair.receivers[0].holds(blocks, range(6), layers=[NUM_LAYERS]) == prefill_drafts
+
+
+def test_the_log_line_names_the_cause_the_way_out_and_what_the_other_side_needs():
+    (rank,) = SHARDED.ranks()
+    line = notice(rank.opaque_layers, format_facts({(0, ""): rank.opaque_layers[0].format}))
+    assert "layers.0.attn and 1 more as opaque pages (its backend is HomeMadeBackend" in line
+    assert "try another --attention-backend" in line
+    assert "--block-size=4" in line
+    assert "\n" not in line

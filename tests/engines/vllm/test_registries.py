@@ -22,6 +22,25 @@ MANUAL = Path(__file__).parents[3] / "docs" / "vllm-models.md"
 MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 # 0.31 gives one model's ring a manager of its own, which adds nothing.
 ALIASES = {"KpoolTailManager": "CircularBufferManager"}
+# Before adding one, check that its tensor has a block in each index of the first dimension, and a token in that block.
+SPECS_WITHOUT_MANAGER = {
+    "AttentionSpec",
+    "HiddenStateCacheSpec",
+    "MambaSpec",
+    "MLAAttentionSpec",
+    "NVFP4AttentionSpec",
+    # Their kernels work out a token's slot themselves, from the same block table.
+    "SdsaCoreSpec",
+    "SdsaIndexerSpec",
+    "SelfAddressedMLASpec",
+    # The parts of a page.
+    "ComponentSpec",
+    "ConvComponentSpec",
+    "MultiComponentSpec",
+    # Refused by their manager.
+    "HiSparseHotPageSpec",
+    "HiSparsePageSpec",
+}
 
 
 def named_in_manual(heading):
@@ -72,9 +91,11 @@ def test_each_block_manager_has_a_kind_or_a_reason(subclasses):
     assert managers - KINDS.keys() - REFUSALS.keys() == set()
 
 
-def test_each_cache_spec_leads_to_the_manager_that_vllm_registers_for_it(vllm, subclasses):  # noqa: F811
-    if vllm.release >= (0, 35):
-        pytest.skip("from 0.35 a spec has no manager of its own: each group names one")
+def test_each_cache_spec_is_known_and_leads_to_the_manager_that_vllm_registers(vllm, subclasses):  # noqa: F811
+    if vllm.release >= (0, 35):  # a spec has no manager of its own: each group names one
+        assert "MambaSpec" in subclasses("KVCacheSpec")
+        assert subclasses("KVCacheSpec") - SPECS_WITHOUT_MANAGER == set()
+        return
     calls = [node for node in ast.walk(parse(vllm.path(MANAGERS))) if isinstance(node, ast.Call)]
     pairs = [call.args[:2] for call in calls if ast.unparse(call.func) == "KVCacheSpecRegistry.register"]
     expected = {spec.id: ALIASES.get(manager.id, manager.id) for spec, manager in pairs}

@@ -72,9 +72,6 @@ class KVCacheGroup:
             return (num_tokens - 1) // self.block_size * self.block_size
         return 0 if self.min_window is None else max(num_tokens - self.min_window, 0)
 
-    def partial_block(self, block_ids: Sequence[int], start: int, num_tokens: int) -> int | None:
-        return max(partial_blocks([self], [block_ids], start, num_tokens), default=None)
-
 
 def read_groups(kv_cache_config: Any, cp_size: int = 1) -> list[KVCacheGroup]:
     """`cp_size` is that of decode context parallelism. Raises UsageError for a group whose blocks cannot be moved."""
@@ -122,15 +119,20 @@ def replayed_group_ids(groups: Sequence[KVCacheGroup]) -> tuple[int, ...]:
 
 def send_arguments(groups: Sequence[KVCacheGroup], block_ids: BlockIds, num_tokens: int) -> dict[str, Any]:
     """What `send` needs to offer the first `num_tokens` tokens. `blocks` is by vLLM's group: see `layer_tables`."""
-    pairs = zip(groups, block_ids, strict=True)
-    blocks = {group.name: group.block_table(ids, num_tokens) for group, ids in pairs if group.kind != "local"}
+    blocks = {group.name: group.block_table(ids, num_tokens) for group, ids in _moving(groups, block_ids)}
     return {"blocks": blocks, "tokens": num_tokens}
 
 
 def receive_arguments(
-    groups: Sequence[KVCacheGroup], block_ids: BlockIds, start: int, num_tokens: int
+    groups: Sequence[KVCacheGroup], block_ids: BlockIds, start: int, num_tokens: int, stop: int | None = None
 ) -> dict[str, Any]:
-    """What `receive` needs to load the first `num_tokens` tokens, after a prefix hit of `start` tokens."""
+    """What `receive` needs to load an offer of `num_tokens` tokens, after a prefix hit of `start` tokens.
+
+    vLLM 0.31 replays a window even after a load, and therefore takes only whole blocks: the tokens before `stop`.
+    """
+    if stop is not None and stop < num_tokens:
+        blocks = {g.name: _table_before_replay(g, ids, stop, num_tokens) for g, ids in _moving(groups, block_ids)}
+        return {"blocks": blocks, "tokens": num_tokens, "start": start, "stop": stop}
     arguments = send_arguments(groups, block_ids, num_tokens)
     if not any(group.replayed for group in groups):
         return arguments | {"start": start}
@@ -140,6 +142,18 @@ def receive_arguments(
             num_hit_blocks = start // group.block_size
             arguments["blocks"][group.name][:num_hit_blocks] = [_NO_SLOT] * num_hit_blocks
     return arguments | {"start": 0}
+
+
+def _table_before_replay(group: KVCacheGroup, block_ids: Sequence[int], stop: int, num_tokens: int) -> list[int]:
+    """The replay rebuilds its windows and the rings, of which the offer holds a later moment."""
+    if group.kind == "ring":
+        return [_NO_SLOT]
+    table = [] if group.replayed else group.block_table(block_ids, stop)
+    return table + [_NO_SLOT] * (math.ceil(num_tokens / group.block_size) - len(table))
+
+
+def _moving(groups: Sequence[KVCacheGroup], block_ids: BlockIds) -> list[tuple[KVCacheGroup, Sequence[int]]]:
+    return [(group, ids) for group, ids in zip(groups, block_ids, strict=True) if group.kind != "local"]
 
 
 def partial_blocks(groups: Sequence[KVCacheGroup], block_ids: BlockIds, start: int, num_tokens: int) -> set[int]:

@@ -48,6 +48,8 @@ class _Load:
     claim: _Claim | None = None
     refusal: str | None = None
     recompute: _Recompute | None = None
+    num_computed: int = 0
+    """The prefix hit, when vLLM last asked."""
     loading: bool = False
     partial_blocks: set[int] = field(default_factory=set)
 
@@ -103,6 +105,7 @@ class Loads:
         if claim is None or load.loading:
             return 0
         if not claim.spent:
+            load.num_computed = num_computed
             return max(claim.ticket.num_tokens - num_computed, 0)
         return None if claim.loader and self._prefix_caching else 0  # wait, and find the prompt in the prefix cache
 
@@ -127,8 +130,8 @@ class Loads:
         elif claim:
             claim.spent, claim.loader = True, request_id
             ticket = claim.ticket
-            start = ticket.num_tokens - num_external
-            arguments = receive_arguments(self._groups, block_ids, start, ticket.num_tokens)
+            start = load.num_computed  # vLLM may take fewer tokens than the ticket has
+            arguments = receive_arguments(self._groups, block_ids, start, ticket.num_tokens, start + num_external)
             arguments |= {"id": ticket.id, "source": ticket.source, "source_dp_rank": ticket.dp_rank}
             commands.transfers.append((request_id, "receive", arguments))
             load.partial_blocks = partial_blocks(self._groups, block_ids, start, ticket.num_tokens)

@@ -159,11 +159,19 @@ def _backend(module: Any) -> type:
 
 
 def _details(spec: Any, module: Any, pages: Any) -> str:
-    names = [field.name for field in dataclasses.fields(spec) if field.name not in _ALLOCATION_FIELDS]
-    fields = {name: getattr(spec, name) for name in names}
     writers = [f"{cls.__module__}.{cls.__name__}" for cls in (_backend(module), type(getattr(module, "impl", module)))]
     options = [getattr(module, name, None) for name in ("kv_cache_dtype", "isa")]
-    return repr((fields, writers, options, tuple(pages.shape[1:]), _order(pages, "0123456789")))
+    return repr((_content_fields(spec), writers, options, tuple(pages.shape[1:]), _order(pages, "0123456789")))
+
+
+def _content_fields(value: Any) -> Any:
+    """A spec without its allocation fields. From vLLM 0.36 it may hold the specs of its components."""
+    if isinstance(value, tuple):
+        return [_content_fields(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    names = [field.name for field in dataclasses.fields(value) if field.name not in _ALLOCATION_FIELDS]
+    return {name: _content_fields(getattr(value, name)) for name in names}
 
 
 def _order(tensor: Any, letters: str) -> str:

@@ -32,7 +32,7 @@ def build_table(
                 try:
                     buffers = describer.buffers(name, spec, caches[name])
                 except UnknownLayout as error:
-                    reason = error.reason
+                    reason = f"{error.reason}; to re-shard it, try {error.hint}" if error.hint else error.reason
                 else:
                     by_entry_size[1 if group.kind == "state" else int(spec.tokens_per_state)] += buffers
                     continue
