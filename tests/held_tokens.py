@@ -35,7 +35,9 @@ class Rank:
     def __init__(self, options, block=4, ratio=1, topology=None, number=0, seed=0):
         self.options, self.ratio, self.rows, self.number = options, ratio, block // ratio, number
         self.topology = topology or kf.Topology()
-        self.pools = {name: np.full((64, self.rows), POISON, np.int32) for name in GROUPS}
+        memory = kf.allocate(len(GROUPS) * 64 * self.rows * 4).view(np.int32).reshape(len(GROUPS), 64, self.rows)
+        memory[:] = POISON
+        self.pools = dict(zip(GROUPS, memory, strict=True))
         self.rng = random.Random(f"{seed} {number}")
         groups = []
         for layer, name in enumerate(GROUPS):

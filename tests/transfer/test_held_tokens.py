@@ -22,8 +22,8 @@ class InPython(kf.DefaultTransferPlanner):
 def start(stack, monkeypatch):
     monkeypatch.setitem(registry._planners, InPython.planner_id, InPython)
 
-    def start_instance(*ranks, planner="kvferry.default", **settings):
-        config = kf.TransceiverConfig("tcp", staging_mb=1, planner=planner, **settings)
+    def start_instance(*ranks, backend="tcp", planner="kvferry.default", **settings):
+        config = kf.TransceiverConfig(backend, staging_mb=1, planner=planner, **settings)
         for rank in ranks:
             leader = ranks[0].ferry.address if rank.number else None
             place = {"topology": rank.topology, "rank": rank.number, "leader": leader}
@@ -37,11 +37,24 @@ def arguments(rank, request):
     return {"blocks": rank.blocks, "tokens": request.tokens, "lengths": {"cross": request.cross}}
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 80))])
-def test_random_groups_move_exactly(start, seed):
+@pytest.mark.parametrize("backend", ["tcp", "shm"])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 40))])
+def test_random_groups_move_exactly(start, seed, backend):
+    move_random_case(start, seed, backend=backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["nixl"], indirect=True)
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_groups_move_exactly_through_nixl(start, seed, backend, direct):
+    move_random_case(start, seed, backend=backend, direct=direct)
+
+
+def move_random_case(start, seed, **settings):
     senders, receivers, request = random_case(seed)
     rng, streaming = random.Random(seed), seed % 3 > 0
-    settings = {"planner": InPython.planner_id if seed % 2 else "kvferry.default", "checksums": seed % 4 == 0}
+    settings |= {"planner": InPython.planner_id if seed % 2 else "kvferry.default", "checksums": seed % 4 == 0}
     source = start(*senders, **settings).ferry.address
     start(*receivers, **settings)
     wanted = {"source": source, "start": request.start, "stop": request.stop}
