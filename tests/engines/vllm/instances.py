@@ -184,7 +184,7 @@ class Pair(ExitStack):
         source, target = _blocks(self.senders[0], num_tokens, 2), _blocks(self.receivers[0], num_tokens, 1)
         for rank in self.senders:
             rank.write(source, range(num_tokens))
-            arguments = cache_groups.send_arguments(rank.groups, [source], num_tokens)
+            arguments = cache_groups.send_arguments(rank.groups, [_kept(rank, source, num_tokens)], num_tokens)
             rank.ferry.send(id, **_for_rank(rank, arguments))
         loads = []
         for rank in self.receivers:
@@ -200,6 +200,13 @@ class Pair(ExitStack):
 def _blocks(rank, num_tokens, first):
     """Every other block, backwards, with one to spare."""
     return list(range(NUM_BLOCKS - first, 0, -2))[: math.ceil(num_tokens / rank.groups[0].block_size) + 1]
+
+
+def _kept(rank, block_ids, num_tokens):
+    """vLLM puts its null block in the place of those before the window."""
+    group = rank.groups[0]
+    num_dropped = max(num_tokens - (group.window or num_tokens), 0) // group.block_size
+    return [0] * num_dropped + block_ids[num_dropped:]
 
 
 def _for_rank(rank, arguments):

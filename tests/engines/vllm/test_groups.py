@@ -8,7 +8,7 @@ from kvferry.errors import UsageError
 
 torch = pytest.importorskip("torch", reason="vLLM's caches are torch tensors")
 
-from tests.engines.vllm.instances import MLA, Instance, Pair, group_config, read_groups  # noqa: E402
+from tests.engines.vllm.instances import MLA, UNKNOWN, Instance, Pair, group_config, read_groups  # noqa: E402
 
 FULL = group_config("FullAttentionManager")
 STATE = group_config("MambaManager", dcp_sharded=False)
@@ -77,6 +77,24 @@ def test_a_load_that_vllm_cuts_short_writes_only_its_own_blocks(instance):
 )
 def test_blocks_that_a_load_may_not_fill_are_known(config, block_ids, start, num_tokens, expected):
     assert cache_groups.partial_blocks(read_groups(config), [block_ids], start, num_tokens) == expected
+
+
+@pytest.mark.parametrize("backend", [MLA, UNKNOWN])
+@pytest.mark.parametrize(("prefill_extra", "decode_extra"), [(0, 5), (5, 0), (2, 5)])
+def test_a_drafter_may_widen_the_window_of_either_side(backend, prefill_extra, decode_extra):
+    def instance(extra):
+        params = {"sliding_window": 7, "extra_retained_tokens": extra}
+        return Instance(backend, manager="SlidingWindowManager", params=params)
+
+    with Pair(instance(prefill_extra), instance(decode_extra)) as pair:
+        (rank,) = pair.receivers
+        for num_tokens in (3, 9, 20, 21, 22, 23):
+            blocks, (load,) = pair.move(num_tokens)
+            assert load.status is kf.Status.DONE, load.error
+            first = max(num_tokens - 6 - min(prefill_extra, decode_extra), 0)
+            assert rank.holds(blocks, range(first, num_tokens))
+            evicted = cache_groups.partial_blocks(rank.groups, [blocks], 0, num_tokens)
+            assert rank.holds(blocks, [token for token in range(num_tokens) if blocks[token // 4] not in evicted])
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import torch
 
 from kvferry import Buffer
 from kvferry.engines.vllm.groups import KVCacheGroup
+from kvferry.engines.vllm.kernel_blocks import kernel_pages
 from kvferry.engines.vllm.layout import Place
 from kvferry.errors import UsageError
 
@@ -89,8 +90,7 @@ class OpaqueDescriber:
         if not isinstance(cache, torch.Tensor) or cache.ndim < 2 or len(cache) % self.num_blocks:
             found = tuple(cache.shape) if isinstance(cache, torch.Tensor) else type(cache).__name__
             raise UsageError(f"KVFerryConnector finds no {self.num_blocks} blocks in the cache of {name}: {found}")
-        # A block may be several of the kernel's blocks.
-        pages = cache.unflatten(0, (self.num_blocks, -1)).unsqueeze(-1).view(torch.uint8)
+        pages = kernel_pages(self.modules[name], cache, self.num_blocks).unsqueeze(-1).view(torch.uint8)
         spec = group.specs[name]
         num_shards = self._num_tp_shards(group, spec)
         shards = {"tp": (self.tp_rank * num_shards // self.tp_size, num_shards)}

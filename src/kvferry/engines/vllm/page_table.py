@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvferry import Buffer, LayerGroup, PageTable
+from kvferry.engines.vllm import kernel_blocks
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.layout import LayerDescriber, UnknownLayout
 from kvferry.engines.vllm.opaque import OpaqueDescriber, OpaqueLayer
@@ -28,6 +29,8 @@ def build_table(
             if getattr(opaque.modules[name], "kv_sharing_target_layer_name", None):
                 continue
             reason = _why_tokens_cannot_be_found(group, spec, opaque.cp_interleave)
+            if kernel_blocks.are_spread(opaque.modules[name], caches[name]):
+                reason = "padding lies between its kernel's blocks; to re-shard it, try a smaller --block-size"
             if reason is None:
                 try:
                     buffers = describer.buffers(name, spec, caches[name])
@@ -88,4 +91,4 @@ def _opaque_groups(group: KVCacheGroup, layers: list[OpaqueLayer]) -> list[Layer
 def _paged_group(
     name: str, buffers: list[Buffer], group: KVCacheGroup, tokens_per_entry: int, cp_sharded: bool
 ) -> LayerGroup:
-    return LayerGroup(name, buffers, group.window, tokens_per_entry, cp_sharded)
+    return LayerGroup(name, buffers, group.window, tokens_per_entry, cp_sharded, min_window=group.min_window)
