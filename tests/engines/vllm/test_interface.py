@@ -129,11 +129,14 @@ def definitions(scope):
     return found
 
 
+@functools.cache
+def attributes(tree):
+    return [(ast.unparse(node.value), node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+
+
 def attributes_of(tree, name):
     """Each `name.x`, `a.name.x` and `a._name.x`."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and re.search(rf"(^|\.)_?{name}$", ast.unparse(node.value)):
-            yield node
+    return [node for owner, node in attributes(tree) if f".{owner}".endswith((f".{name}", f"._{name}"))]
 
 
 def parameters(function):

@@ -71,9 +71,6 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._scheduler.block_pool = gpu_block_pool
-
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
 

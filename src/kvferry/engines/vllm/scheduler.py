@@ -14,7 +14,6 @@ from kvferry.engines.vllm.offers import Offers
 
 class ConnectorScheduler:
     address: str  # rank 0's, known once the workers have started
-    block_pool: Any
 
     def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
         self._identity = RequestIdentity(vllm_config)

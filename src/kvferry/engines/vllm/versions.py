@@ -20,7 +20,8 @@ _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 # Were one of these hooks renamed, vLLM would never call ours, and requests would hang or read unloaded blocks.
 REQUIRED = (
     f"{_BASE}:KVConnectorBase_V1.bind_connector_metadata",
-    f"{_BASE}:KVConnectorBase_V1.bind_gpu_block_pool",
+    f"{_BASE}:KVConnectorBase_V1.bind_kv_cache_manager",
+    f"{_BASE}:KVConnectorBase_V1.build_connector_worker_meta",
     f"{_BASE}:KVConnectorBase_V1.get_handshake_metadata",
     f"{_BASE}:KVConnectorBase_V1.get_transfer_results",
     f"{_BASE}:KVConnectorBase_V1.on_new_request",
