@@ -44,14 +44,15 @@ class CacheManager:
     def __init__(self, kinds, block, pool):
         self.block_pool = self.coordinator = self
         self.single_type_managers = [
-            SimpleNamespace(block_size=block, get_num_skipped_tokens=NUM_SKIPPED[kind], block_pool=self)
-            for kind in kinds
+            SimpleNamespace(block_size=block, get_num_skipped_tokens=NUM_SKIPPED[kind]) for kind in kinds
         ]
         self.hash_block_size = block
+        self.null_block = SimpleNamespace(block_id=0)
         self.pool = pool
         self.references = {}
         self.tables = {}
-        self.evicted = []
+        self.prefix_cache = set()
+        self._num_cached = {}
         self._unused = iter(range(1, NUM_BLOCKS))
 
     def allocate(self, request, num_computed, num_tokens):
@@ -83,8 +84,15 @@ class CacheManager:
         for block in blocks:
             self._release(block.block_id)
 
+    def cache_blocks(self, request, num_tokens):
+        """Like vLLM, it caches each full block of a request once."""
+        start, stop = self._num_cached.get(request.request_id, 0), num_tokens // self.hash_block_size
+        self._num_cached[request.request_id] = max(start, stop)
+        for table in self.tables[request.request_id]:
+            self.prefix_cache |= set(table[start:stop]) - {0}
+
     def evict_blocks(self, block_ids):
-        self.evicted += sorted(block_ids)
+        self.prefix_cache -= block_ids
 
     def _release(self, block_id):
         if block_id:
@@ -129,13 +137,13 @@ class StandInVllm:
         self.scheduler.address = self.worker.transceiver.address
         self.cache = CacheManager(self.kinds, block, self.pool)
         self.scheduler.bind(self.cache)
-        self.evicted = self.cache.evicted
         self.requests = {}
         self.sent, self.received, self.failed = [], [], []
 
     def add(self, id, prompt, params, **fields):
         defaults = dict.fromkeys(("prompt_embeds", "prompt_is_token_ids", "lora_request"))
         defaults |= {"mm_features": [], "skip_reading_prefix_cache": False, "arrival_time": 0.0, "max_tokens": 1}
+        defaults |= {"abort_immediately": False}
         request = self.requests[id] = VllmRequest(
             **defaults | fields,
             request_id=id,

@@ -74,19 +74,26 @@ def test_decode_gets_what_the_last_token_needs_at_every_length(start, prefill_bl
         assert decode.pool[request.blocks[2][-1], 0] == last
 
 
-@pytest.mark.parametrize(("length", "computed", "partial"), [(12, 0, [1]), (14, 0, []), (12, 8, []), (5, 0, [])])
-@pytest.mark.parametrize("aborted", [False, True])
-def test_a_window_block_loaded_in_part_leaves_the_prefix_cache(start, length, computed, partial, aborted):
+@pytest.mark.parametrize(("length", "computed", "cached"), [(12, 0, []), (14, 0, [2]), (12, 8, [1]), (5, 0, [0])])
+def test_a_window_block_loaded_in_part_never_enters_the_prefix_cache(start, length, computed, cached):
+    """vLLM caches a load's blocks before it knows whether the request can be scheduled."""
     prefill, decode = start(("window",)), start(("window",))
     request = decode.add("d", PROMPT[:length], prefill.prefill("p", PROMPT[:length]))
     decode.admit(request, computed)
     decode.run_until("d")
-    assert not decode.evicted, "vLLM has not cached the blocks yet"
-    if aborted:
-        decode.finish(request)
-    else:
-        decode.scheduler.allocated(request, (), 0)
-    assert decode.evicted == [request.blocks[0][i] for i in partial]
+    decode.cache.cache_blocks(request, request.num_computed_tokens)
+    assert decode.cache.prefix_cache == {request.blocks[0][i] for i in cached}
+
+
+def test_a_window_block_loaded_in_part_leaves_the_prefix_cache_if_the_last_token_fills_it(start):
+    prefill, decode = start(("window",), block=8), start(("window",), block=8)
+    request = decode.add("d", PROMPT[:16], prefill.prefill("p", PROMPT[:16]))
+    decode.admit(request)
+    decode.run_until("d")
+    decode.cache.cache_blocks(request, 16)
+    assert decode.cache.prefix_cache
+    decode.scheduler.allocated(request, (), 0)
+    assert not decode.cache.prefix_cache
 
 
 @pytest.mark.parametrize("kind", ["window", "chunk"])
@@ -126,6 +133,17 @@ def test_a_preempted_prefill_keeps_no_block(start, then):
         assert decode.cached(loaded, "window", range(7, 12)) == prompt[7:12]
     else:
         assert (kept, params, prefill.commands.forget) == (False, None if then == "aborted" else NO_OFFER, ["p"])
+    assert not prefill.cache.references
+
+
+def test_a_prefill_that_resumes_beyond_its_prompts_window_offers_nothing(start):
+    prefill = start(("window",))
+    request = prefill.add("p", PROMPT, PREFILL, max_tokens=20)
+    prefill.compute(request, len(PROMPT))
+    prefill.preempt(request)
+    request.num_computed_tokens = 28  # a prefix hit, which covers tokens that it had generated
+    prefill.compute(request, 30)
+    assert prefill.finish(request, "FINISHED_LENGTH_CAPPED") == (False, NO_OFFER)
     assert not prefill.cache.references
 
 
@@ -404,6 +422,13 @@ def test_a_later_prompt_leaves_the_first_ones_offer_alone(start, pattern):
     assert other.admit(other.add(pattern.format(10), PROMPT[::-1], params)) == 0
     assert (bool(other.scheduler.take_commands()), other.recomputes()) == (False, ["later_prompt"])
     assert decode.admit(decode.add(pattern.format(0), PROMPT, params)) == len(PROMPT)
+
+
+def test_a_rejected_call_frees_prefill_though_its_id_looks_like_a_later_prompts(start):
+    prefill, decode = start(), start()
+    decode.finish(decode.add("cmpl-job-7", [0], prefill.prefill("p", PROMPT), abort_immediately=True))
+    decode.step()
+    assert prefill.run_until("p") == "declined"
 
 
 def test_the_rust_front_end_numbers_no_prompts(start, monkeypatch):

@@ -52,6 +52,7 @@ class _Load:
     """The prefix hit, when vLLM last asked."""
     loading: bool = False
     partial_blocks: set[int] = field(default_factory=set)
+    """Kept out of the prefix cache, since a shorter hit would read what the load has left unwritten."""
 
 
 class Loads:
@@ -152,10 +153,15 @@ class Loads:
         """No worker writes to these requests' blocks any more. One that missed its offer starts again from nothing."""
         for request_id in request_ids:
             load = self._loads.get(request_id)
-            if load and load.loading and load.recompute:
+            if load is None or not load.loading:
+                continue
+            if load.recompute:
                 self.cache_manager.free(load.request)
                 load.request.num_computed_tokens = 0
                 load.partial_blocks = set()
+            elif load.partial_blocks:  # vLLM would cache them next, and other requests may be scheduled before this one
+                self.cache_manager.cache_blocks(load.request, load.request.num_computed_tokens)
+                self.cache_manager.block_pool.evict_blocks(load.partial_blocks)
 
     def finish(self, request: Any, commands: StepCommands) -> None:
         if load := self._loads.get(request.request_id):
@@ -191,7 +197,7 @@ class Loads:
         """Forget the request. The last to leave an offer that nobody has loaded declines it."""
         request_id = load.request.request_id
         del self._loads[request_id]
-        if load.partial_blocks:  # a shorter prefix hit would read all of one
+        if load.partial_blocks:  # its first step may have filled one, and so cached it
             self.cache_manager.block_pool.evict_blocks(load.partial_blocks)
         claim = load.claim
         if claim is None:

@@ -50,18 +50,19 @@ class Offers:
         if self._cuts_prompts and not obstacle:
             _cut_prompt(request, num_tokens)
             versions.drop_stale_hashes(request, self._vllm_config, self.cache_manager.block_pool)
+        if not obstacle:
+            self.pins.add(request, num_tokens)
         self._prefills[request.request_id] = _Prefill(request, num_tokens, obstacle)
 
     def step(self, scheduled: Iterable[str], commands: StepCommands) -> None:
         if not self._prefills:
             return
-        self.pins.unpin_preempted()
-        for request_id in scheduled:
-            prefill = self._prefills.get(request_id)
-            if prefill and not prefill.obstacle:
+        for request_id in self._prefills.keys() & scheduled:
+            prefill = self._prefills[request_id]
+            if not prefill.obstacle:
                 prefill.listed = True
                 commands.computing.append(request_id)
-                self.pins.pin(prefill.request, prefill.num_tokens)
+        self.pins.step(commands.computing)
 
     def finish(
         self, request: Any, block_ids: BlockIds, address: str, commands: StepCommands
@@ -76,8 +77,10 @@ class Offers:
             # An answer has room for one ticket, so the n samples of a prompt share one offer.
             params = self._params.get(parent_of(request)) or self._offer(prefill, block_ids, address, commands)
         kept = request_id in self._parents
-        if not kept:
-            self.pins.unpin(request_id)
+        if kept:
+            self.pins.keep(request_id)
+        else:
+            self.pins.remove(request_id)
             if prefill.listed:
                 commands.forget.append(request_id)
         return kept, params and dict(params)
@@ -86,7 +89,7 @@ class Offers:
         for request_id in request_ids:
             if request_id in self._parents:
                 del self._params[self._parents.pop(request_id)]
-                self.pins.unpin(request_id)
+                self.pins.remove(request_id)
 
     def _obstacle(self, request: Any, num_tokens: int) -> str | None:
         if not self._config.is_kv_producer:
@@ -110,16 +113,23 @@ class Offers:
         if not obstacle and (num_beyond < 0 or (num_beyond and self._cuts_prompts)):
             obstacle = f"its cache holds {request.num_computed_tokens} tokens, not {num_tokens}"  # as after preemption
         if obstacle:
-            logger.info("Request %s offers nothing: %s", request.request_id, obstacle)
-            return {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
+            return _no_offer(request, obstacle)
+        tables = self.pins.tables(request.request_id, block_ids, num_tokens)
+        if tables is None:
+            return _no_offer(request, "its cache no longer holds the prompt's window")
         id = uuid.uuid4().hex
         prompt = request.all_token_ids[:num_tokens]
         params = self._tickets.issue(id, address, prompt, context=self._identity.context(request, num_tokens))
-        arguments = send_arguments(self._groups, self.pins.hand_over(request.request_id, block_ids), num_tokens)
+        arguments = send_arguments(self._groups, tables, num_tokens)
         commands.transfers.append((request.request_id, "send", arguments | {"id": id}))
         parent = self._parents[request.request_id] = parent_of(request)
         self._params[parent] = params
         return params
+
+
+def _no_offer(request: Any, reason: str) -> dict[str, Any]:
+    logger.info("Request %s offers nothing: %s", request.request_id, reason)
+    return {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
 
 
 def _cut_prompt(request: Any, num_tokens: int) -> None:

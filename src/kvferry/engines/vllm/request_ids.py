@@ -16,6 +16,8 @@ def parent_of(request: Any) -> tuple[str, float]:
 
 def is_later_prompt(request: Any) -> bool:
     """Whether it is not the first prompt of a completion call, and so has no ticket. vLLM names it `cmpl-id-index`."""
+    if request.abort_immediately:  # stands for a whole call that the API server has rejected
+        return False
     if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":  # takes one prompt a call, and appends no index
         return False
     return bool(_LATER_PROMPT.fullmatch(_RANDOM_SUFFIX.sub("", request.request_id)))

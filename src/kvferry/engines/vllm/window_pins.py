@@ -1,10 +1,12 @@
 """Keeps the blocks of an offer's windows, which vLLM frees as soon as prefill has computed past them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup
+
+_Place = tuple[int, int]  # a group, and an index into its block table
 
 
 class WindowPins:
@@ -12,44 +14,72 @@ class WindowPins:
 
     def __init__(self, groups: Sequence[KVCacheGroup]) -> None:
         self._group_ids = [index for index, group in enumerate(groups) if group.kind in ("window", "chunk")]
-        self._pinned: dict[str, dict[tuple[int, int], Any]] = {}  # blocks, by group and place in its table
-        self._running: dict[str, tuple[Any, int]] = {}  # each request, and its preemptions when it was pinned
+        self._wanted: dict[str, tuple[Any, list[_Place]]] = {}  # each unfinished request, and what to pin for it
+        self._pinned: dict[str, dict[_Place, Any]] = {}
+        self._num_preemptions: dict[str, int] = {}  # of each unfinished request with pins, when it got them
 
-    def pin(self, request: Any, num_tokens: int) -> None:
-        """Pin what the request has so far of the windows that end at `num_tokens`."""
-        if not self._group_ids:
-            return
-        self._running[request.request_id] = request, request.num_preemptions
-        pinned = self._pinned.setdefault(request.request_id, {})
-        tables = self.cache_manager.get_blocks(request.request_id).blocks
+    def add(self, request: Any, num_tokens: int) -> None:
+        """Note which blocks of the windows that end at `num_tokens` vLLM may free before the request finishes."""
+        places = []
         for group_id in self._group_ids:
-            manager, table = self._manager(group_id), tables[group_id]
-            first = manager.get_num_skipped_tokens(num_tokens) // manager.block_size
-            stop = min(math.ceil(num_tokens / manager.block_size), len(table))
-            if request.max_tokens == 1:  # the window stops at the prompt's end, so vLLM keeps most of it
-                stop = min(stop, manager.get_num_skipped_tokens(request.num_prompt_tokens) // manager.block_size)
-            for index in range(first, stop):
-                if (group_id, index) not in pinned and not table[index].is_null:
-                    pinned[group_id, index] = table[index]
-                    manager.block_pool.touch([table[index]])
+            window = self._window(group_id, num_tokens)
+            # With one token to generate, the window stops at the prompt's end, so it has seldom left a block.
+            stop = self._window(group_id, request.num_prompt_tokens).start if request.max_tokens == 1 else window.stop
+            places += [(group_id, index) for index in window[: stop - window.start]]
+        if places:
+            self._wanted[request.request_id] = request, places
 
-    def hand_over(self, request_id: str, block_ids: BlockIds) -> BlockIds:
-        """vLLM's tables, with the pinned blocks that it has dropped from them. They stay pinned until `unpin`."""
-        self._running.pop(request_id, None)
+    def step(self, scheduled: Iterable[str]) -> None:
+        """Let go for the requests that were preempted, and pin what the scheduled ones have been given."""
+        for request_id, num_preemptions in list(self._num_preemptions.items()):
+            request, _ = self._wanted[request_id]
+            if request.num_preemptions != num_preemptions:
+                self._unpin(request_id)
+        for request_id in self._wanted.keys() & scheduled:
+            self._pin(*self._wanted[request_id])
+
+    def tables(self, request_id: str, block_ids: BlockIds, num_tokens: int) -> BlockIds | None:
+        """vLLM's tables with the pinned blocks put back, or None if a window that ends at `num_tokens` has a gap.
+
+        A gap is left by a prefix hit that reaches beyond the prompt, as after a preemption.
+        """
         tables = [list(ids) for ids in block_ids]
         for (group_id, index), block in self._pinned.get(request_id, {}).items():
             tables[group_id][index] = block.block_id
+        for group_id in self._group_ids:
+            window = self._window(group_id, num_tokens)
+            if self.cache_manager.block_pool.null_block.block_id in tables[group_id][window.start : window.stop]:
+                return None
         return tables
 
-    def unpin_preempted(self) -> None:
-        for request, num_preemptions in list(self._running.values()):
-            if request.num_preemptions != num_preemptions:
-                self.unpin(request.request_id)
+    def keep(self, request_id: str) -> None:
+        """The request has finished with an offer, so its pins stay as they are until `remove`."""
+        self._wanted.pop(request_id, None)
+        self._num_preemptions.pop(request_id, None)
 
-    def unpin(self, request_id: str) -> None:
-        self._running.pop(request_id, None)
-        for (group_id, _), block in self._pinned.pop(request_id, {}).items():
-            self._manager(group_id).block_pool.free_blocks([block])
+    def remove(self, request_id: str) -> None:
+        self._wanted.pop(request_id, None)
+        self._unpin(request_id)
 
-    def _manager(self, group_id: int) -> Any:
-        return self.cache_manager.coordinator.single_type_managers[group_id]
+    def _pin(self, request: Any, places: list[_Place]) -> None:
+        self._num_preemptions[request.request_id] = request.num_preemptions
+        pinned = self._pinned.setdefault(request.request_id, {})
+        if len(pinned) == len(places):
+            return
+        blocks = self.cache_manager.get_blocks(request.request_id)
+        for group_id, index in places:
+            table = blocks.blocks[group_id]
+            if (group_id, index) not in pinned and index < len(table) and not table[index].is_null:
+                pinned[group_id, index] = table[index]
+                self.cache_manager.block_pool.touch([table[index]])
+
+    def _unpin(self, request_id: str) -> None:
+        self._num_preemptions.pop(request_id, None)
+        if pinned := self._pinned.pop(request_id, None):
+            self.cache_manager.block_pool.free_blocks(list(pinned.values()))
+
+    def _window(self, group_id: int, num_tokens: int) -> range:
+        """The indices of the blocks that vLLM keeps once it has computed `num_tokens`."""
+        group_manager = self.cache_manager.coordinator.single_type_managers[group_id]
+        first = group_manager.get_num_skipped_tokens(num_tokens) // group_manager.block_size
+        return range(first, math.ceil(num_tokens / group_manager.block_size))

@@ -39,9 +39,8 @@ class ConnectorWorker:
             self._start(request_id, kind, arguments)
         for request_id, reason in commands.refusals.items():
             self._end(request_id, "receive", "refused", reason)
-        for transfer, request_id in self._request_ids.items():
-            if request_id in commands.cancels:
-                transfer.cancel()
+        if commands.cancels:
+            self._cancel(set(commands.cancels))
         self._ended.loads.update(self.missed.release(commands.releases))
         for ticket in commands.holds:
             _call_or_warn(self.transceiver.hold, ticket.id, ticket.source)
@@ -102,6 +101,11 @@ class ConnectorWorker:
                 _call_or_warn(self.transceiver.decline, arguments["id"], arguments["source"])
         else:
             self._request_ids[transfer] = request_id
+
+    def _cancel(self, request_ids: set[str]) -> None:
+        for transfer, request_id in self._request_ids.items():
+            if request_id in request_ids:
+                transfer.cancel()
 
     def _end(self, request_id: str, kind: str, outcome: str, error: object = None, **figures: object) -> None:
         if error:
