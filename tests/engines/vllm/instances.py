@@ -91,7 +91,8 @@ class Rank:
     def __init__(self, instance, pp_rank, pcp_rank, tp_rank):
         self.instance = instance
         self.shard = tp_rank if instance.heads else 0
-        self.dcp_rank = (tp_rank * instance.pcp + pcp_rank) % instance.dcp
+        self.dcp_size = instance.dcp if instance.params.get("dcp_sharded", True) else 1
+        self.dcp_rank = (tp_rank * instance.pcp + pcp_rank) % self.dcp_size
         parallel = SimpleNamespace(
             tensor_parallel_size=instance.tp,
             pipeline_parallel_size=instance.pp,
@@ -134,13 +135,13 @@ class Rank:
 
     def _entries(self, block_ids, tokens):
         """For each token that this rank holds: its cells in each layer, and their values. As vLLM maps slots."""
-        instance = self.instance
+        instance, dcp = self.instance, self.dcp_size
         kernel = instance.kernel_block or instance.block
         for token in tokens:
-            index, offset = divmod(token, instance.block * instance.dcp)
-            if offset // instance.interleave % instance.dcp != self.dcp_rank:
+            index, offset = divmod(token, instance.block * dcp)
+            if offset // instance.interleave % dcp != self.dcp_rank:
                 continue
-            offset = offset // (instance.interleave * instance.dcp) * instance.interleave + offset % instance.interleave
+            offset = offset // (instance.interleave * dcp) * instance.interleave + offset % instance.interleave
             page, offset = divmod(block_ids[index] * instance.block + offset, kernel)
             for layer, cache in self.caches.items():
                 cells = cache[page, :, offset // self.spec.tokens_per_state]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from kvferry.errors import UsageError
 
 torch = pytest.importorskip("torch", reason="vLLM's caches are torch tensors")
 
+from kvferry.engines.vllm.description import warn_of_whole_windows  # noqa: E402
 from tests.engines.vllm.instances import MLA, UNKNOWN, Instance, Pair, group_config, read_groups  # noqa: E402
 
 FULL = group_config("FullAttentionManager")
@@ -110,6 +112,7 @@ def test_a_group_that_cannot_move_stops_the_server(config, words):
         read_groups(FULL, config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [
@@ -127,3 +130,17 @@ def test_context_parallel_ranks_get_their_own_tokens(prefill, decode):
             assert [transfer.error for transfer in loads if transfer.status is not kf.Status.DONE] == []
             assert not any(rank.opaque_layers for rank in pair.receivers)
             assert all(rank.holds(blocks, range(start, num_tokens)) for rank in pair.receivers)
+
+
+@pytest.mark.parametrize(
+    ("config", "sliding_window", "consumer", "warns"),
+    [(FULL, 7, True, True), (FULL, 7, False, False), (FULL, None, True, False), (window(), 7, True, False)],
+)
+def test_a_decode_that_keeps_whole_windows_names_the_flag_for_prefill(caplog, config, sliding_window, consumer, warns):
+    vllm_config = SimpleNamespace(
+        kv_transfer_config=SimpleNamespace(is_kv_consumer=consumer),
+        model_config=SimpleNamespace(get_sliding_window=lambda: sliding_window, attention_chunk_size=None),
+        scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=True),
+    )
+    warn_of_whole_windows(vllm_config, read_groups(config))
+    assert ("Prefill needs --disable-hybrid-kv-cache-manager" in caplog.text) == warns

@@ -46,6 +46,7 @@ OBJECTS = {
     "pp": "vllm.distributed.parallel_state:GroupCoordinator",
     "request": "vllm.v1.request:Request",
     "sampling_params": "vllm.sampling_params:SamplingParams",
+    "scheduler_config": "vllm.config.scheduler:SchedulerConfig",
     "scheduler_output": "vllm.v1.core.sched.output:SchedulerOutput",
     "spec": f"{CACHE}:MLAAttentionSpec,MambaSpec",
     "speculative_config": "vllm.config.speculative:SpeculativeConfig",

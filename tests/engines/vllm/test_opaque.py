@@ -25,6 +25,7 @@ def load(pair, num_tokens, start=0):
     return blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [
@@ -35,11 +36,14 @@ def load(pair, num_tokens, start=0):
         (Instance(tp=2), Instance()),  # a latent needs no re-sharding
         (Instance(), Instance(tp=2, order="BNHC")),  # and has no order of heads
         (Instance(tp=2, dcp=2), Instance(tp=4, dcp=2)),
+        (replace(SHARDED, tp=2, dcp=2), replace(SHARDED, tp=2, dcp=2)),
+        (replace(SHARDED, tp=2), replace(SHARDED, tp=2, dcp=2, params={"dcp_sharded": False})),  # as a hybrid's state
+        (replace(SHARDED, tp=2, dcp=2, params={"dcp_sharded": False}), replace(SHARDED, tp=2)),
     ],
 )
 def test_whole_pages_arrive_and_nothing_else_is_written(prefill, decode):
     with Pair(prefill, decode) as pair:
-        page = decode.block * decode.dcp
+        page = pair.receivers[0].groups[0].block_size
         for num_tokens, start in [(1, 0), (page, 0), (2 * page + 1, 0), (3 * page, page), (3 * page - 1, 2 * page + 1)]:
             blocks = load(pair, num_tokens, start)
             wanted = set(blocks[start // page : -1])

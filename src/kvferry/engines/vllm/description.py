@@ -7,6 +7,7 @@ from typing import Any
 from kvferry import PageTable, Topology
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.groups import KVCacheGroup
+from kvferry.engines.vllm.last_token import has_window
 from kvferry.engines.vllm.layout import LayerDescriber
 from kvferry.engines.vllm.opaque import OpaqueDescriber, PageFormat, format_facts, notice
 from kvferry.engines.vllm.page_table import build_table
@@ -75,4 +76,17 @@ def describe(vllm_config: Any, num_blocks: int, groups: list[KVCacheGroup], cach
     facts = format_facts(formats)
     if opaque_layers and tp.rank_in_group == pcp.rank_in_group == 0:
         logger.warning("%s", notice(opaque_layers, facts))
+    if rank == 0:
+        warn_of_whole_windows(vllm_config, groups)
     return Description(table, topology, rank, facts)
+
+
+def warn_of_whole_windows(vllm_config: Any, groups: list[KVCacheGroup]) -> None:
+    """A window layer in a group of full attention needs every token, since a prefix hit may end at any of them."""
+    if not vllm_config.kv_transfer_config.is_kv_consumer or not has_window(vllm_config.model_config):
+        return
+    if vllm_config.scheduler_config.disable_hybrid_kv_cache_manager and all(group.kind == "full" for group in groups):
+        logger.warning(
+            "vLLM's hybrid cache manager is off, so this server also loads the tokens before each window. "
+            "Prefill needs --disable-hybrid-kv-cache-manager too, or prompts longer than the window will not load"
+        )

@@ -14,7 +14,7 @@ def must_cut_prompt(groups: Sequence[KVCacheGroup]) -> bool:
 def num_left_by_prefill(vllm_config: Any, groups: Sequence[KVCacheGroup]) -> int:
     """How many of a prompt's last tokens an offer leaves out. A drafter of several modules has guessed at them."""
     # Without vLLM's hybrid cache manager this side keeps all tokens of a window model, but decode may not.
-    whole = can_step_back(groups) and not _has_window(vllm_config.model_config)
+    whole = can_step_back(groups) and not has_window(vllm_config.model_config)
     return int(max(0 if whole else 1, vllm_config.num_prefill_lookahead_tokens - 1))
 
 
@@ -22,9 +22,9 @@ def num_needed_by_decode(vllm_config: Any, groups: Sequence[KVCacheGroup]) -> in
     """How many tokens an offer must leave out. A drafter needs none: what it lacks costs only accepted drafts."""
     if must_cut_prompt(groups):
         return 1
-    only_drafter_has_window = vllm_config.speculative_config and not _has_window(vllm_config.model_config)
+    only_drafter_has_window = vllm_config.speculative_config and not has_window(vllm_config.model_config)
     return 0 if can_step_back(groups) or only_drafter_has_window else 1
 
 
-def _has_window(model_config: Any) -> bool:
+def has_window(model_config: Any) -> bool:
     return bool(model_config.get_sliding_window() or model_config.attention_chunk_size)
