@@ -13,20 +13,21 @@ class StepEvents:
 
     def __init__(self, record: Callable[[], Any] = lambda: None) -> None:
         self._record = record
-        self._computing: list[str] = []
+        self._computing: set[str] = set()
         self._events: dict[str, Any] = {}
 
     def begin_step(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
             self._events.pop(request_id, None)
-            self._computing.append(request_id)
+            self._computing.add(request_id)
 
     def end_step(self) -> None:
         """Call once all the step's writes to the cache are queued. A drafter's follow the sampled token."""
         if self._computing:
             self._events.update(dict.fromkeys(self._computing, self._record()))
-            self._computing = []
+            self._computing.clear()
 
     def take(self, request_id: str) -> Any:
         """The request's `stream` for `send`. Without an event it is None, which waits for the whole stream."""
+        self._computing.discard(request_id)
         return self._events.pop(request_id, None)
