@@ -1,6 +1,6 @@
 """What the connector's code takes from vLLM, against vLLM's source. Neither is imported, so no build is needed.
 
-KVFERRY_VLLM_SOURCES lists unpacked releases, separated by colons. Without it, the installed vLLM is read.
+KVFERRY_VLLM_SOURCES lists unpacked releases, as releases.py prints them. Without it, the installed vLLM is read.
 """
 
 import ast
@@ -17,7 +17,8 @@ from tests.engines.vllm.servers import NO_VLLM, VLLM
 
 pytestmark = pytest.mark.vllm
 
-OURS = {path.name: ast.parse(path.read_text()) for path in Path(versions.__file__).parent.rglob("*.py")}
+PACKAGE = Path(versions.__file__).parent
+OURS = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 CACHE = "vllm.v1.kv_cache_interface"
 # What the connector calls an object of vLLM's, and the classes that it may have.

@@ -1,7 +1,9 @@
 """What differs between vLLM's versions, on stand-ins. test_interface.py holds the stand-ins' names to vLLM's."""
 
 import sys
+import tomllib
 from dataclasses import make_dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -52,6 +54,11 @@ def test_a_stage_knows_the_kind_of_a_group_with_a_spec_for_each_layer(names):
 
 def test_a_spec_from_a_plugin_is_not_taken_for_a_known_one():
     assert only_group(kv_cache_spec=spec("TheirSpec"), layer_names=["a"]).manager == "TheirSpec"
+
+
+def test_the_extra_installs_only_supported_versions():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["vllm"] == [f"vllm>=0.{versions.OLDEST[1]},<0.{versions.NEWEST[1] + 1}"]
 
 
 @pytest.fixture
