@@ -44,7 +44,8 @@ class Case:
     decode: Side = field(default_factory=Side)
     invariant: bool = False
     """Runs with VLLM_BATCH_INVARIANT=1, which vLLM has for no recurrent state and not for every kernel."""
-    transport: str = "CUDA IPC"
+    checkpoints: bool = False
+    """Its kernel saves a recurrent state in mid-step, so vLLM does not cut the prompt there."""
     parts: tuple = ()
     """Words that must be among the cache's groups and roles."""
 
@@ -63,8 +64,8 @@ CASES = {
     "gdn-decode-speculates": Case(
         "gdn", f"{EAGER} {GDN} {IN_CHUNKS} --block-size={CHUNK}", decode=Side(NGRAM), parts=("ssm", "conv")
     ),
-    "mamba2": Case("mamba2", parts=("ssm", "conv")),
-    "nixl": Case("llama", f"{EAGER} {FLASH}", **both(connector=ferry(backend="nixl")), invariant=True, transport=""),
+    "mamba2": Case("mamba2", checkpoints=True, parts=("ssm", "conv")),
+    "nixl": Case("llama", f"{EAGER} {FLASH}", **both(connector=ferry(backend="nixl")), invariant=True),
     "layouts": Case(
         "llama",
         f"{EAGER} {FLASH}",

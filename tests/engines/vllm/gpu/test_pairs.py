@@ -15,7 +15,7 @@ import pytest
 from tests.engines.vllm.gpu.cases import CASES, CHUNK
 from tests.engines.vllm.gpu.gpu_servers import in_worker, on_gpu, post
 from tests.engines.vllm.gpu.models import prompt_of, write_model
-from tests.engines.vllm.servers import NO_VLLM, VLLM, completion, each, running, wait_for
+from tests.engines.vllm.servers import NO_VLLM, VLLM, completion, each, ferry, running, wait_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.timeout(900), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
 
@@ -40,6 +40,10 @@ class Pair:
         """One server's answer, for a prompt that the pair has seen."""
         if self.case.invariant or self.case.in_chunks:
             return bits(self.decode.complete(prompt, max_tokens=NUM_TOKENS, cache_salt=uuid.uuid4().hex))
+        if self.case.checkpoints:  # the first pass saves the state before the last token, and the second starts there
+            salt = uuid.uuid4().hex
+            self.decode.complete(prompt, max_tokens=1, cache_salt=salt)
+            return bits(self.decode.complete(prompt, max_tokens=NUM_TOKENS, cache_salt=salt))
         # From its prefix cache, prefill has the very steps of its offer, and then computes the last token alone.
         return bits(self.prefill.complete(prompt, max_tokens=NUM_TOKENS))
 
@@ -84,10 +88,10 @@ def started(case, folder):
 def check_one_at_a_time(pair):
     prompts = [pair.prompt(length) for length in (64, 500, 2048, 7000)]
     with pair.loading(len(prompts)):
-        wrong = [len(prompt) for prompt in prompts if pair.answer(prompt) != pair.expected(prompt)]
-    assert wrong == []
-    if pair.case.transport:
-        assert pair.decode.metric("kvferry_received_bytes_total", transport=pair.case.transport) > 0
+        answers = {len(prompt): pair.answer(prompt) for prompt in prompts}
+    assert answers == {len(prompt): pair.expected(prompt) for prompt in prompts}
+    if pair.case.decode.connector == ferry():
+        assert pair.decode.metric("kvferry_received_bytes_total", transport="CUDA IPC") > 0
 
 
 def check_many_at_once(pair):
