@@ -12,6 +12,9 @@ NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":3,"prom
 DRAFT = '--speculative-config={"method":"draft_model","model":"MODEL","num_speculative_tokens":%d}'
 CHUNK = 256
 IN_CHUNKS = f"--max-num-scheduled-tokens={CHUNK}"
+STATE_IN_CHUNKS = f"{IN_CHUNKS} --block-size={CHUNK}"
+CHUNKED_GROUPS = {"VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1"}
+NO_CUTE = {"VLLM_KIMI_K3_GEMM_AR": "0"}  # or the model imports CuTe DSL
 OFFLOADER = {
     "kv_connector": "OffloadingConnector",
     "kv_role": "kv_both",
@@ -61,8 +64,10 @@ def both(**fields):
 CASES = {
     "default": Case("llama", FLASH, invariant=True),
     "gdn": Case("gdn", f"{EAGER} {GDN}", parts=("ssm", "conv")),
-    "gdn-decode-speculates": Case(
-        "gdn", f"{EAGER} {GDN} {IN_CHUNKS} --block-size={CHUNK}", decode=Side(NGRAM), parts=("ssm", "conv")
+    "gdn-decode-speculates": Case("gdn", f"{EAGER} {GDN} {STATE_IN_CHUNKS}", decode=Side(NGRAM), parts=("ssm", "conv")),
+    "kda": Case("kda", f"{EAGER} {STATE_IN_CHUNKS}", **both(environment=NO_CUTE), parts=("ssm", "conv", "latent")),
+    "kda-decode-speculates": Case(
+        "kda", f"{EAGER} {STATE_IN_CHUNKS}", Side(environment=NO_CUTE), Side(NGRAM, NO_CUTE), parts=("ssm", "conv")
     ),
     "mamba2": Case("mamba2", checkpoints=True, parts=("ssm", "conv")),
     "nixl": Case("llama", f"{EAGER} {FLASH}", **both(connector=ferry(backend="nixl")), invariant=True),
@@ -77,6 +82,15 @@ CASES = {
     "mla": Case("mla", parts=("latent",)),
     "window": Case("window", f"{EAGER} {TRITON}", invariant=True, parts=("window",)),
     "window-decode-drafts": Case("window", f"{EAGER} {TRITON} {IN_CHUNKS}", decode=Side(NGRAM), parts=("window",)),
+    "llama4": Case("llama4", f"{EAGER} {FLASH} {IN_CHUNKS}", decode=Side("--block-size=64")),
+    "llama4-groups": Case(
+        "llama4", f"{EAGER} {FLASH} {IN_CHUNKS}", **both(environment=CHUNKED_GROUPS), parts=("chunk",)
+    ),
+    # The backend that vLLM picks on Hopper when Gemma has images.
+    "gemma3": Case("gemma3", f"{EAGER} {IN_CHUNKS} --attention-backend=TRITON_FLASH_ATTN", parts=("window",)),
+    "gemma4": Case("gemma4", f"{EAGER} {TRITON}", invariant=True, parts=("window",)),
+    "longcat": Case("longcat", parts=("self_attn.0", "self_attn.1")),
+    "minimax-m3": Case("minimax-m3", f"{EAGER} --block-size=128 --kv-cache-dtype=fp8", parts=("indexer_k",)),
     "draft-depths": Case("llama", f"{EAGER} {FLASH} {IN_CHUNKS}", Side(DRAFT % 1), Side(DRAFT % 3)),
     "opaque": Case("llama", f"{EAGER} {TRITON} --kv-cache-dtype=int8_per_token_head", parts=("opaque",)),
     "sleep": Case("llama", f"{EAGER} {FLASH} --enable-sleep-mode", invariant=True),

@@ -1,5 +1,6 @@
 """Spoils a part of an offered cache, inside a vLLM worker. It is loaded by `--worker-extension-cls`."""
 
+import stand_ins  # noqa: F401
 import torch
 
 from kvferry import Transceiver

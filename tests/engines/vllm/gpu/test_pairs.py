@@ -118,7 +118,7 @@ def check_that_a_spoilt_cache_shows(pair):
         params = pair.prefill.prefill(prompt, cache_salt=salt)
         return bits(pair.decode.complete(prompt, params, max_tokens=NUM_TOKENS, cache_salt=salt))
 
-    prompt = pair.prompt(64)
+    prompt = pair.prompt(1000)  # a sparse indexer has nothing to choose in a shorter one
     with pair.loading(len(parts) + 2):
         whole = answer(prompt)
         unnoticed = [part for part in parts if answer(prompt, spoilt=part) == whole]
