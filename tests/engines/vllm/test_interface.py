@@ -287,3 +287,14 @@ def test_a_version_that_does_not_ask_which_groups_are_loaded_has_its_zeroing_put
     assert {"block_pool", "coordinator"} <= members.keys()
     group = vllm.members("vllm.v1.core.single_type_kv_cache_manager", "SingleTypeKVCacheManager")
     assert {"new_block_ids", "records_new_block_ids"} <= group.keys()
+
+
+def test_triton_attention_sets_its_scales_once_and_in_one_place(vllm):
+    module = "vllm.v1.attention.backends.triton_attn"
+    members = vllm.members(module, "TritonAttentionImpl")
+    assert "_is_per_token_head_quant" in members
+    method = members["_ensure_scale_caches"]
+    assert parameters(method) == ["self", "kv_cache"]
+    assert "if self._k_scale_cache is not None:\n        return" in ast.unparse(method)
+    num_fills = 2 if vllm.release < (0, 34) else 0
+    assert vllm.path(module).read_text().count("_cache.fill_(") == ast.unparse(method).count(".fill_(") == num_fills

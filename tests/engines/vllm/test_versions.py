@@ -126,3 +126,15 @@ def test_a_request_that_loads_nothing_is_known_by_either_name(name, skips):
 )
 def test_the_alignment_of_states_is_known_by_either_name(fields, alignment):
     assert versions.state_alignment(spec("MambaSpec", **fields)) == alignment
+
+
+def test_scales_are_set_ahead_in_each_cache_that_has_them():
+    initialized = []
+
+    def layer(name, quantized=True, size=8):
+        impl = SimpleNamespace(_ensure_scale_caches=initialized.append, _is_per_token_head_quant=quantized)
+        return SimpleNamespace(impl=impl, kv_cache=SimpleNamespace(name=name, numel=lambda: size))
+
+    others = [layer("bf16", quantized=False), layer("encoder", size=0), SimpleNamespace(impl=object()), object()]
+    versions.initialize_scales([layer("first"), *others, layer("last")])
+    assert [cache.name for cache in initialized] == ["first", "last"]

@@ -105,6 +105,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
+        versions.initialize_scales(config.compilation_config.static_forward_context.values())
         self._cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
         self._facts = self._cache.facts | identity.model_facts(config, self._groups)
         transceiver, self._leader_address = start_rank(config, self._cache, self._facts)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import pkgutil
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -127,6 +127,18 @@ class VersionHooks:
 def unregisters_before_sleep() -> bool:
     """Whether vLLM tells a connector before it unmaps the cache, as it does from 0.33."""
     return _exists(f"{_BASE}:KVConnectorBase_V1.unregister_kv_caches")
+
+
+def initialize_scales(modules: Iterable[Any]) -> None:
+    """Call before the first load, with the model's attention layers.
+
+    Until 0.34, Triton attention sets the per-token scales of all pages to 1 in a layer's first forward pass, which in
+    eager mode may follow a load. A layer that shares another's cache does so too.
+    """
+    for module in modules:
+        impl: Any = getattr(module, "impl", None)
+        if hasattr(impl, "_ensure_scale_caches") and impl._is_per_token_head_quant and module.kv_cache.numel():
+            impl._ensure_scale_caches(module.kv_cache)
 
 
 def skips_loads(request: Any) -> bool:
