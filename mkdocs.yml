@@ -66,6 +66,7 @@ nav:
       - kvferry.testing: api/testing.md
   - Serving:
       - vLLM: vllm.md
+      - Requests in vLLM: vllm-requests.md
       - Models in vLLM: vllm-models.md
       - vLLM deployments: vllm-deployments.md
       - Model identity: identity.md

@@ -62,6 +62,8 @@ def servers(request, tmp_path_factory):
     connector = ferry(timeout_s=TIMEOUT_S)
     arguments = {"prefill": (connector, prefill_flags, setup), "decode": (connector, decode_flags, setup)}
     with running(folder, model, **arguments) as (prefill, decode):
+        # A drafter compiles for longer than an offer lasts.
+        each(lambda server: server.complete([1, 2, 3] * 3), [prefill, decode])
         yield SimpleNamespace(prefill=prefill, decode=decode, name=name, left=int(name != "window-drafter"))
 
 
@@ -96,6 +98,12 @@ def assert_right(pair, answer, prompts, **options):
         assert difference({"choices": [choice]}, alone(pair.prefill, prompt, **options)) < TOLERANCE
 
 
+def test_speculation_alone_changes_no_answer(pair):
+    """If this fails, the fault is not the connector's."""
+    prompt = prompt_of(9, "control") * 8
+    assert_right(pair, alone(pair.decode, prompt, max_tokens=12), [prompt], max_tokens=12)
+
+
 @pytest.mark.parametrize("backwards", [False, True])
 def test_speculation_on_one_side_loads_at_every_length(pair, backwards):
     """Each prompt repeats itself, which gives the n-gram drafter something to propose."""
@@ -125,11 +133,17 @@ def test_prefills_own_answer_is_right_unless_the_model_has_state(pair, max_token
 
 @pytest.mark.parametrize("n", [1, 2])
 def test_several_prompts_in_one_call(pair, n):
-    prompts, options = [prompt_of(length, f"several {n}") for length in (70, 20, 90)], {"n": n}
-    if n > 1:
-        options |= {"temperature": 1, "top_k": 1}
+    """Samples are random, so one server alone scores them."""
+    prompts = [prompt_of(length, f"several {n}") for length in (70, 20, 90)]
+    options = {"n": n, "temperature": 1}
     answer = pair.decode.complete(prompts, pair.prefill.prefill(prompts, **options), **options)
-    assert_right(pair, answer, [prompt for prompt in prompts for _ in range(n)])
+    assert len(answer["choices"]) == 3 * n
+    for choice in answer["choices"]:
+        tokens = choice["token_ids"]
+        scored = alone(pair.prefill, prompts[choice["index"] // n] + tokens, prompt_logprobs=0, max_tokens=1)
+        scores = scored["choices"][0]["prompt_logprobs"][-len(tokens) :]
+        expected = [score[str(token)]["logprob"] for token, score in zip(tokens, scores, strict=True)]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=TOLERANCE)
     assert pair.num_loaded() == 70 - pair.left
     assert pair.recomputes() == {"later_prompt": 2 * n} | ({"used": 1} if n > 1 else {})
 
