@@ -133,7 +133,7 @@ class AttentionCache(Cache):
 
 
 class PackedCache(Cache):
-    """DeepSeek's indexers and V4's FP8 latents: a kernel's page holds its rows, then their scales.
+    """Packed indexers and DeepSeek-V4's FP8 latents: a kernel's page holds its rows, then their scales.
 
     The connector is shown `shown` rows a page, and the kernel `kernel`. A block has `block` rows, then padding.
     """
@@ -225,13 +225,19 @@ class StateCache(Cache):
             block_size=4096,
             tokens_per_state=-1,
             shapes=tuple(s.shape for s in states),
-            dtypes=tuple(torch.bfloat16 if s.itemsize == 2 else torch.float32 for s in states),
             mamba_type=None,
             tp_replicated=False,
-            state_alignment=alignment,
         )
         width = "L_cache" if kind == "ShortConv" else "conv_size" if "Kimi" in kind else "conv_kernel_size"
-        self.modules = {self.NAME: named(kind, norm=SimpleNamespace(n_groups=n_groups), **{width: self.TAPS + 1})}
+        fields = {"norm": SimpleNamespace(n_groups=n_groups), width: self.TAPS + 1}
+        self.modules = {self.NAME: named(kind, kv_cache=tuple(self._bind(states, alignment)), **fields)}
+
+    def _bind(self, states, alignment):
+        offset = 0
+        for state in states:
+            dtype = torch.bfloat16 if state.itemsize == 2 else torch.float32
+            yield self.raw.view(BLOCKS, -1)[:, offset : offset + state.nbytes].view(dtype).unflatten(1, state.shape)
+            offset += state.nbytes + -state.nbytes % alignment
 
     def _conv(self, kind, n_groups, drafts):
         inner, side = self.HEADS * self.DIM, n_groups * self.STATE

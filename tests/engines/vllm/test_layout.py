@@ -93,6 +93,7 @@ def test_a_cache_arrives_whole_across_cpu_kernels_with_different_packings():
     ("backend", "widths", "ratio", "prefill", "decode"),
     [
         ("DeepseekV32IndexerBackend", (128, 4), 1, {"block": 128, "kernel": 64}, {"block": 64, "kernel": 64}),
+        ("MiniMaxM3IndexerNvfp4Backend", (64, 8), 1, {"block": 256, "kernel": 128}, {"block": 128, "kernel": 128}),
         # In a block-major layout, the connector is shown whole blocks that the kernel takes as several pages.
         (
             "DeepseekV4IndexerBackend",
@@ -195,6 +196,14 @@ def test_an_unknown_state_is_not_guessed(kind, reason):
         StateCache(kind, 0, 1).buffers()
 
 
+def test_state_outside_the_pages_is_not_described():
+    cache = StateCache("MambaMixer2", 0, 1)
+    mixer = cache.modules[cache.NAME]
+    mixer.kv_cache = [state.clone() for state in mixer.kv_cache]
+    with pytest.raises(UnknownLayout, match="outside its pages"):
+        cache.buffers()
+
+
 def test_a_subclass_or_a_namesake_is_not_taken_for_a_known_backend():
     known = type("DeepseekV4FlashMLABackend", (), {})
     assert is_described(known)
@@ -208,10 +217,16 @@ def test_a_subclass_or_a_namesake_is_not_taken_for_a_known_backend():
 )
 def test_a_cache_of_bytes_is_named_for_its_format(backend, cache_dtype, dtype):
     cache = AttentionCache(Side(backend), 0)
-    cache.caches = {name: tensor.view(torch.uint8) for name, tensor in cache.caches.items()}
+    cache.caches = {name: tensor.view(torch.uint8)[..., :656] for name, tensor in cache.caches.items()}
     vars(cache.spec).update(kv_quant_mode=1, head_size=64, head_size_v=64)
     cache.modules = dict.fromkeys(cache.caches, module(backend, kv_cache_dtype=cache_dtype))
     assert {buffer.dtype for buffer in cache.buffers()} == {dtype}
+
+
+def test_a_packed_latent_of_a_new_size_is_not_taken_for_a_row():
+    """DeepSeek-V4's has the same name, and keeps its scales at the end of the page."""
+    with pytest.raises(UnknownLayout, match="fp8_ds_mla"):
+        PackedCache("FlashMLASparseBackend", (576, 8), block=64, kernel=64).buffers()
 
 
 def renamed(cache, *names):
@@ -233,6 +248,18 @@ def renamed(cache, *names):
 def test_a_draft_layer_follows_the_model_and_is_optional(own, draft, number):
     cache = renamed(AttentionCache(Side(FLASH), 0), own, draft)
     assert {(buffer.layer, buffer.optional) for buffer in cache.buffers()} == {(0, False), (number, True)}
+
+
+@pytest.mark.parametrize("speculative_config", [None, SimpleNamespace(method="ngram")])
+def test_the_later_rounds_of_a_looped_model_are_no_drafter(speculative_config):
+    """As a drafter's, they would be left out in silence where only one side speculates."""
+    cache = AttentionCache(Side(FLASH, tp=4), 0)
+    names = [f"model.layers.{number}.self_attn.attn" for number in (0, 2, 1, 3)]
+    cache.modules = dict.fromkeys(names, module(FLASH))
+    cache.caches = dict.fromkeys(names, cache.caches[names[0]])
+    cache.speculative_config = speculative_config
+    found = {(buffer.layer, buffer.role, buffer.optional) for buffer in cache.buffers()}
+    assert found == {(layer, role, False) for layer in range(4) for role in ("key", "value")}
 
 
 def test_a_draft_layer_has_the_drafters_heads_and_roles():

@@ -29,7 +29,7 @@ _BACKENDS: dict[Layout, tuple[str, ...]] = {
         "MiniMaxM3SparseTritonBackend",
     ),
     key_value.triton: ("TritonAttentionBackend",),
-    key_value.flashinfer: ("FlashInferBackend",),
+    key_value.flashinfer: ("CakeBackend", "FlashInferBackend"),
     key_value.minimax_nvfp4: ("MiniMaxM3SparseMSANvfp4Backend",),
     key_value.cpu: ("CPUAttentionBackend",),
     latent.mla: (
@@ -62,11 +62,12 @@ _BACKENDS: dict[Layout, tuple[str, ...]] = {
         "MiniMaxM3IndexerFlashInferBackend",
         "MiniMaxM3IndexerMSABackend",
     ),
+    latent.minimax_nvfp4_indexer: ("MiniMaxM3IndexerNvfp4Backend",),
     latent.compressor: ("CompressorBackend",),
 }
 _LAYOUTS = {name: layout for layout, names in _BACKENDS.items() for name in names}
 # vLLM derives classes with these prefixes to change which tokens are attended to. The pages stay as they are.
-_WRAPPER = re.compile(r"^(ChunkedLocalAttention_\d+|CrossAttention|StaticSink)_")
+_WRAPPER = re.compile(r"^(ChunkedLocalAttention_\d+|StaticSink)_")
 # DeepSeek-V4.1's classes have the names of V4's, and other records.
 _NAMESAKES = "vllm.models.deepseek_v41."
 

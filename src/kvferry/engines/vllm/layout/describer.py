@@ -83,10 +83,10 @@ class LayerDescriber:
     def _total_kv_heads(self, name: str) -> int:
         """From the config, since a layer knows only its own rank's."""
         place, config = self.place(name), self.model_config
-        number = place.layer
+        num_layers = config.get_total_num_hidden_layers()
+        number = place.layer - num_layers if place.is_draft else place.layer % num_layers
         if place.is_draft:
             config = getattr(self.speculative_config, "draft_model_config", None) or config
-            number -= self.model_config.get_total_num_hidden_layers()
         if Name.parse(name).is_in_encoder:
             raise UnknownLayout(name, "the number of its encoder's KV heads is not known")
         total: int = config.model_arch_config[number].total_num_kv_heads

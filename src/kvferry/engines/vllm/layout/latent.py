@@ -3,15 +3,17 @@
 from kvferry.engines.vllm.layout.layer import Layer, View
 
 _ROWS = "block token token dim"
-_PACKED_ROWS = ("fp8_ds_mla", "nvfp4_ds_mla")
+_PACKED_ROWS = {"fp8_ds_mla": (656, 528), "nvfp4_ds_mla": (352,)}  # bytes; 528 for a model without RoPE
 _V4_ROW = (576, 8)  # bytes: 448 FP8 numbers with 64 bfloat16 ones, and their scales
 _INDEXER_ROWS = {132: (128, 4), 68: (64, 4)}  # FP8 with a float32 scale; MXFP4 with a byte for 32 numbers
+_NVFP4_INDEXER_ROW = (64, 8)  # a byte of scale for 16 numbers
 
 
 def mla(layer: Layer) -> list[View]:
     """A row holds a token's latent. DeepSeek's packed formats keep its scales in the same row."""
-    if layer.cache_dtype in _PACKED_ROWS:
-        return _rows(layer, "latent", layer.pages.shape[-1], layer.cache_dtype)
+    width = layer.pages.shape[-1]
+    if width in _PACKED_ROWS.get(layer.cache_dtype, ()):
+        return _rows(layer, "latent", width, layer.cache_dtype)
     return _rows(layer, "latent", layer.spec.head_size, layer.element_dtype())
 
 
@@ -35,6 +37,11 @@ def minimax_indexer(layer: Layer) -> list[View]:
     if not layer.pages.is_floating_point():
         raise layer.unknown("its index keys are packed", "--attention-config.indexer_kv_dtype fp8")
     return _rows(layer, "indexer_k", layer.spec.head_size, None)
+
+
+def minimax_nvfp4_indexer(layer: Layer) -> list[View]:
+    """A page holds all its index keys, then all their scales."""
+    return _rows_then_scales(layer, "indexer_k", _NVFP4_INDEXER_ROW, "nvfp4")
 
 
 def compressor(layer: Layer) -> list[View]:

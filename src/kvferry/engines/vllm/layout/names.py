@@ -39,12 +39,14 @@ class Place:
 
 
 class Numbering:
-    """Places the caches of a model of `num_layers` layers. `names` are those of this rank's modules."""
+    """Places the caches of a model of `num_layers` layers. `names` are those of this rank's modules, as made."""
 
     def __init__(self, names: Iterable[str], num_layers: int) -> None:
         self._num_layers = num_layers
+        parsed = [Name.parse(name) for name in names]
         # A multimodal model nests its own layers, and a drafter beside it, as MiniMax-M3's, counts from 0 again.
-        self._is_nested = any(f"language_model.{_BARE_STACK}" in name for name in names)
+        self._is_nested = any(name.stack.endswith(f"language_model.{_BARE_STACK}") for name in parsed)
+        self._looped_stacks = _looped_stacks(parsed, num_layers)
 
     def place(self, name: Name) -> Place:
         prefix = f"{name.stack}{name.part}."
@@ -53,4 +55,19 @@ class Numbering:
         is_beside = self._is_nested and name.stack == _BARE_STACK and name.number < self._num_layers
         if is_beside or _DRAFT_STACK.search(name.stack):
             return Place(self._num_layers + name.number, prefix, True)
-        return Place(name.number, prefix, name.number >= self._num_layers)
+        return Place(name.number, prefix, name.number >= self._num_layers and name.stack not in self._looped_stacks)
+
+
+def _looped_stacks(names: Iterable[Name], num_layers: int) -> set[str]:
+    """A model that loops over its layers numbers the later rounds on, as a drafter does.
+
+    But it makes all rounds of one layer before the next layer, whereas a drafter is made last.
+    """
+    beyond_the_model: set[tuple[str, str]] = set()
+    looped = set()
+    for name in names:
+        if name.number >= num_layers:
+            beyond_the_model.add((name.stack, name.part))
+        elif (name.stack, name.part) in beyond_the_model:
+            looped.add(name.stack)
+    return looped

@@ -1,10 +1,8 @@
 """Recurrent state. A page holds a layer's states one after another: mostly a convolution's inputs, then a matrix."""
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from kvferry.engines.vllm import versions
 from kvferry.engines.vllm.layout.layer import Layer, View
 
 
@@ -72,16 +70,12 @@ _LAYOUTS: dict[str, Callable[[Layer], list[View]]] = {
 
 
 def _states(layer: Layer, count: int) -> list[Any]:
-    spec = layer.spec
-    if len(spec.shapes) != count:
-        raise layer.unknown(f"it has {len(spec.shapes)} states, not {count}: {spec.shapes}")
-    alignment = versions.state_alignment(spec)
-    page = layer.pages[:, 0, 0, 0]
-    states = []
-    for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
-        nbytes = math.prod(shape) * dtype.itemsize
-        states.append(page[:, :nbytes].view(dtype).unflatten(1, shape))
-        page = page[:, math.ceil(nbytes / alignment) * alignment :]
+    """The views of its pages that vLLM gave the layer's kernels."""
+    states = list(layer.module.kv_cache)
+    if len(states) != count:
+        raise layer.unknown(f"it has {len(states)} states, not {count}: {layer.spec.shapes}")
+    if states[0].data_ptr() != layer.pages.data_ptr() or len(states[0]) != len(layer.pages):
+        raise layer.unknown("its kernels keep their state outside its pages")
     return states
 
 
