@@ -107,6 +107,10 @@ class Side:
         """Why this side could exchange no cache with the other, beyond what the planners find."""
         return iter(())
 
+    def peer_warnings(self, peer: "Side") -> Iterator[str]:
+        """Why this generation side might exchange no cache with `peer`, where the settings cannot tell."""
+        return iter(())
+
     def path_of(self, key: str) -> str:
         """Where the user set a key, or else the side."""
         return self.settings[key].path if key in self.settings else self.path

@@ -119,7 +119,7 @@ def check_commands(reader: Reader, options: Options) -> list[str]:
         for name, text in problems:
             reader.error(_path_of(side, name), text)
         if options.disaggregated:
-            limits = vllm_rules.connector_problems(started.flags, side.role, model)
+            limits = vllm_rules.connector_problems(started.flags, side.role)
             notices += [f"warning: {text}, and will stop the workers" for _, text in limits]
     return notices
 

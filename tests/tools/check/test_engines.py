@@ -6,11 +6,17 @@ from kvferry.deployment.load import load_deployment
 from kvferry.tools.check.run import transfer_and_verify
 from kvferry.tools.check.scenario import build_scenario
 from tests.deployment.support import DENSE, HYBRID, MLA, SPARSE, kvferry, recipe, write_model, write_yaml
+from tests.models.configs import V4
 
 VLLM, SGLANG = "vllm serve", "sglang serve"
 MTP = "--speculative-config.method mtp --speculative-config.num_speculative_tokens"
 EXTRA = "--kv-transfer-config.kv_connector_extra_config"
 FERRY = "--kv-transfer-config.kv_connector KVFerryConnector --kv-transfer-config.kv_role"
+IDENTITY = f"{FERRY} kv_both {EXTRA}.model_identity"
+MINIMAX_M3 = DENSE | {
+    "model_type": "minimax_m3",
+    "sparse_attention_config": {"sparse_attention_freq": [0, 0, 1, 1, 1, 1, 1], "sparse_index_dim": 64},
+}
 
 
 @pytest.fixture
@@ -78,7 +84,9 @@ def test_chunks_are_streamed_only_where_the_engine_does(scenario, line, streams)
         (f"{VLLM} {MTP} 3", MLA | {"num_nextn_predict_layers": 2}, "checkpoint's 2 MTP modules"),
         (f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True {VLLM} {FERRY} kv_both", DENSE, "--enable-cumem-allocator"),
         (f"{VLLM} {FERRY} kv_both {EXTRA}.num_thread 4", DENSE, "has no setting num_thread"),
-        (f"{VLLM} -tp 2 -dcp 2", MLA, "does not support context parallelism"),
+        (f"{VLLM} -ac '{{\"hisparse_config\": {{}}}}'", SPARSE, "partly on the host"),
+        (f"{VLLM} -pcp 2", DENSE, "only for MLA"),
+        (f"{VLLM} -tp 4 -pcp 2 -dcp 4", SPARSE, "vLLM takes only [1, 2, 8]"),
         (f"{VLLM} {FERRY} kv_producer", DENSE, "a generation worker cannot be kv_producer"),
         (f"{SGLANG} --tp 3", DENSE, "4 KV heads neither divide"),
         (f"{SGLANG} --tp 2 --dcp-size 2", DENSE, "only for MLA"),
@@ -95,8 +103,9 @@ def test_what_would_keep_a_worker_from_starting_is_a_wrong_flag(check, line, mod
     ("context", "generation", "model", "words"),
     [
         (f"{VLLM} --kv-cache-dtype fp8", f"{VLLM} --kv-cache-dtype fp8_e5m2", DENSE, "dtype differs"),
-        (f"{VLLM} m", f"{VLLM} m --revision v2", DENSE, "m@main on context and m@v2 on generation"),
-        (VLLM, f"{VLLM} --speculative-config.method ngram", HYBRID, "widens the convolution state"),
+        (VLLM, f"{VLLM} {IDENTITY} a", DENSE, "model_identity is not set on context and a on generation"),
+        (f"{VLLM} --kv-cache-dtype fp8", f"{VLLM} --kv-cache-dtype fp8 --dtype half", DENSE, "--dtype is bfloat16"),
+        (VLLM, f"{VLLM} -tp 2 -dcp 2", V4, "opaque pages, but --decode-context-parallel-size is 1 on context"),
         (SGLANG, f"{SGLANG} --page-size 16", DENSE, "same --page-size"),
         (SGLANG, f"{SGLANG} --disaggregation-transfer-backend nixl", DENSE, "mooncake on prefill and nixl on decode"),
         (SGLANG, f"{SGLANG} --pp-size 2", DENSE, "1 or prefill's"),
@@ -114,19 +123,51 @@ def test_vllm_may_differ_in_what_sglang_may_not(check):
     assert check(f"{VLLM} -tp 2", f"{VLLM} -pp 2 --block-size 64").returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("context", "generation", "model"),
+    [
+        ("-tp 2", "-tp 4 -dcp 4", MLA),
+        ("-tp 2 --kv-cache-dtype nvfp4", "--kv-cache-dtype nvfp4", DENSE),
+        ("-tp 2", "--block-size 512", V4),
+        ("-tp 2 -dcp 2", "-tp 4 -dcp 2", V4),
+        ("-tp 2", "", MINIMAX_M3),
+        ("", "--speculative-config.method ngram", HYBRID),
+        ("--served-model-name a", "--served-model-name b", DENSE),
+        (f"{IDENTITY} a --kv-cache-dtype fp8", f"{IDENTITY} a --kv-cache-dtype fp8 --dtype half -q fp8", DENSE),
+    ],
+)
+def test_what_the_connector_supports_passes_without_a_warning(check, context, generation, model):
+    finished = check(f"{VLLM} {context}", f"{VLLM} {generation}", model)
+    assert finished.returncode == 0, finished.stderr
+    assert "warning" not in finished.stderr
+
+
+@pytest.mark.parametrize(("dcp", "tp", "cp"), [(1, 8, 1), (2, 4, 2), (8, 1, 8)])
+def test_prefill_context_parallelism_adds_ranks_that_repeat_the_cache(scenario, dcp, tp, cp):
+    topology = scenario(f"{VLLM} -tp 4 -pcp 2 -dcp {dcp}", VLLM, SPARSE).sending.side.topology
+    assert (topology.tp, topology.cp) == (tp, cp)
+
+
+@pytest.mark.parametrize("flag", ["--revision", "--quantization"])
+def test_sides_that_may_load_other_weights_get_a_warning(check, flag):
+    finished = check(VLLM, f"{VLLM} {flag} x")
+    assert finished.returncode == 0
+    assert f"warning: {flag} is not set on context and x on generation" in finished.stderr
+    assert "warning" not in check(f"{VLLM} {flag} x", f"{VLLM} {flag} x").stderr
+
+
 def test_a_recipe_for_another_connector_or_version_gets_warnings_and_is_still_checked(tmp_path):
-    flags = {"block-size": 1, "tensor-parallel-size": 4, "decode-context-parallel-size": 2}
+    flags = {"block-size": 1, "attention-config": '{"hisparse_config": {"device_buffer_size": 4096}}'}
     path = write_yaml(tmp_path, recipe("vllm", {}, flags))
     finished = kvferry("check", path, "--model", write_model(tmp_path, MLA), "--plan-only")
     assert finished.returncode == 0
-    assert (
-        "warning: backend.vllm_config.decode.decode-context-parallel-size: KVFerryConnector does not" in finished.stderr
-    )
+    assert "warning: backend.vllm_config.decode.attention-config.hisparse_config: KVFerryConnector" in finished.stderr
     assert "warning: backend.vllm_config.decode.block-size: " in finished.stderr
 
 
 def test_a_flag_that_may_change_the_cache_is_not_called_harmless(check):
-    harmless, unknown = check(VLLM, f"{VLLM} --port 1 --hf-overrides {{}}").stderr.splitlines()
+    line = f"{VLLM} --hf-overrides {{}}"
+    harmless, unknown = check(line, f"{line} --port 1").stderr.splitlines()
     assert harmless.endswith("do not affect the transfer: --port")
     assert unknown.endswith("leaves them out: --hf-overrides")
 

@@ -12,7 +12,7 @@ from kvferry.deployment.model import Model
 from kvferry.deployment.nixl_plugin import BACKENDS_WITH_PLUGIN, PLUGIN_KEY
 from kvferry.deployment.schema import Count, Range, Reader
 from kvferry.deployment.section import Section
-from kvferry.deployment.serving_keys import CacheTransceiver, KvCache, Servers, Speculative
+from kvferry.deployment.serving_keys import CacheTransceiver, ContextParallel, KvCache, Servers, Speculative
 from kvferry.models.dtypes import KvDtype
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import CacheOptions
@@ -21,6 +21,8 @@ _EXTRA = "kv_transfer_config.kv_connector_extra_config."
 _LAYOUT_VARIABLE = "VLLM_KV_CACHE_LAYOUT"
 _LAYOUTS = ("NHD", "HND", "LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC")
 """The order of layer, block, head, token (N) and content, outermost first."""
+_IDENTITY = "model_identity"
+_CHECKPOINT_SETTINGS = ("revision", "--quantization", "--hf-overrides")
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,14 @@ class VllmSide(Side):
     def layout(self, model: Model) -> PoolLayout:
         name = self.environment.get(_LAYOUT_VARIABLE, "NHD")
         order: Literal["HND", "NHD"] = "HND" if name.index("H") < name.index("N") else "NHD"
+        deals_tokens = self.flags.decode_context_parallel_size > 1
+        deals_tokens &= not vllm_rules.has_opaque_pages(self.flags, model)  # Whole blocks stand in for those.
         return PoolLayout(
             self.flags.block_size or vllm_rules.block_multiple(model),
             order,
             block_major=name.startswith("B"),
             stages=self.servers.pp_partition or _stages(model.geometry.layers, self.flags.pipeline_parallel_size),
-            cp_interleave=self.flags.cp_kv_cache_interleave_size if self.servers.context_parallel_size > 1 else None,
+            cp_interleave=self.flags.cp_kv_cache_interleave_size if deals_tokens else None,
         )
 
     def cache_options(self, config: ModelConfig) -> CacheOptions:
@@ -92,52 +96,56 @@ class VllmSide(Side):
         if not self.section.in_recipe:
             yield from self._located(vllm_rules.startup_problems(self.flags, self.environment, model))
         if self.uses_kvferry:
-            yield from self._located(vllm_rules.connector_problems(self.flags, self.role, model))
+            yield from self._located(vllm_rules.connector_problems(self.flags, self.role))
 
     def warnings(self, model: Model) -> Problems:
         if self.section.in_recipe:  # It names its own container, whose vLLM may be another version.
             yield from self._located(vllm_rules.startup_problems(self.flags, self.environment, model))
         if not self.uses_kvferry:
-            yield from self._located(vllm_rules.connector_problems(self.flags, self.role, model))
+            yield from self._located(vllm_rules.connector_problems(self.flags, self.role))
 
     def mismatches(self, peer: Side, config: ModelConfig) -> Iterator[str]:
         if not isinstance(peer, VllmSide) or self.role != "generation" or not self.uses_kvferry:
             return
-        if peer._identity != self._identity and "" not in (peer._served_name, self._served_name):
-            yield (
-                f"the model is {peer._identity} on context and {self._identity} on generation; "
-                "give both the same --served-model-name and --revision"
-            )
-        if peer.flags.draft_len != self.flags.draft_len and self.model(config).has_state:
-            yield (
-                "vLLM widens the convolution state by the draft length, which is "
-                f"{peer.flags.draft_len} on context and {self.flags.draft_len} on generation; give both the same"
-            )
+        yield from vllm_rules.opaque_mismatches(peer.flags, self.flags, self.model(config))
+        their_dtype, our_dtype = (side.cache_options(config).dtype for side in (peer, self))
+        if peer._identity != self._identity:
+            yield f"{_differs(_IDENTITY, peer._identity, self._identity)}; give both the same"
+        elif not self._identity and their_dtype != our_dtype:
+            yield f"{_differs('--dtype', their_dtype, our_dtype)}; give both the same, or one {_IDENTITY}"
+
+    def peer_warnings(self, peer: Side) -> Iterator[str]:
+        if not isinstance(peer, VllmSide) or not self.uses_kvferry or self._identity:
+            return
+        for key in _CHECKPOINT_SETTINGS:
+            theirs, ours = (side.settings[key].value if key in side.settings else None for side in (peer, self))
+            if theirs != ours:
+                yield (
+                    f"{_differs(spelled(key), theirs, ours)}. If that changes the weights or the config, "
+                    f"{CONNECTOR} refuses every load, unless both sides have one {_IDENTITY}"
+                )
 
     @property
-    def _served_name(self) -> str:
-        names = self.flags.served_model_name or self.section.model or ""
-        return str(names[0] if isinstance(names, list) else names)
-
-    @property
-    def _identity(self) -> str:
-        return f"{self._served_name}@{self.flags.revision or 'main'}"
+    def _identity(self) -> object:
+        """The operator's word that two checkpoints may pair."""
+        transfer = self.flags.kv_transfer_config
+        return transfer.kv_connector_extra_config.get(_IDENTITY) if transfer and transfer.is_kvferry else None
 
     def _located(self, problems: Problems) -> Problems:
         for name, text in problems:
-            yield self.path if name == "model" else path_of_flag(self.section, name), text
+            yield path_of_flag(self.section, name), text
 
 
 def read(reader: Reader, section: Section) -> VllmSide:
     flags, settings = read_flags(reader, section, VllmFlags)
-    tp, dcp = flags.tensor_parallel_size, flags.decode_context_parallel_size
-    if tp % dcp:
-        reader.error(
-            path_of_flag(section, "decode_context_parallel_size"), f"must divide the {tp} tensor-parallel ranks"
-        )
-    if flags.prefill_context_parallel_size > 1:
-        text = f"kvferry does not know how vLLM divides the cache under it, and {CONNECTOR} refuses it"
-        reader.error(path_of_flag(section, "prefill_context_parallel_size"), text)
+    tp, pcp, dcp = flags.tensor_parallel_size, flags.prefill_context_parallel_size, flags.decode_context_parallel_size
+    dcp_path = path_of_flag(section, "decode_context_parallel_size")
+    if pcp == 1 and tp % dcp:
+        reader.error(dcp_path, f"must divide the {tp} tensor-parallel ranks")
+    if pcp > 1 and dcp not in (1, pcp, tp * pcp):
+        reader.error(dcp_path, f"under prefill context parallelism, vLLM takes only {sorted({1, pcp, tp * pcp})}")
+    # Prefill context parallelism adds ranks that repeat the cache. Decode's adds none, and deals the tokens out.
+    cp = dcp if dcp > 1 else pcp
     if section.environment.get(_LAYOUT_VARIABLE, "NHD") not in _LAYOUTS:
         reader.error(f"{section.path} {_LAYOUT_VARIABLE}", f"must be one of {', '.join(_LAYOUTS)}")
     transceiver, notices = _transceiver(reader, section, flags), []
@@ -152,12 +160,12 @@ def read(reader: Reader, section: Section) -> VllmSide:
     servers = Servers(
         num_instances=1 if section.num_instances is None else section.num_instances,
         dtype=float_dtype(flags.dtype),
-        # Decode context parallelism adds no ranks: it divides the tensor-parallel ones.
-        tensor_parallel_size=max(1, tp // dcp),
-        context_parallel_size=dcp,
+        tensor_parallel_size=max(1, tp * pcp // cp),
+        context_parallel_size=cp,
+        cp_config=ContextParallel("ULYSSES" if cp > dcp else "HELIX"),
         pipeline_parallel_size=flags.pipeline_parallel_size,
         pp_partition=layer_partition(reader, section, "VLLM_PP_LAYER_PARTITION", flags.pipeline_parallel_size),
-        moe_expert_parallel_size=tp * flags.data_parallel_size if flags.enable_expert_parallel else None,
+        moe_expert_parallel_size=tp * pcp * flags.data_parallel_size if flags.enable_expert_parallel else None,
         speculative_config=_speculative(flags),
         kv_cache_config=KvCache(
             tokens_per_block=flags.block_size or vllm_rules.block_multiple(None),
@@ -186,6 +194,10 @@ def read(reader: Reader, section: Section) -> VllmSide:
         flags=flags,
         section=section,
     )
+
+
+def _differs(name: str, on_context: object, on_generation: object) -> str:
+    return f"{name} is {on_context or 'not set'} on context and {on_generation or 'not set'} on generation"
 
 
 def _speculative(flags: VllmFlags) -> Speculative | None:

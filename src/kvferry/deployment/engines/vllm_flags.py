@@ -25,6 +25,13 @@ class SpeculativeFlag:
 
 
 @dataclass(frozen=True)
+class AttentionFlag:
+    hisparse_config: object = None
+
+    OPEN: ClassVar = True
+
+
+@dataclass(frozen=True)
 class TransferFlag:
     kv_connector: str | None = None
     kv_connector_module_path: str | None = None
@@ -77,6 +84,7 @@ class VllmFlags:
     language_model_only: bool = False
     enable_sleep_mode: bool = False
     enable_cumem_allocator: bool = False
+    attention_config: AttentionFlag | None = None
     speculative_config: SpeculativeFlag | None = None
     kv_transfer_config: TransferFlag | None = None
 
@@ -120,6 +128,7 @@ class VllmFlags:
         "-dcp": "decode_context_parallel_size",
         "-pcp": "prefill_context_parallel_size",
         "-ep": "enable_expert_parallel",
+        "-ac": "attention_config",
         "-sc": "speculative_config",
         "-cc": "compilation_config",
         "-q": "quantization",

@@ -1,6 +1,6 @@
-"""What vLLM 0.32, or KVFerryConnector in it, refuses at start-up. Each problem comes with the flag's field."""
+"""What vLLM 0.32, or KVFerryConnector in it, refuses. Each problem at start-up comes with the flag's field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from kvferry.deployment.description import Problems
 from kvferry.deployment.engines.flags import head_problems
@@ -26,6 +26,8 @@ def cache_problems(flags: VllmFlags, model: Model) -> Problems:
         yield "pipeline_parallel_size", f"{model.geometry.layers} layers cannot fill that many pipeline stages"
     if dcp > 1 and any(num_heads * dcp > tp for num_heads in model.kv_head_counts):
         yield "decode_context_parallel_size", "may be at most the number of ranks that hold the same KV head"
+    if flags.prefill_context_parallel_size > 1 and not model.has_mla:
+        yield "prefill_context_parallel_size", "vLLM has it only for MLA"
     if model.has_mla and flags.kv_cache_dtype in ("nvfp4", "nvfp4_4over6"):
         yield "kv_cache_dtype", "vLLM has no such cache for MLA; use fp8, or nvfp4_ds_mla with sparse attention"
     if flags.kv_cache_dtype.endswith("_ds_mla") and not (model.has_mla and model.has_indexer):
@@ -60,15 +62,9 @@ def startup_problems(flags: VllmFlags, environment: Mapping[str, str], model: Mo
         yield from _mtp_problems(flags.draft_len, model.geometry.num_mtp_modules)
 
 
-def connector_problems(flags: VllmFlags, role: str, model: Model | None) -> Problems:
-    if flags.decode_context_parallel_size > 1:
-        yield "decode_context_parallel_size", f"{CONNECTOR} does not support context parallelism"
-    if model and model.geometry.kv_dtype.startswith("nvfp4"):
-        yield "kv_cache_dtype", f"{CONNECTOR} does not know the layout of an NVFP4 cache"
-    if model and model.is_compressed:
-        yield "model", f"{CONNECTOR} does not know the layout of this model's compressed caches"
-    if model and model.has_indexer and not model.has_mla:
-        yield "model", f"{CONNECTOR} does not know the layout of this model's sparse attention"
+def connector_problems(flags: VllmFlags, role: str) -> Problems:
+    if flags.attention_config and flags.attention_config.hisparse_config is not None:
+        yield "attention_config.hisparse_config", f"{CONNECTOR} cannot move a cache that lies partly on the host"
     transfer = flags.kv_transfer_config
     if transfer is None or not transfer.is_kvferry:
         return
@@ -77,6 +73,31 @@ def connector_problems(flags: VllmFlags, role: str, model: Model | None) -> Prob
     # In vLLM's dotted form, a plus sign after a key appends to a list.
     if unknown := unknown_keys(key.removesuffix("+") for key in transfer.kv_connector_extra_config):
         yield "kv_transfer_config.kv_connector_extra_config", f"{CONNECTOR} has no setting {', '.join(unknown)}"
+
+
+def has_opaque_pages(flags: VllmFlags, model: Model) -> bool:
+    """Whether the connector moves whole pages whatever the attention backend: a rank has no entry for each token."""
+    return model.is_compressed and flags.decode_context_parallel_size > 1
+
+
+def opaque_mismatches(context: VllmFlags, generation: VllmFlags, model: Model) -> Iterator[str]:
+    if not has_opaque_pages(context, model) and not has_opaque_pages(generation, model):
+        return
+    theirs, ours = _page_format(context, model), _page_format(generation, model)
+    for flag in ours:
+        if theirs[flag] != ours[flag]:
+            yield (
+                "under decode context parallelism a compressed cache moves as opaque pages, but "
+                f"{flag} is {theirs[flag]} on context and {ours[flag]} on generation; give both the same"
+            )
+
+
+def _page_format(flags: VllmFlags, model: Model) -> dict[str, int]:
+    return {
+        "--decode-context-parallel-size": flags.decode_context_parallel_size,
+        "--cp-kv-cache-interleave-size": flags.cp_kv_cache_interleave_size,
+        "--block-size": flags.block_size or block_multiple(model),
+    }
 
 
 def allows_long_requests(environment: Mapping[str, str]) -> bool:

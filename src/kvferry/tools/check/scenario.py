@@ -87,6 +87,7 @@ def build_scenario(deployment: Deployment, model_name: str | None, num_tokens: i
         mismatches = [*context.mismatches(generation, config), *generation.mismatches(context, config)]
         if mismatches:
             raise KVFerryError("\n  ".join(["the sides can exchange no cache:", *mismatches]))
+        notices += [f"warning: {text}" for text in generation.peer_warnings(context)]
     notices += _model_notices(context, generation, sending.geometry, receiving.geometry)
 
     # Block reuse is on by default. A side that does not ask for it gets the whole request moved first, and then a hit.

@@ -15,6 +15,7 @@ _USED = re.compile(
     | cache_transceiver_config\.(backend|transceiver_runtime|kv_transfer_timeout_ms|kv_cache_bounce_size_mb)
     | cache_transceiver_config\.(enable_pipelined_transfer|nixl_plugin)
     | kv_cache_config\.(tokens_per_block|dtype|mamba_ssm_cache_dtype|enable_(block|partial)_reuse|max_attention_window)
+    | --(prefill-context-parallel-size|kv-transfer-config\.kv_connector_extra_config\.model_identity)
     | --(mamba-cache-dtype|enable-dp-attention|attn-cp-size|enable-multi-layer-eagle|disaggregation-mode)
     | --((prefill-|decode-)?attention-backend|speculative-draft-model-path)
     | --(disaggregation-transfer-backend|kv-transfer-config\.(kv_connector|kv_role))""",
