@@ -3,10 +3,12 @@
 import random
 
 import pytest
+from msgspec import structs
 
 import kvferry as kf
 from kvferry.planning import registry
 from tests.held_tokens import POISON, Rank, Request, random_case
+from tests.transfer.frames import Offer
 from tests.transfer.rig import done, failed
 
 
@@ -82,6 +84,18 @@ def test_lengths_that_differ_fail_both_sides_before_any_copy(start):
     receive = receiver.ferry.receive("r", source=sender.ferry.address, **arguments(receiver, Request(8, 29)))
     for transfer in (receive, send):
         failed(transfer, kf.PeerIncompatibleError, "layer 1 'key' differs: 29 on the receiver, 30 on the sender")
+    assert all((pool == POISON).all() for pool in receiver.pools.values())
+
+
+def test_an_offer_without_its_lengths_fails_before_any_copy(tap, start):
+    tap.rewrite = lambda message: [structs.replace(message, lengths=b"") if type(message) is Offer else message]
+    sender, receiver, request = start(Rank({})), start(Rank({})), Request(8, 30)
+    for rank in (sender, receiver):
+        rank.allocate(request)
+    sender.fill(request)
+    sender.ferry.send("r", **arguments(sender, request))
+    receive = receiver.ferry.receive("r", source=sender.ferry.address, **arguments(receiver, request))
+    failed(receive, kf.ProtocolError, "no length for 'cross'")
     assert all((pool == POISON).all() for pool in receiver.pools.values())
 
 
