@@ -65,13 +65,10 @@ SINCE = {
     "num_hash_lookahead_tokens": (0, 34),
     "skip_reading_external_kv": (0, 34),
     "truncate_block_hashes": (0, 34),
-    "state_alignment": (0, 34),
-    "kv_head_major_slots": (0, 34),
     "supports_transfer_polling": (0, 35),
-    "component_alignment": (0, 36),
 }
 # The first release that has lost each name.
-GONE = {"skip_reading_prefix_cache": (0, 34), "state_alignment": (0, 36)}
+GONE = {"skip_reading_prefix_cache": (0, 34)}
 
 
 class Source:
@@ -253,7 +250,7 @@ def test_every_attribute_is_there(vllm):
 def test_what_is_read_with_a_default_is_there_in_the_versions_that_are_known_to_have_it(vllm):
     """Were such a name changed, the default would be taken in silence."""
     probes = re.findall(r"(?:get|has)attr\((spec|request), '(\w+)'", ast.unparse(OURS["versions.py"]))
-    assert ("spec", "state_alignment") in probes
+    assert ("request", "truncate_block_hashes") in probes
     for name, member in probes:
         assert (member in vllm.members_of(name)) == vllm.should_have(member), f"{name}.{member}"
 

@@ -121,13 +121,6 @@ def test_a_request_that_loads_nothing_is_known_by_either_name(name, skips):
     assert versions.skips_loads(SimpleNamespace(**{name: skips})) == skips
 
 
-@pytest.mark.parametrize(
-    ("fields", "alignment"), [({}, 1), ({"state_alignment": 16}, 16), ({"component_alignment": 8}, 8)]
-)
-def test_the_alignment_of_states_is_known_by_either_name(fields, alignment):
-    assert versions.state_alignment(spec("MambaSpec", **fields)) == alignment
-
-
 def test_scales_are_set_ahead_in_each_cache_that_has_them():
     initialized = []
 

@@ -233,15 +233,3 @@ def _group_from_spec(group: Any) -> GroupConfig:
         host_resident=group.host_resident,
         enable_kv_transfer=group.enable_kv_transfer,
     )
-
-
-def state_alignment(spec: Any) -> int:
-    """Each state in a page of recurrent state takes a multiple of this many bytes."""
-    if hasattr(spec, "component_alignment"):  # from 0.36
-        return int(spec.component_alignment)
-    return getattr(spec, "state_alignment", 1)  # 0.34 and 0.35
-
-
-def has_head_major_slots(spec: Any) -> bool:
-    """Whether a KV head's key slot and value slot are neighbours in the page. New in 0.34."""
-    return getattr(spec, "kv_head_major_slots", False)
