@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import kvferry
-from tests.engines.vllm.servers import CPU, NO_VLLM, VLLM, completion, each, ferry, running, wait_for
+from tests.engines.vllm.servers import CPU, ENVIRONMENT, NO_VLLM, VLLM, completion, each, ferry, running, wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
 
@@ -29,24 +29,14 @@ MAMBA |= {"mamba_n_groups": 1, "mamba_chunk_size": 32}
 WINDOW = {"head_dim": 32, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 CHUNKED = {"head_dim": 32, "attention_chunk_size": 64, "no_rope_layers": [1, 0], "intermediate_size_mlp": 256}
 CHUNKED |= {"moe_layers": [], "interleave_moe_layer_step": 0, "num_local_experts": 2}
-DELTA = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
-DELTA |= {
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
+DELTA = {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
 # Two faults of vLLM 0.32's CPU kernels, with or without a connector: RoPE takes the wrong stride for MLA's query,
 # and the Mamba scan cannot checkpoint inside a chunk of more than one block.
 TORCH_OPS = '--compilation-config={"custom_ops":["none"]}'
 CHUNKS = "--block-size={0} --max-num-batched-tokens={0}"
 FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={128 << 20}"
-# vLLM's switch for a cache group of chunks, and the path to the connector that understands no layout.
-ENVIRONMENT = {
-    "VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1",
-    "PYTHONPATH": os.pathsep.join(str(Path(file).parents[n]) for file, n in [(kvferry.__file__, 1), (__file__, 3)]),
-}
 
 
 @dataclass(frozen=True)
@@ -57,18 +47,16 @@ class Case:
     second_flags: str
     policy: str = "fail"  # of the second server
     left: int = 1  # tokens left to decode
-    opaque: bool = False
-    module: str = "kvferry.engines.vllm"
+    unknown: str = ""  # see unknown_layout.py
 
 
-UNKNOWN = "tests.engines.vllm.unknown_layout"
 CASES = {
     "mla": Case("deepseek_v3", MLA, TORCH_OPS, f"{TORCH_OPS} {TP2}", left=0),
     "mamba": Case("falcon_h1", MAMBA, CHUNKS.format(32), f"{CHUNKS.format(64)} {TP2}", policy="recompute"),
     "window": Case("llama", WINDOW, "--block-size=32", "--block-size=64"),
     "chunked": Case("llama4_text", CHUNKED, "--block-size=32", "--block-size=64"),
-    "opaque-state": Case("qwen3_next", DELTA, CHUNKS.format(64), CHUNKS.format(128), opaque=True),
-    "opaque-pages": Case("llama", WINDOW, "--block-size=32", f"--block-size=32 {PP2}", opaque=True, module=UNKNOWN),
+    "opaque-state": Case("falcon_h1", MAMBA, CHUNKS.format(32), CHUNKS.format(64), unknown="MambaSpec"),
+    "opaque-pages": Case("llama", WINDOW, "--block-size=32", f"--block-size=32 {PP2}", unknown="Spec"),
 }
 
 
@@ -96,8 +84,11 @@ def start(folder, case):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(case.model_type, **COMMON | case.fields, initializer_range=0.1)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
-    setup = replace(CPU, flags=f"{CPU.flags} {FLAGS}", environment=CPU.environment | ENVIRONMENT)
-    module = {"kv_connector_module_path": case.module}
+    shutil.copy(Path(__file__).with_name("unknown_layout.py"), folder)
+    path = os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(folder)])
+    environment = CPU.environment | {"PYTHONPATH": path, "UNKNOWN_SPEC": case.unknown}
+    setup = replace(CPU, flags=f"{CPU.flags} {FLAGS}", environment=environment)
+    module = {"kv_connector_module_path": "unknown_layout"} if case.unknown else {}
     first = ferry(timeout_s=TIMEOUT_S) | module, case.first_flags, setup
     second = ferry(policy=case.policy, timeout_s=TIMEOUT_S) | module, case.second_flags, setup
     return running(folder, folder / "model", first=first, second=second)
@@ -111,7 +102,7 @@ def case(request, tmp_path_factory):
 
 
 def test_one_line_says_that_pages_are_opaque(case):
-    assert case.first.log.read_text().count("as opaque pages") == case.opaque
+    assert case.first.log.read_text().count("as opaque pages") == bool(case.unknown)
 
 
 def test_the_answer_depends_on_early_context(case):
@@ -185,13 +176,21 @@ def test_decode_survives_aborts_and_a_killed_prefill(case):
     assert difference(decode.complete(prompts[100]), expected[100]) < TOLERANCE
 
 
-def test_opaque_state_that_needs_resharding_is_refused_with_the_flag(tmp_path):
-    case = replace(CASES["opaque-state"], second_flags=f"{CHUNKS.format(64)} {TP2}")
-    with start(tmp_path, case) as (prefill, decode):
+def test_gated_delta_net_moves_as_opaque_pages_but_is_not_resharded(tmp_path):
+    """The CPU runs it only in bfloat16. With these lengths a server takes the same steps whether or not it loads."""
+    flags = "--dtype=bfloat16 --max-num-batched-tokens=64 --no-enable-prefix-caching"
+    with start(tmp_path, Case("qwen3_5_text", DELTA, flags, f"{flags} {TP2}")) as (prefill, decode):
+        for server in (prefill, decode):
+            assert server.log.read_text().count("as opaque pages") == 1
+            for prompt in (prompt_of(65), prompt_of(129)):
+                assert difference(server.complete(prompt, server.prefill(prompt)), alone(server, prompt)) == 0
+            assert server.external_hits() == 64 + 128
+
         prompt = prompt_of(70)
         status, _ = decode.call("/v1/completions", completion(prompt, prefill.prefill(prompt)))
         assert status == 500
-        assert re.search(r"failed: .*--tensor-parallel-size=2.*--tensor-parallel-size=1", decode.log.read_text())
-        assert difference(decode.complete(prompt), alone(prefill, prompt)) < TOLERANCE
+        failure = re.search(r"receive of .* failed: (.*)", decode.log.read_text())[1]
+        assert "--tensor-parallel-size=1" in failure
+        assert "--tensor-parallel-size=2" in failure
         decode.wait_for_every_block()
         prefill.wait_for_every_block(TIMEOUT_S + 15)
