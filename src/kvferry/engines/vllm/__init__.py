@@ -12,6 +12,9 @@ __all__ = ["KVFerryConnector", "NixlConnector"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from kvferry.engines.vllm import versions
+
+    versions.check_installed()
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     from kvferry.engines.vllm.connector import KVFerryConnector

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvferry import allocate
 from kvferry.engines.ticket import TicketIssuer
-from kvferry.engines.vllm import identity, settings, sleep, versions
+from kvferry.engines.vllm import identity, nodes, settings, sleep, versions
 from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.description import describe
 from kvferry.engines.vllm.groups import read_groups, replayed_group_ids
@@ -28,7 +28,7 @@ class KVFerryMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
 
 @dataclass
 class KVFerryHandshakeMetadata(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    address: str
+    leader: nodes.Leader
 
 
 class SharedMemoryAllocator(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -52,7 +52,8 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._replayed_group_ids = replayed_group_ids(self._groups)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
-            tickets = TicketIssuer(settings.ticket_key(vllm_config), self._config.timeout_s)
+            self._key = nodes.server_key(vllm_config)
+            tickets = TicketIssuer(self._key, self._config.timeout_s)
             self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
             settings.log_unused(vllm_config)
             sleep.handshake_before_resuming()
@@ -65,7 +66,9 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
                 "MultiConnector passes on only its first child's handshake, so KVFerryConnector cannot run beside "
                 "another prefill/decode connector, such as vLLM's NixlConnector"
             )
-        self._scheduler.address = metadata[0, 0].address
+        leader = metadata[0, 0].leader
+        leader.check_key(self._key)
+        self._scheduler.address = leader.address
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -108,7 +111,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         versions.initialize_scales(config.compilation_config.static_forward_context.values())
         self._cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
         self._facts = self._cache.facts | identity.model_facts(config, self._groups)
-        transceiver, self._leader_address = start_rank(config, self._cache, self._facts)
+        transceiver, self._leader = start_rank(config, self._cache, self._facts)
         events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
         self._worker = ConnectorWorker(transceiver, self._cache.table, events)
         if config.model_config.enable_sleep_mode and not versions.unregisters_before_sleep():
@@ -122,9 +125,9 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         """Not all workers may have closed, and only here are all of them called together: so here they start anew."""
         if on_any_worker(self._worker.closed):
             self._worker.close()
-            transceiver, self._leader_address = start_rank(self._vllm_config, self._cache, self._facts)
+            transceiver, self._leader = start_rank(self._vllm_config, self._cache, self._facts)
             self._worker.reopen(transceiver)
-        return KVFerryHandshakeMetadata(self._leader_address)
+        return KVFerryHandshakeMetadata(self._leader)
 
     def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""

@@ -1,18 +1,21 @@
 """Starts the Transceivers of one vLLM engine's workers as the ranks of one instance."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.distributed import all_gather_object
 from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
 
 from kvferry import Transceiver
-from kvferry.engines.vllm import identity, settings
+from kvferry.engines.vllm import identity, nodes
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.description import Description
+from kvferry.errors import UsageError
 
 
-def start_rank(vllm_config: Any, cache: Description, facts: dict[str, Any]) -> tuple[Transceiver, str]:
-    """This worker's Transceiver, and the address of rank 0. Every worker calls it, at the same time."""
+def start_rank(vllm_config: Any, cache: Description, facts: dict[str, Any]) -> tuple[Transceiver, nodes.Leader]:
+    """This worker's Transceiver, and its leader. Every worker calls it, at the same time, and all raise or none."""
 
     def start(leader_address: str | None) -> Transceiver:
         return Transceiver(
@@ -23,19 +26,41 @@ def start_rank(vllm_config: Any, cache: Description, facts: dict[str, Any]) -> t
             leader=leader_address,
             architecture=vllm_config.model_config.architecture,
             facts=facts,
-            config=settings.transceiver_config(vllm_config, cache.rank),
+            config=config,
         )
 
-    leader = start(None) if cache.rank == 0 else None
-    leader_address: str = _from_any_worker(leader.address if leader else None)
-    transceiver = leader or start(leader_address)
+    with ExitStack() as on_failure:
+        own_leader = None
+        with _failing_together():
+            config = nodes.worker_config(vllm_config, cache.rank)
+            if cache.rank == 0:
+                transceiver = on_failure.enter_context(start(None))
+                own_leader = nodes.Leader.at(transceiver.address, config.key)
+        leader: nodes.Leader = _from_any_worker(own_leader)
+        with _failing_together():
+            if cache.rank != 0:
+                leader.check_worker(config)
+                transceiver = on_failure.enter_context(start(leader.address))
+        on_failure.pop_all()
     logger.info("kvferry rank %d is at %s", cache.rank, transceiver.address)
-    return transceiver, leader_address
+    return transceiver, leader
 
 
 def on_any_worker(condition: bool) -> bool:
     """Every worker calls it, at the same time."""
     return bool(_from_any_worker(condition))
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    """Raises on all workers if its body does on one. Else the others would wait for that one in the next collective."""
+    try:
+        yield
+    except Exception as error:
+        _from_any_worker(f"{type(error).__name__}: {error}")
+        raise
+    if reason := _from_any_worker(None):
+        raise UsageError(f"another worker of this server cannot start kvferry. {reason}")
 
 
 def _from_any_worker(value: Any) -> Any:

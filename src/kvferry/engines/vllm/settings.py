@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from kvferry.config import TransceiverConfig, resolve_key
+from kvferry.config import TransceiverConfig
 from kvferry.engines.vllm.commands import logger
 from kvferry.vllm_settings import read_extra_config
 
@@ -36,13 +36,3 @@ def log_unused(vllm_config: Any) -> None:
         names.append("VLLM_NIXL_SIDE_CHANNEL_PORT")
     if names:
         logger.warning("These settings of NixlConnector have no effect on kvferry: %s", ", ".join(names))
-
-
-def ticket_key(vllm_config: Any) -> str:
-    """The key that the scheduler signs tickets with."""
-    return resolve_key(transceiver_config(vllm_config).key)
-
-
-def check_supported(vllm_config: Any) -> None:
-    """Raise UsageError for a bad setting."""
-    transceiver_config(vllm_config)
