@@ -104,6 +104,16 @@ def test_the_connector_is_known_under_nixl_connectors_name_by_its_module(module,
     assert (side.uses_kvferry, config.timeout_s == 5, config.nixl_plugin) == (is_ours, is_ours, "LIBFABRIC")
 
 
+@pytest.mark.parametrize(("name", "is_ours"), [("KVFerryConnector", True), ("MooncakeConnector", False)])
+def test_the_connector_is_found_inside_a_multi_connector(name, is_ours):
+    child = {"kv_connector": name, "kv_connector_extra_config": {"timeout_s": 5}}
+    children = {"connectors": [{"kv_connector": "OffloadingConnector"}, child]}
+    connector = {"kv_connector": "MultiConnector", "kv_connector_extra_config": children}
+    deployment = load(f"vllm serve m --kv-transfer-config '{json.dumps(connector)}'")
+    side = deployment.sides["context"]
+    assert (side.uses_kvferry, deployment.transceiver_config(side).timeout_s == 5) == (is_ours, is_ours)
+
+
 def test_dotted_flags_nest_to_any_depth():
     flag = "--kv-transfer-config"
     line = f"vllm serve m {flag}.kv_connector KVFerryConnector {flag}.kv_connector_extra_config.backend tcp"

@@ -22,9 +22,16 @@ _FLAGS_WITH_ONE_VALUE = ("config", "host", "port")
 
 
 def read_flags(reader: Reader, section: Section, cls: type[T]) -> tuple[T, dict[str, Setting]]:
-    """Fills a dataclass whose fields are flags. Its `KEYS` gives the key of `Servers` that a flag stands for."""
+    """Fills a dataclass whose fields are flags. Its `KEYS` gives the key of `Servers` that a flag stands for.
+
+    Its `UNWRAP` has a function for each flag of whose value only a part is read.
+    """
     relative = Reader()
-    flags = relative.read(cls, _normalised(relative, section.keys, cls))
+    values = _normalised(relative, section.keys, cls)
+    for name, unwrap in getattr(cls, "UNWRAP", {}).items():
+        if name in values:
+            values[name] = unwrap(values[name])
+    flags = relative.read(cls, values)
     for name, text in relative.errors.items():
         text = re.sub(r"mean (\S+)\?", lambda match: f"mean {spelled(match[1])}?", text)
         reader.error(path_of_flag(section, name), text.replace("unknown key", "unknown flag"))

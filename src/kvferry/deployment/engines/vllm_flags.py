@@ -50,6 +50,16 @@ class TransferFlag:
         return self.kv_connector == CONNECTOR
 
 
+def _transferring_child(connector: object) -> object:
+    """Of a MultiConnector, the entry that moves the cache from prefill to decode. Else the connector itself."""
+    match connector:
+        case {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": list(children)}}:
+            for child in children:
+                if isinstance(child, dict) and child.get("kv_connector") in (CONNECTOR, "NixlConnector"):
+                    return child
+    return connector
+
+
 @dataclass(frozen=True)
 class VllmFlags:
     model: str | None = None
@@ -119,6 +129,7 @@ class VllmFlags:
         "kv_transfer_config.kv_connector_extra_config.staging_mb": "cache_transceiver_config.kv_cache_bounce_size_mb",
     }
     OPEN: ClassVar = True
+    UNWRAP: ClassVar = {"kv_transfer_config": _transferring_child}
     SLIP_SIMILARITY: ClassVar = 0.92
     ALIASES: ClassVar = {
         "dcp_kv_cache_interleave_size": "cp_kv_cache_interleave_size",
