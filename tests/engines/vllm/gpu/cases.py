@@ -90,7 +90,12 @@ CASES = {
     "gemma3": Case("gemma3", f"{EAGER} {IN_CHUNKS} --attention-backend=TRITON_FLASH_ATTN", parts=("window",)),
     "gemma4": Case("gemma4", f"{EAGER} {TRITON}", invariant=True, parts=("window",)),
     "longcat": Case("longcat", parts=("self_attn.0", "self_attn.1")),
-    "minimax-m3": Case("minimax-m3", f"{EAGER} --block-size=128 --kv-cache-dtype=fp8", parts=("indexer_k",)),
+    "minimax-m3": Case(
+        "minimax-m3",
+        f"{EAGER} --block-size=128 --kv-cache-dtype=fp8",
+        **both(environment={"WITH_STAND_INS": "1"}),
+        parts=("indexer_k",),
+    ),
     "draft-depths": Case("llama", f"{EAGER} {FLASH} {IN_CHUNKS}", Side(DRAFT % 1), Side(DRAFT % 3)),
     "opaque": Case("llama", f"{EAGER} {TRITON} --kv-cache-dtype=int8_per_token_head", parts=("opaque",)),
     "sleep": Case("llama", f"{EAGER} {FLASH} --enable-sleep-mode", invariant=True),

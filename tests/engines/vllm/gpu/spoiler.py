@@ -1,9 +1,13 @@
 """Spoils a part of an offered cache, inside a vLLM worker. It is loaded by `--worker-extension-cls`."""
 
-import stand_ins  # noqa: F401
+import os
+
 import torch
 
 from kvferry import Transceiver
+
+if os.environ.get("WITH_STAND_INS"):
+    import stand_ins  # noqa: F401
 
 _start, _send = Transceiver.__init__, Transceiver.send
 _parts = {}
