@@ -15,6 +15,8 @@ from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.worker import ConnectorWorker
+from kvferry.engines.vllm.worker_identity import WorkerIdentity
+from tests.engines.vllm.model_worker import ModelWorker
 
 WINDOW = 6
 CHUNK = 8
@@ -91,6 +93,9 @@ class CacheManager:
         for table in self.tables[request.request_id]:
             self.prefix_cache |= set(table[start:stop]) - {0}
 
+    def reset_prefix_cache(self):
+        return not self.references
+
     def evict_blocks(self, block_ids):
         self.prefix_cache -= block_ids
 
@@ -103,7 +108,9 @@ class CacheManager:
 
 
 class StandInVllm:
-    def __init__(self, kinds=("full",), block=4, role="kv_both", lookahead=0, drafted=(), **config):
+    def __init__(
+        self, kinds=("full",), block=4, role="kv_both", lookahead=0, drafted=(), model=None, label=None, **config
+    ):
         """`drafted` are the kinds of a drafter's layers. Each layer has a group of its own."""
         self.kinds, self.block = (*kinds, *drafted), block
         groups = [
@@ -120,7 +127,9 @@ class StandInVllm:
         table = kf.PageTable(
             [kf.LayerGroup(g.name, [b], window=g.window) for g, b in zip(groups, buffers, strict=True)]
         )
-        self.worker = ConnectorWorker(kf.Transceiver(table, model="m", config=kf.TransceiverConfig(**config)), table)
+        self.model = model or ModelWorker()
+        transceiver = kf.Transceiver(table, model="m", config=kf.TransceiverConfig(**config))
+        self.worker = ConnectorWorker(transceiver, table, WorkerIdentity(self.model, 0, 0, label))
         vllm_config = SimpleNamespace(
             kv_transfer_config=SimpleNamespace(
                 kv_role=role, is_kv_producer=role != "kv_consumer", is_kv_consumer=role != "kv_producer"
@@ -204,6 +213,7 @@ class StandInVllm:
 
     def step(self, scheduled=()):
         self.commands = self.scheduler.take_commands(scheduled)
+        self.worker.identity.begin_step(self.scheduler.identity.step)
         self.worker.run(pickle.loads(pickle.dumps(self.commands)))
         sent, received, failed = self.worker.poll()
         report = SimpleNamespace(misses=self.worker.missed.take())

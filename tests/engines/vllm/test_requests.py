@@ -13,7 +13,7 @@ NO_OFFER = {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
 
 
 def image(offset, length=2):
-    return SimpleNamespace(identifier="cat", mm_position=SimpleNamespace(offset=offset, length=length))
+    return SimpleNamespace(data=None, identifier="cat", mm_position=SimpleNamespace(offset=offset, length=length))
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry import TransceiverConfig
-from kvferry.engines.vllm import identity, settings
+from kvferry.engines.vllm import settings
 from kvferry.errors import UsageError
 
 
@@ -77,15 +77,3 @@ def test_a_stated_identity_is_not_the_transceivers():
     config = vllm_config({"model_identity": "ours"})
     assert (settings.model_identity(config), settings.transceiver_config(config)) == ("ours", TransceiverConfig())
     assert settings.model_identity(vllm_config()) is None
-
-
-@pytest.mark.parametrize(
-    ("served", "revision", "name"),
-    [
-        ("org/name", None, "org/name@main"),
-        ("/cache/hub/models--org--name/snapshots/12ab", None, "org/name@main"),
-        ("/models/mine", "v2", "/models/mine@v2"),
-    ],
-)
-def test_the_model_name_is_the_same_offline(served, revision, name):
-    assert identity.model_name(SimpleNamespace(served_model_name=served, revision=revision)) == name

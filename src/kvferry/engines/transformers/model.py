@@ -12,6 +12,9 @@ import transformers
 from safetensors import SafetensorError
 
 from kvferry.engines import require
+from kvferry.engines.config_identity import read_config
+from kvferry.engines.fingerprint import Fingerprint, local_folder, weight_files
+from kvferry.engines.identity import Identity, describe_config
 from kvferry.engines.transformers.settings import EngineSettings, ModelSource
 from kvferry.errors import KVFerryError, UsageError
 
@@ -54,6 +57,16 @@ class CausalLM:
                 options["distributed_config"] = _init_process_group(device, rank, settings.num_shards, rendezvous)
             module = transformers.AutoModelForCausalLM.from_pretrained(settings.source.name, config=config, **options)
         return cls(module if settings.num_shards > 1 else module.to(device))
+
+    def identity(self, settings: EngineSettings) -> Identity:
+        """The same as vLLM's for this checkpoint, in this dtype."""
+        folder = local_folder(settings.source.name, settings.source.revision)
+        config, files = read_config(folder), weight_files(folder)
+        if config is None or not files:
+            raise UsageError(f"cannot fingerprint {settings.source.name!r}: it lacks a config.json or weight files")
+        dtype = str(self.module.dtype).removeprefix("torch.")
+        weights = Fingerprint.of_files(files).hexdigest()
+        return Identity(describe_config(config, dtype=dtype), weights, settings.model_identity)
 
     @property
     def stop_tokens(self) -> frozenset[int]:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import kvferry as kf
+from kvferry.engines.identity import MODEL
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
 from kvferry.engines.transformers.sampler import sample
@@ -64,6 +65,7 @@ class ModelRunner:
         self.model = CausalLM.load(settings, rank, rendezvous)
         if settings.transfer:
             self.pool = TransferPool(self.model, settings.num_pool_blocks, settings.tokens_per_block)
+            self._identity = self.model.identity(settings)
 
     def model_info(self) -> ModelInfo:
         config = self.model.config
@@ -76,7 +78,7 @@ class ModelRunner:
         settings = self._settings
         self._transceiver = kf.Transceiver(
             self.pool.table,
-            model=f"{settings.source.name}@{settings.source.revision or 'main'}",
+            model=MODEL,
             topology=settings.topology,
             rank=self._rank,
             leader=leader,
@@ -101,7 +103,10 @@ class ModelRunner:
         """Start the send before the prefill, so that each chunk can leave as soon as it is published."""
         sequence = self._sequences[id]
         blocks = self.pool.block_tables(allocation)
-        sequence.transfer = self._transceiver.send(id, blocks=blocks, tokens=allocation.num_tokens, streaming=True)
+        aux = self._identity.aux(self._rank)
+        sequence.transfer = self._transceiver.send(
+            id, blocks=blocks, tokens=allocation.num_tokens, aux=aux, streaming=True
+        )
         sequence.streaming = True
 
     def keep_alive(self) -> None:
@@ -125,6 +130,7 @@ class ModelRunner:
         aux = {"first_token": first_token} if first_token is not None else None
         if sequence.transfer is None:
             blocks = self.pool.block_tables(allocation)
+            aux = self._identity.aux(self._rank) | (aux or {})
             sequence.transfer = self._transceiver.send(id, blocks=blocks, tokens=allocation.num_tokens, aux=aux)
         else:
             sequence.transfer.advance(tokens=sequence.num_computed, aux=aux)
@@ -148,7 +154,7 @@ class ModelRunner:
     def transfer_result(self, id: str) -> Future[TransferResult]:
         """Resolves when the request's transfer has ended. The runner takes other calls meanwhile."""
         sequence = self._sequences[id]
-        return self._waiters.submit(_wait, sequence.transfer, sequence.receive_began)
+        return self._waiters.submit(self._wait, sequence.transfer, sequence.receive_began)
 
     def load_cache(self, id: str, allocation: Allocation) -> None:
         """Copy a received cache out of the pool. The allocation may then be freed."""
@@ -173,12 +179,13 @@ class ModelRunner:
         if hasattr(self, "_transceiver"):
             self._transceiver.close()
 
-
-def _wait(transfer: kf.Transfer | None, began: float) -> TransferResult:
-    if transfer is None:
-        return TransferResult("the transfer was cancelled")
-    if transfer.wait() is not kf.Status.DONE:
-        return TransferResult(str(transfer.error or "the transfer was cancelled"))
-    first_token = (transfer.aux or {}).get("first_token")
-    seconds = time.perf_counter() - began
-    return TransferResult(None, first_token, transfer.stats.nbytes, transfer.stats.backend, seconds)
+    def _wait(self, transfer: kf.Transfer | None, began: float) -> TransferResult:
+        if transfer is None:
+            return TransferResult("the transfer was cancelled")
+        if transfer.wait() is not kf.Status.DONE:
+            return TransferResult(str(transfer.error or "the transfer was cancelled"))
+        if transfer.kind == "receive" and (mismatch := self._identity.mismatch(transfer.aux, self._rank)):
+            return TransferResult(mismatch.reason)
+        first_token = transfer.aux.get("first_token")
+        seconds = time.perf_counter() - began
+        return TransferResult(None, first_token, transfer.stats.nbytes, transfer.stats.backend, seconds)

@@ -39,6 +39,8 @@ class EngineSettings:
     max_seq_len: int | None = None
     max_batch_size: int = 64
     chunk_tokens: int | None = None
+    model_identity: str | None = None
+    """Two engines that state the same one pair, whatever their checkpoints."""
 
     def __post_init__(self) -> None:
         check_device(self.device)

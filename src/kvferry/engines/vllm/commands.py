@@ -15,6 +15,8 @@ class StepCommands:
 
     transfers: list[tuple[str, str, dict[str, Any]]] = field(default_factory=list)
     """The request's id, `send` or `receive`, and that call's arguments."""
+    origins: dict[str, Any] = field(default_factory=dict)
+    """The Origin of each of those requests."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Loads to report as failed without trying, and why. This is the only way to reach vLLM's failure policy."""
     releases: list[str] = field(default_factory=list)

@@ -5,24 +5,27 @@ from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.parallel_state import get_tp_group
 
 from kvferry import allocate
 from kvferry.engines.ticket import TicketIssuer
-from kvferry.engines.vllm import identity, nodes, settings, sleep, versions
+from kvferry.engines.vllm import nodes, settings, sleep, versions
 from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.description import describe
 from kvferry.engines.vllm.groups import read_groups, replayed_group_ids
-from kvferry.engines.vllm.instance import on_any_worker, start_rank
+from kvferry.engines.vllm.instance import failing_together, on_any_worker, start_rank
 from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
 from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker import ConnectorWorker
+from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker
 from kvferry.engines.vllm.worker_report import WorkerReport
 from kvferry.errors import UsageError
 
 
 @dataclass
 class KVFerryMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
+    step: int
     commands: StepCommands | None
 
 
@@ -89,7 +92,8 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     def build_connector_meta(self, scheduler_output: Any) -> KVFerryMetadata:
         self._zero_loaded_blocks(scheduler_output)
-        return KVFerryMetadata(self._scheduler.take_commands(scheduler_output.num_scheduled_tokens) or None)
+        commands = self._scheduler.take_commands(scheduler_output.num_scheduled_tokens)
+        return KVFerryMetadata(self._scheduler.identity.step, commands or None)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.update(connector_output)
@@ -110,10 +114,12 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         config = self._vllm_config
         versions.initialize_scales(config.compilation_config.static_forward_context.values())
         self._cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
-        self._facts = self._cache.facts | identity.model_facts(config, self._groups)
-        transceiver, self._leader = start_rank(config, self._cache, self._facts)
+        tp_rank = get_tp_group().rank_in_group
+        with failing_together():
+            identity = WorkerIdentity(calling_worker(), self._cache.rank, tp_rank, settings.model_identity(config))
+        transceiver, self._leader = start_rank(config, self._cache)
         events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
-        self._worker = ConnectorWorker(transceiver, self._cache.table, events)
+        self._worker = ConnectorWorker(transceiver, self._cache.table, identity, events)
         if config.model_config.enable_sleep_mode and not versions.unregisters_before_sleep():
             sleep.unregister_before_unmapping()
 
@@ -125,13 +131,14 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         """Not all workers may have closed, and only here are all of them called together: so here they start anew."""
         if on_any_worker(self._worker.closed):
             self._worker.close()
-            transceiver, self._leader = start_rank(self._vllm_config, self._cache, self._facts)
+            transceiver, self._leader = start_rank(self._vllm_config, self._cache)
             self._worker.reopen(transceiver)
         return KVFerryHandshakeMetadata(self._leader)
 
     def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""
         super().bind_connector_metadata(connector_metadata)
+        self._worker.identity.begin_step(connector_metadata.step)
         if connector_metadata.commands is not None:
             self._worker.run(connector_metadata.commands)
 

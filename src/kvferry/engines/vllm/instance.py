@@ -8,36 +8,37 @@ from torch.distributed import all_gather_object
 from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
 
 from kvferry import Transceiver
-from kvferry.engines.vllm import identity, nodes
+from kvferry.engines.identity import MODEL
+from kvferry.engines.vllm import nodes
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.description import Description
 from kvferry.errors import UsageError
 
 
-def start_rank(vllm_config: Any, cache: Description, facts: dict[str, Any]) -> tuple[Transceiver, nodes.Leader]:
+def start_rank(vllm_config: Any, cache: Description) -> tuple[Transceiver, nodes.Leader]:
     """This worker's Transceiver, and its leader. Every worker calls it, at the same time, and all raise or none."""
 
     def start(leader_address: str | None) -> Transceiver:
         return Transceiver(
             cache.table,
-            model=identity.model_name(vllm_config.model_config),
+            model=MODEL,
             topology=cache.topology,
             rank=cache.rank,
             leader=leader_address,
             architecture=vllm_config.model_config.architecture,
-            facts=facts,
+            facts=cache.facts,
             config=config,
         )
 
     with ExitStack() as on_failure:
         own_leader = None
-        with _failing_together():
+        with failing_together():
             config = nodes.worker_config(vllm_config, cache.rank)
             if cache.rank == 0:
                 transceiver = on_failure.enter_context(start(None))
                 own_leader = nodes.Leader.at(transceiver.address, config.key)
         leader: nodes.Leader = _from_any_worker(own_leader)
-        with _failing_together():
+        with failing_together():
             if cache.rank != 0:
                 leader.check_worker(config)
                 transceiver = on_failure.enter_context(start(leader.address))
@@ -52,7 +53,7 @@ def on_any_worker(condition: bool) -> bool:
 
 
 @contextmanager
-def _failing_together() -> Iterator[None]:
+def failing_together() -> Iterator[None]:
     """Raises on all workers if its body does on one. Else the others would wait for that one in the next collective."""
     try:
         yield

@@ -13,7 +13,7 @@ from kvferry.engines.ticket import Ticket, TicketError, TicketIssuer
 from kvferry.engines.vllm import last_token, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, partial_blocks, receive_arguments
-from kvferry.engines.vllm.identity import RequestIdentity
+from kvferry.engines.vllm.identity import Origin, RequestIdentity
 from kvferry.engines.vllm.request_ids import is_later_prompt
 
 
@@ -135,6 +135,7 @@ class Loads:
             arguments = receive_arguments(self._groups, block_ids, start, ticket.num_tokens, start + num_external)
             arguments |= {"id": ticket.id, "source": ticket.source, "source_dp_rank": ticket.dp_rank}
             commands.transfers.append((request_id, "receive", arguments))
+            commands.origins[request_id] = Origin(request.lora_request)
             load.partial_blocks = partial_blocks(self._groups, block_ids, start, ticket.num_tokens)
 
     def step(self, commands: StepCommands) -> None:
@@ -172,7 +173,7 @@ class Loads:
     def _misfit(self, request: Any, ticket: Ticket) -> _Recompute | None:
         """Why the offer is of no use to this request."""
         try:
-            ticket.check_prompt(request.all_token_ids[:], self._identity.context(request, ticket.num_tokens))
+            self._identity.check_prompt(request, ticket)
         except TicketError as error:
             return _Recompute("other_prompt", str(error))
         if ticket.num_tokens > request.num_prompt_tokens - self._num_needed:

@@ -24,9 +24,12 @@ class MissedOffers:
         timed_out = isinstance(error, TransferTimeoutError) and _WAITED_FOR_NOTHING.search(str(error))
         if not timed_out and not isinstance(error, OfferTakenError | PeerCancelledError):
             return False
-        self._unreported[request_id] = str(error)
-        self._unreleased.add(request_id)
+        self.keep(request_id, str(error))
         return True
+
+    def keep(self, request_id: str, reason: str) -> None:
+        self._unreported[request_id] = reason
+        self._unreleased.add(request_id)
 
     def take(self) -> dict[str, str]:
         """The reason for each new miss, for the scheduler."""

@@ -9,7 +9,7 @@ from kvferry.engines.ticket import FIELD, TicketIssuer
 from kvferry.engines.vllm import last_token, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, send_arguments
-from kvferry.engines.vllm.identity import RequestIdentity
+from kvferry.engines.vllm.identity import Origin, RequestIdentity
 from kvferry.engines.vllm.request_ids import is_later_prompt, parent_of
 from kvferry.engines.vllm.window_pins import WindowPins
 
@@ -24,6 +24,9 @@ class _Prefill:
     """Why there will be no offer."""
     listed: bool = False
     """Whether a step has named it in `computing`."""
+    oldest_step: int = 0
+    num_preemptions: int | None = None
+    """The request's, when `oldest_step` was taken."""
 
 
 class Offers:
@@ -60,6 +63,9 @@ class Offers:
         for request_id in self._prefills.keys() & scheduled:
             prefill = self._prefills[request_id]
             if not prefill.obstacle:
+                if prefill.num_preemptions != prefill.request.num_preemptions:
+                    prefill.num_preemptions = prefill.request.num_preemptions
+                    prefill.oldest_step = self._identity.oldest_step(prefill.request)
                 prefill.listed = True
                 commands.computing.append(request_id)
         self.pins.step(commands.computing)
@@ -122,6 +128,7 @@ class Offers:
         params = self._tickets.issue(id, address, prompt, context=self._identity.context(request, num_tokens))
         arguments = send_arguments(self._groups, tables, num_tokens)
         commands.transfers.append((request.request_id, "send", arguments | {"id": id}))
+        commands.origins[request.request_id] = Origin(request.lora_request, prefill.oldest_step)
         parent = self._parents[request.request_id] = parent_of(request)
         self._params[parent] = params
         return params

@@ -16,13 +16,14 @@ class ConnectorScheduler:
     address: str  # rank 0's, known once the workers have started
 
     def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
-        self._identity = RequestIdentity(vllm_config)
-        self._offers = Offers(vllm_config, groups, tickets, self._identity)
-        self._loads = Loads(vllm_config, groups, tickets, self._identity)
+        self.identity = RequestIdentity(vllm_config)
+        self._offers = Offers(vllm_config, groups, tickets, self.identity)
+        self._loads = Loads(vllm_config, groups, tickets, self.identity)
         self._commands = StepCommands()
 
     def bind(self, cache_manager: Any) -> None:
         """Take vLLM's KVCacheManager, which it makes after the connector."""
+        self.identity.bind(cache_manager)
         self._loads.cache_manager = cache_manager
         self._offers.cache_manager = cache_manager
         self._offers.pins.cache_manager = cache_manager
@@ -60,6 +61,7 @@ class ConnectorScheduler:
         """The commands since the last call, for a step that computes the requests in `scheduled`."""
         commands = self._commands
         self._commands = StepCommands()
+        self.identity.begin_step(computes=bool(scheduled))
         self._offers.step(scheduled, commands)
         self._loads.step(commands)
         return commands

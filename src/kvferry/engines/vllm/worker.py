@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvferry import PageTable, Status, Transceiver, Transfer
+from kvferry.engines.identity import Mismatch
 from kvferry.engines.vllm.commands import StepCommands, logger
+from kvferry.engines.vllm.identity import Origin
 from kvferry.engines.vllm.misses import MissedOffers
 from kvferry.engines.vllm.page_table import layer_tables
 from kvferry.engines.vllm.step_events import StepEvents
+from kvferry.engines.vllm.worker_identity import WorkerIdentity
 from kvferry.errors import KVFerryError, PeerCancelledError
 
 
@@ -20,8 +23,11 @@ class EndedRequests(NamedTuple):
 
 
 class ConnectorWorker:
-    def __init__(self, transceiver: Transceiver, table: PageTable, events: StepEvents | None = None) -> None:
+    def __init__(
+        self, transceiver: Transceiver, table: PageTable, identity: WorkerIdentity, events: StepEvents | None = None
+    ) -> None:
         self.transceiver = transceiver
+        self.identity = identity
         self.closed = False
         self.events = events or StepEvents()
         self.missed = MissedOffers()
@@ -29,6 +35,7 @@ class ConnectorWorker:
         """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
         self._table = table
         self._request_ids: dict[Transfer, str] = {}
+        self._origins: dict[Transfer, Origin] = {}
         self._ended = EndedRequests(set(), set(), set())
 
     def run(self, commands: StepCommands) -> None:
@@ -36,7 +43,7 @@ class ConnectorWorker:
         for request_id in commands.forget:
             self.events.take(request_id)
         for request_id, kind, arguments in commands.transfers:
-            self._start(request_id, kind, arguments)
+            self._start(request_id, kind, arguments, commands.origins[request_id])
         for request_id, reason in commands.refusals.items():
             self._end(request_id, "receive", "refused", reason)
         if commands.cancels:
@@ -73,9 +80,13 @@ class ConnectorWorker:
     def _collect(self) -> None:
         for transfer in self.transceiver.poll():
             request_id = self._request_ids.pop(transfer)
+            origin = self._origins.pop(transfer)
             if transfer.skipped and transfer.kind == "receive":
                 logger.warning("Prefill has no draft layers, so request %s will accept fewer drafts", request_id)
-            if transfer.status is Status.DONE:
+            is_loaded = transfer.kind == "receive" and transfer.status is Status.DONE
+            if is_loaded and (mismatch := self.identity.mismatch(origin, transfer.aux)):
+                self._reject(request_id, mismatch)
+            elif transfer.status is Status.DONE:
                 stats = transfer.stats
                 figures = {"transport": stats.transport, "nbytes": stats.nbytes, "seconds": stats.total_s}
                 figures["wait_seconds"] = stats.queue_s
@@ -89,10 +100,19 @@ class ConnectorWorker:
             else:
                 self._end(request_id, transfer.kind, "failed", transfer.error)
 
-    def _start(self, request_id: str, kind: str, arguments: dict[str, Any]) -> None:
+    def _reject(self, request_id: str, mismatch: Mismatch) -> None:
+        if mismatch.is_stale:
+            self.missed.keep(request_id, mismatch.reason)
+            self.records.append({"kind": "receive", "outcome": "missed"})
+        else:
+            self._end(request_id, "receive", "refused", mismatch.reason)
+
+    def _start(self, request_id: str, kind: str, arguments: dict[str, Any], origin: Origin) -> None:
         blocks = layer_tables(self._table, arguments["blocks"], arguments["tokens"])
         start: Callable[..., Transfer] = self.transceiver.send if kind == "send" else self.transceiver.receive
         stream = self.events.take(request_id) if kind == "send" else None
+        if kind == "send":
+            arguments = arguments | {"aux": self.identity.stamp(origin)}
         try:
             transfer = start(**arguments | {"blocks": blocks}, stream=stream)
         except KVFerryError as error:
@@ -101,6 +121,7 @@ class ConnectorWorker:
                 _call_or_warn(self.transceiver.decline, arguments["id"], arguments["source"])
         else:
             self._request_ids[transfer] = request_id
+            self._origins[transfer] = origin
 
     def _cancel(self, request_ids: set[str]) -> None:
         for transfer, request_id in self._request_ids.items():

@@ -1,0 +1,178 @@
+"""A fingerprint of a model's weights, from a sample of each tensor.
+
+It depends on the tensors' names, shapes and bytes, and not on the files that hold them.
+"""
+
+import hashlib
+import os
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvferry.errors import UsageError
+
+WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt")
+_TRAINING_FILES = ("training_args", "optimizer", "scheduler", "scaler")
+_EXPERT = ".experts."
+_MAX_EXPERT_TENSORS = 2048
+_MAX_HEADER_BYTES = 100_000_000
+_WINDOW_BYTES = 4096
+_WHOLE_BYTES = 64 << 10
+_NUM_THREADS = 16  # on a network file system, each read is a round trip
+
+
+class _Entry(msgspec.Struct):
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+class Fingerprint:
+    """The digests of a model's tensors. `add` follows an update, tensor by tensor."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, bytes] = {}
+        self._experts: set[str] = set()
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path]) -> "Fingerprint":
+        """Raises UsageError for a file that cannot be read."""
+        fingerprint = cls()
+        try:
+            fingerprint._add_files(files)
+        except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+            raise UsageError(f"cannot fingerprint the weights in {files[0].parent}: {error}") from error
+        return fingerprint
+
+    @classmethod
+    def of_tensors(cls, tensors: Iterable[tuple[str, Any]]) -> "Fingerprint":
+        fingerprint = cls()
+        for name, tensor in tensors:
+            fingerprint.add(name, tensor)
+        return fingerprint
+
+    def add(self, name: str, tensor: Any) -> None:
+        """Take in a torch tensor on any device, in place of the last one of that name."""
+        import torch
+
+        self._count([name])
+        if self._is_sampled(name):
+            data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            sample = torch.cat([data[start : start + size] for start, size in _windows(name, len(data))])
+            self._digests[name] = _digest(tensor.shape, sample.cpu().numpy().tobytes())
+
+    def hexdigest(self) -> str:
+        digest = hashlib.sha256()
+        for name in sorted(filter(self._is_sampled, self._digests)):
+            digest.update(name.encode() + b"\0" + self._digests[name])
+        return digest.hexdigest()[:32]
+
+    def _count(self, names: Iterable[str]) -> None:
+        self._experts.update(name for name in names if _EXPERT in name)
+
+    def _is_sampled(self, name: str) -> bool:
+        """Every tensor is, but for a large model's experts. More experts only ever drop names from the sample."""
+        stride = 1 << (len(self._experts) // _MAX_EXPERT_TENSORS).bit_length()
+        return _EXPERT not in name or zlib.crc32(name.encode()) % stride == 0
+
+    def _add_files(self, files: Sequence[Path]) -> None:
+        safetensors = [path for path in files if path.suffix == ".safetensors"]
+        with ThreadPoolExecutor(_NUM_THREADS) as pool:
+            headers = list(pool.map(_read_header, safetensors))
+            for _, entries in headers:
+                self._count(entries)
+            jobs = []
+            for path, (start, entries) in zip(safetensors, headers, strict=True):
+                sampled = {name: entry for name, entry in entries.items() if self._is_sampled(name)}
+                jobs.append(pool.submit(_read_digests, path, start, sampled))
+            for job in jobs:
+                for name, digest in job.result().items():
+                    self._digests[name] = self._digests.get(name, b"") + digest  # a file for each rank repeats names
+        for path in files:
+            if path not in safetensors:
+                self._add_pickle(path)
+
+    def _add_pickle(self, path: Path) -> None:
+        import torch
+
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        for name, tensor in tensors.items():
+            if isinstance(tensor, torch.Tensor):
+                self.add(name, tensor)
+
+
+def local_folder(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path | None:
+    """A model's folder, or that of a hub model which is already downloaded."""
+    if os.path.isdir(model):
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    try:
+        # With nothing asked for, a snapshot that lacks some of the model's files will do.
+        folder = snapshot_download(
+            model, revision=revision, cache_dir=cache_dir, local_files_only=True, ignore_patterns="*"
+        )
+    except (OSError, ValueError):
+        return None
+    return Path(folder)
+
+
+def weight_files(folder: Path | None, patterns: Sequence[str] = WEIGHT_FILES) -> list[Path]:
+    """The files of the first pattern that has any."""
+    if folder is None:
+        return []
+    for pattern in patterns:
+        files = [path for path in sorted(folder.glob(pattern)) if path.stem not in _TRAINING_FILES]
+        if files:
+            return _indexed(folder, files) or files
+    return []
+
+
+def _indexed(folder: Path, files: list[Path]) -> list[Path]:
+    """Those that the index lists. A folder may also hold the same weights in another form."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return []
+    listed = set(msgspec.json.decode(index.read_bytes())["weight_map"].values())
+    return [path for path in files if path.name in listed]
+
+
+def _read_header(path: Path) -> tuple[int, dict[str, msgspec.Raw]]:
+    """Where a safetensors file's data starts, and its entries, not yet parsed."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size > _MAX_HEADER_BYTES:
+            raise ValueError(f"{path.name} is not a safetensors file")
+        entries = msgspec.json.decode(file.read(size), type=dict[str, msgspec.Raw])
+    entries.pop("__metadata__", None)
+    return 8 + size, entries
+
+
+def _read_digests(path: Path, data_start: int, entries: Mapping[str, msgspec.Raw]) -> dict[str, bytes]:
+    digests = {}
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
+        for name, raw in entries.items():
+            entry = msgspec.json.decode(raw, type=_Entry)
+            begin, end = entry.data_offsets
+            windows = _windows(name, end - begin)
+            sample = b"".join(os.pread(file.fileno(), size, data_start + begin + start) for start, size in windows)
+            digests[name] = _digest(entry.shape, sample)
+    return digests
+
+
+def _windows(name: str, nbytes: int) -> list[tuple[int, int]]:
+    """The start and size of each sample: all of a small tensor, else evenly from its first byte to its last."""
+    if nbytes <= _WHOLE_BYTES:
+        return [(0, nbytes)]
+    count = 4 if nbytes < 256 << 20 else 32
+    return [(index * (nbytes - _WINDOW_BYTES) // (count - 1), _WINDOW_BYTES) for index in range(count)]
+
+
+def _digest(shape: Iterable[int], sample: bytes) -> bytes:
+    return hashlib.sha256(repr(list(shape)).encode() + sample).digest()

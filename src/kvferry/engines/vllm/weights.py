@@ -1,0 +1,140 @@
+"""Which weights a vLLM worker has now.
+
+vLLM tells a connector nothing of an update, so this wraps the calls by which one comes. Each still does what it did.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, local_folder, weight_files
+from kvferry.engines.vllm.commands import logger
+from kvferry.engines.vllm.wrapping import wrap
+
+_SAFETENSORS = ("*.safetensors",)
+_MISTRAL_FILES = ("consolidated*.safetensors",)
+_FILES_BY_FORMAT = {
+    "auto": _MISTRAL_FILES + WEIGHT_FILES,
+    "fastsafetensors": _SAFETENSORS,
+    "hf": WEIGHT_FILES,
+    "instanttensor": _SAFETENSORS,
+    "ipc_cache": WEIGHT_FILES,
+    "mistral": _MISTRAL_FILES,
+    "modelexpress": WEIGHT_FILES,
+    "npcache": ("*.bin",),
+    "pt": ("*.pt",),
+    "runai_streamer": _SAFETENSORS,
+    "runai_streamer_sharded": _SAFETENSORS,
+    "safetensors": _SAFETENSORS,
+    "sharded_state": _SAFETENSORS,
+}
+_WHOLE_TENSOR_BACKENDS = (None, "nccl", "ipc")  # the others send shards or patches
+
+
+class WeightWatcher:
+    """The checkpoint's files, and the whole tensors that pass through `load_weights`, give one fingerprint whatever
+    the sharding. After any other update, only this rank's own parameters are left to go by.
+    """
+
+    def __init__(self, worker: Any) -> None:
+        self.changed = False
+        """Set by every update. The reader clears it."""
+        self.fault: str | None = None
+        """Why the weights are unusable, until the next update."""
+        self.by_rank = False
+        self._worker = worker
+        self._model = worker.get_model()
+        self._backend = getattr(worker.vllm_config.weight_transfer_config, "backend", None)
+        self._samples_loads = self._backend in _WHOLE_TENSOR_BACKENDS
+        self._read_checkpoint()
+        wrap(self._model, "load_weights", self._load_weights)
+        wrap(worker.model_runner, "reload_weights", self._reload_weights)
+        wrap(worker, "update_weights", self._update_weights)
+        wrap(worker, "finish_weight_update", self._finish_weight_update)
+
+    def fingerprint(self) -> str:
+        """It may read the parameters, so they must be mapped."""
+        if self.by_rank:
+            share = Fingerprint.of_tensors(self._model.named_parameters())
+            return f"{share.hexdigest()} (of one rank's share, so the sharding must be the same)"
+        return self._tensors.hexdigest() + self._source
+
+    def lose(self, why: str) -> None:
+        self.changed = True
+        self.fault = why
+
+    def _read_checkpoint(self) -> None:
+        model_config, load_config = self._worker.vllm_config.model_config, self._worker.vllm_config.load_config
+        self._tensors = Fingerprint()
+        self._source = ""
+        self.by_rank = False
+        if load_config.load_format == "dummy":
+            self._source = " (dummy)"
+        elif address := model_config.model_weights:
+            self._source = f" (at {address})"
+            logger.warning("kvferry knows the weights at %s by that address, and not by their contents", address)
+        else:
+            folder = local_folder(model_config.model, model_config.revision, load_config.download_dir)
+            if files := weight_files(folder, _FILES_BY_FORMAT.get(load_config.load_format, ())):
+                self._tensors = Fingerprint.of_files(files)
+            else:
+                self._go_by_rank(f"finds no files that it can read for load format {load_config.load_format}")
+
+    def _go_by_rank(self, why: str) -> None:
+        if not self.by_rank:
+            logger.warning("kvferry %s, so a peer needs the same sharding, or the same model_identity", why)
+        self.by_rank = True
+
+    @contextmanager
+    def _updating(self, *, samples_loads: bool) -> Iterator[None]:
+        outer = self._samples_loads
+        self._samples_loads = samples_loads
+        self.lose("an update of the weights failed")
+        try:
+            yield
+        finally:
+            self._samples_loads = outer
+        self.fault = None
+
+    def _load_weights(self, load: Callable[..., Any], weights: Iterable[tuple[str, Any]], *args: Any, **kw: Any) -> Any:
+        if not self._samples_loads:
+            return load(weights, *args, **kw)
+        with self._updating(samples_loads=True):
+            return load(self._sampled(weights), *args, **kw)
+
+    def _sampled(self, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for name, tensor in weights:
+            self._tensors.add(name, tensor)
+            yield name, tensor
+
+    def _reload_weights(self, reload: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        arguments = inspect.signature(reload).bind(*args, **kwargs).arguments
+        from_disk = arguments.get("weights_iterator") is None
+        whole_tensors = not from_disk and arguments.get("is_checkpoint_format", True)
+        with self._updating(samples_loads=whole_tensors):
+            reload(*args, **kwargs)
+            if from_disk:  # a rank reads only its own experts, so the files tell more than the tensors
+                self._read_checkpoint()
+            elif not whole_tensors:
+                self._go_by_rank("cannot follow weights that are already sharded")
+
+    def _update_weights(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._is_updating_model():
+            update(*args, **kwargs)
+            return
+        with self._updating(samples_loads=self._samples_loads):
+            update(*args, **kwargs)
+        self.lose("an update of the weights is not finished")
+
+    def _finish_weight_update(self, finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._is_updating_model():
+            finish(*args, **kwargs)
+            return
+        with self._updating(samples_loads=self._samples_loads):
+            finish(*args, **kwargs)
+        if not self._samples_loads:
+            self._go_by_rank(f"cannot follow the weights that {self._backend} transfers")
+
+    def _is_updating_model(self) -> bool:
+        return bool(self._worker._weight_update_active and not self._worker._weight_update_is_draft)
