@@ -8,7 +8,7 @@ import pytest
 
 from kvferry.deployment.load import load_deployment
 from kvferry.errors import UsageError
-from kvferry.serve import transformers_engine
+from kvferry.serve import transformers_engine, vllm_engine
 from kvferry.serve.options import Options
 from kvferry.serve.plan import plan
 from kvferry.serve.validation import validate
@@ -80,8 +80,18 @@ def test_what_would_change_the_answers_or_who_may_ask_is_refused(options, settin
 def test_sections_whose_caches_cannot_match_are_refused_or_get_a_notice(options):
     with pytest.raises(UsageError, match="dtype: is bfloat16 on context and float32 on generation"):
         validate(options({"dtype": "bfloat16"}, {"dtype": "float32"}))
-    assert "revision is v2 on context and auto on generation" in validate(options({"revision": "v2"}))[0]
+    assert "revision is v2 on context and main on generation" in validate(options({"revision": "v2"}))[0]
     assert "on context" not in " ".join(validate(options(dtype="float32", max_beam_width=1)))
+
+
+def test_a_model_identity_reaches_both_engines_and_must_be_the_same_on_both_sides(options):
+    stated = {"cache_transceiver_config": {"backend": "auto", "model_identity": "ours"}}
+    assert transformers_engine.settings(options(stated, stated), "context", "127.0.0.1").model_identity == "ours"
+    _, arguments = vllm_engine.command(options(stated, stated, "vllm"), "generation", "127.0.0.1", 8000)
+    assert json.loads(arguments[-1])["kv_connector_extra_config"]["model_identity"] == "ours"
+    assert not [notice for notice in validate(options(stated | {"revision": "v2"}, stated)) if "identity" in notice]
+    with pytest.raises(UsageError, match="model_identity: differs between the sides"):
+        validate(options(stated))
 
 
 def test_the_served_name_is_the_models_unless_the_file_gives_one(options):

@@ -49,6 +49,8 @@ class CacheTransceiver:
     backend: Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI", "auto", "shm", "cuda_ipc", "tcp"] | None = None
     nixl_plugin: str | None = None
     """kvferry's own key. TensorRT-LLM has only a variable for it."""
+    model_identity: str | None = None
+    """kvferry's own key. Two workers that state the same one pair, whatever their checkpoints."""
     transceiver_runtime: Literal["PYTHON", "CPP", "auto"] = "PYTHON"
     kv_transfer_timeout_ms: Positive = 60_000
     kv_cache_bounce_size_mb: Annotated[int, Range(0, 2**20)] = 0

@@ -67,6 +67,9 @@ class Options:
         setting = self.settings(role).get(key)
         return setting.value if setting else None
 
+    def model_identity(self, role: str) -> str | None:
+        return self.sections[role].cache_transceiver_config.model_identity or None
+
     def source(self, role: str) -> ModelSource:
         revision = self.value(role, "revision")
         return ModelSource(self.model, str(revision) if revision else None, self.sections[role].trust_remote_code)

@@ -62,6 +62,7 @@ def settings(options: Options, role: str, host: str) -> EngineSettings:
         max_seq_len=servers.max_seq_len,
         max_batch_size=servers.max_batch_size or EngineSettings.max_batch_size,
         chunk_tokens=(servers.max_num_tokens or _CHUNK_TOKENS) if servers.enable_chunked_prefill else None,
+        model_identity=options.model_identity(role),
     )
 
 

@@ -21,7 +21,7 @@ _FRONT_END = {
 _TRANSFER = {
     "cache_transceiver_config.backend", "cache_transceiver_config.transceiver_runtime",
     "cache_transceiver_config.kv_transfer_timeout_ms", "cache_transceiver_config.kv_cache_bounce_size_mb",
-    "cache_transceiver_config.nixl_plugin",
+    "cache_transceiver_config.nixl_plugin", "cache_transceiver_config.model_identity",
 }  # fmt: skip
 _REFUSED = {
     "bounded_replay_on_generation": "neither engine replays a tail; remove it",
@@ -62,7 +62,7 @@ _REFUSED_FLAGS = {
     "--reasoning-parser": "reasoning_parser",
 }
 """A flag of vLLM or SGLang, and the key above that is refused for the same reason."""
-_EQUAL_ON_BOTH_SIDES = ("dtype", "kv_cache_config.dtype", "kv_cache_config.mamba_ssm_cache_dtype", "revision")
+_EQUAL_ON_BOTH_SIDES = ("dtype", "kv_cache_config.dtype", "kv_cache_config.mamba_ssm_cache_dtype")
 _OFF = ("{}", "none", "", "0", "false", "no", "off", "auto")
 _VARIABLES_READ = ("VLLM_PP_LAYER_PARTITION", "SGLANG_PP_LAYER_PARTITION", "TRTLLM_USE_", PLUGIN_VARIABLE)
 
@@ -177,6 +177,15 @@ def _windows(geometry: Geometry, longest: int | None) -> set[tuple[int, int]]:
 
 def _compare_sides(reader: Reader, options: Options) -> Iterator[str]:
     """Refuses settings that differ between the sides, or gives a notice where `auto` may come to the same."""
+    stated = [options.model_identity(role) for role in ROLES]
+    revisions = [options.value(role, "revision") or "main" for role in ROLES]
+    if stated[0] != stated[1]:
+        reader.error("cache_transceiver_config.model_identity", "differs between the sides; give both the same")
+    elif stated[0] is None and revisions[0] != revisions[1]:
+        yield (
+            f"revision is {revisions[0]} on context and {revisions[1]} on generation: no cache can move unless they "
+            "have the same config and weights, or both sides state one model_identity"
+        )
     for key in _EQUAL_ON_BOTH_SIDES:
         context, generation = (_comparable(options.value(role, key)) for role in ROLES)
         if context == generation:

@@ -86,6 +86,8 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     if options.disaggregated:
         config = replace(options.deployment.transceiver_config(side), host=host)
         changed = {name: value for name, value in vars(config).items() if value != getattr(TransceiverConfig, name)}
+        if model_identity := options.model_identity(role):
+            changed["model_identity"] = model_identity
         connector = {
             "kv_connector": CONNECTOR,
             "kv_connector_module_path": "kvferry.engines.vllm",

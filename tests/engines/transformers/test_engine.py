@@ -31,8 +31,9 @@ def run(scenario, name, *topologies, **settings):
 
     with contextlib.ExitStack() as stack:
         engines = []
-        for topology in topologies:
-            engines.append(Engine(EngineSettings(ModelSource(name), device="cpu", topology=topology, **settings)))
+        names = name if isinstance(name, list) else [name] * len(topologies)
+        for own_name, topology in zip(names, topologies, strict=True):
+            engines.append(Engine(EngineSettings(ModelSource(own_name), device="cpu", topology=topology, **settings)))
             stack.callback(engines[-1].kill)
         return asyncio.run(main())
 
@@ -107,6 +108,19 @@ def test_a_withdrawn_offer_and_a_dead_rank_are_errors(folder_of):
             await ids(generation.generate(PROMPT, Sampling(4)))
 
     run(scenario, folder_of("llama"), Topology(), Topology())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True])
+def test_another_config_is_refused_unless_both_engines_state_one_identity(folder_of, tmp_path, streaming):
+    other = tiny.save("llama", tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+
+    async def scenario(context, generation):
+        return await hand_off(context, generation, PROMPT, Sampling(4), streaming)
+
+    with pytest.raises(HandoffError, match=r"rope_theta is 500 on prefill and 10000 on decode.*model_identity"):
+        run(scenario, [other, folder_of("llama")], Topology(), Topology())
+    assert len(run(scenario, [other, folder_of("llama")], Topology(), Topology(), model_identity="ours")) == 4
 
 
 def test_a_tensor_parallel_size_must_divide_the_heads(folder_of):

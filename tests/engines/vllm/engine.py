@@ -139,9 +139,11 @@ class StandInVllm:
                 get_sliding_window=lambda: WINDOW if "window" in kinds else None,
                 attention_chunk_size=CHUNK if "chunk" in kinds else None,
             ),
+            ec_transfer_config=None,
             speculative_config=SimpleNamespace() if lookahead or drafted else None,
             num_prefill_lookahead_tokens=lookahead,
         )
+        self.vllm_config = vllm_config
         self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer("key", 60))
         self.scheduler.address = self.worker.transceiver.address
         self.cache = CacheManager(self.kinds, block, self.pool)

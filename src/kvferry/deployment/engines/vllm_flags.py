@@ -125,6 +125,7 @@ class VllmFlags:
         "speculative_config.num_speculative_tokens": "speculative_config.max_draft_len",
         "kv_transfer_config.kv_connector_extra_config.backend": "cache_transceiver_config.backend",
         "kv_transfer_config.kv_connector_extra_config.nixl_plugin": "cache_transceiver_config.nixl_plugin",
+        "kv_transfer_config.kv_connector_extra_config.model_identity": "cache_transceiver_config.model_identity",
         "kv_transfer_config.kv_connector_extra_config.timeout_s": "cache_transceiver_config.kv_transfer_timeout_ms",
         "kv_transfer_config.kv_connector_extra_config.staging_mb": "cache_transceiver_config.kv_cache_bounce_size_mb",
     }

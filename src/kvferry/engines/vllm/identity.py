@@ -63,9 +63,9 @@ class RequestIdentity:
     def _has_media_data(self, request: Any) -> bool:
         """A cache may hold an item back, or give its address. With an encoder elsewhere, it may hold only its sizes."""
         items = [feature.data for feature in request.mm_features]
-        if not items or self._vllm_config.ec_transfer_config:
+        if not items or any(item is None or "address" in item for item in items):
             return False
-        return all(item is not None and "address" not in item for item in items)
+        return not self._vllm_config.ec_transfer_config
 
     def _lacks_processor_cache(self) -> bool:
         return bool(self._vllm_config.model_config.multimodal_config.mm_processor_cache_gb == 0)
