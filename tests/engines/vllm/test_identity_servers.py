@@ -1,6 +1,8 @@
 """Real vLLM servers that differ in config, weights or adapter: decode never answers from the wrong cache."""
 
+import base64
 import json
+import random
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -184,3 +186,53 @@ class TestStatedIdentity:
         assert stated_b.external_hits() == len(prompt)
         assert difference(answer, alone(stated_b, prompt)) > 5 * TOLERANCE
         assert_refuses(stated_a, plain_b, prompt, "model_identity is ours on prefill and not set on decode")
+
+
+class TestImages:
+    @pytest.fixture(scope="class")
+    def servers(self, tmp_path_factory):
+        transformers = pytest.importorskip("transformers", reason="makes the model")
+        from tests.engines.transformers import tiny
+
+        folder = tmp_path_factory.mktemp("images")
+        model = folder / "model"
+        tiny.save("llama", model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, extra_special_tokens={"image_token": "<image>"})
+        tokenizer.save_pretrained(model)
+        vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8, "hidden_size": 64}
+        vision |= {"intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+        text = COMMON | {"model_type": "llama", "initializer_range": 0.1}
+        config = transformers.LlavaConfig(
+            vision_config=vision, text_config=text, image_token_index=tokenizer.image_token_id
+        )
+        transformers.LlavaForConditionalGeneration(config).save_pretrained(model)
+        images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32}
+        (model / "preprocessor_config.json").write_text(json.dumps(images))
+        processor = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        (model / "processor_config.json").write_text(json.dumps(processor | {"processor_class": "LlavaProcessor"}))
+        flags = "--dtype=float32 --mm-processor-cache-gb=0"
+        arguments = {"off": (ferry(), f"{flags} --no-enable-prefix-caching"), "prefix": (ferry(), flags)}
+        with running(folder, model, **arguments) as started:
+            yield started
+
+    @staticmethod
+    def chat(server, shade, params=None):
+        pixels = base64.b64encode(b"P6 32 32 255\n" + bytes([shade, 0, 255 - shade]) * 1024).decode()
+        image = {"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{pixels}"}}
+        body = {"model": "m", "messages": [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]}
+        body |= {"max_tokens": 1, "temperature": 0, "logprobs": True, "kv_transfer_params": params}
+        status, text = server.call("/v1/chat/completions", body | {"cache_salt": str(random.random())})
+        assert status == 200, text
+        answer = json.loads(text)
+        return answer["choices"][0]["logprobs"]["content"][0]["logprob"], answer["kv_transfer_params"]
+
+    @pytest.mark.parametrize(("prefill", "decode"), [(0, 0), (0, 1), (1, 0)])
+    def test_an_image_loads_and_another_one_is_recomputed(self, servers, prefill, decode):
+        prefill, decode = servers[prefill], servers[decode]
+        expected, other = self.chat(decode, 10)[0], self.chat(decode, 250)[0]
+        assert expected != pytest.approx(other, abs=5 * TOLERANCE)
+        for shade, loads in [(10, True), (250, False)]:
+            hits = decode.external_hits()
+            _, params = self.chat(prefill, shade, {"do_remote_decode": True})
+            assert self.chat(decode, 10, params)[0] == pytest.approx(expected, abs=TOLERANCE)
+            assert (decode.external_hits() > hits) == loads
