@@ -4,6 +4,7 @@ It depends on the tensors' names, shapes and bytes, and not on the files that ho
 """
 
 import hashlib
+import itertools
 import os
 import pickle
 import zipfile
@@ -94,7 +95,7 @@ class Fingerprint:
                 for name, digest in job.result().items():
                     self._digests[name] = self._digests.get(name, b"") + digest  # a file for each rank repeats names
         for path in files:
-            if path not in safetensors:
+            if path.suffix != ".safetensors":
                 self._add_pickle(path)
 
     def _add_pickle(self, path: Path) -> None:
@@ -154,15 +155,20 @@ def _read_header(path: Path) -> tuple[int, dict[str, msgspec.Raw]]:
 
 
 def _read_digests(path: Path, data_start: int, entries: Mapping[str, msgspec.Raw]) -> dict[str, bytes]:
+    tensors = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in entries.items()}
+    windows = {}
+    for name, tensor in tensors.items():
+        begin, end = tensor.data_offsets
+        windows[name] = [(data_start + begin + start, size) for start, size in _windows(name, end - begin)]
     digests = {}
     with path.open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
-        for name, raw in entries.items():
-            entry = msgspec.json.decode(raw, type=_Entry)
-            begin, end = entry.data_offsets
-            windows = _windows(name, end - begin)
-            sample = b"".join(os.pread(file.fileno(), size, data_start + begin + start) for start, size in windows)
-            digests[name] = _digest(entry.shape, sample)
+        for start, size in itertools.chain(*windows.values()):
+            if size:  # 0 would mean all the rest
+                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)  # so that the reads overlap
+        for name, tensor in tensors.items():
+            sample = b"".join(os.pread(file.fileno(), size, start) for start, size in windows[name])
+            digests[name] = _digest(tensor.shape, sample)
     return digests
 
 
