@@ -89,5 +89,8 @@ class ModelWorker:
     def finish_weight_update(self):
         self._weight_update_active = False
 
+    def reset_weights(self):
+        self.get_model().parameters.clear()
+
     def sleep(self, level=1):
         pass

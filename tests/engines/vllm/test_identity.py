@@ -201,7 +201,7 @@ def test_fp8_scales_of_whole_layers_are_compared(first, second):
     assert bool(refusing) == (first != second)
 
 
-def test_weights_that_sleep_has_discarded_match_nothing(a):
+def test_weights_that_are_discarded_match_nothing(a):
     worker = ModelWorker(a)
     sleeper, other = identity_of(worker), identity_of(ModelWorker(a))
     worker.sleep(1)
@@ -210,6 +210,8 @@ def test_weights_that_sleep_has_discarded_match_nothing(a):
     assert "on decode, sleep level 2 discarded the weights" in reason(other, sleeper)
     worker.model_runner.reload_weights()
     assert not reason(other, sleeper)
+    worker.reset_weights()
+    assert "the weights were reset" in reason(other, sleeper)
 
 
 @pytest.mark.slow

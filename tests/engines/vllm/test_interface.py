@@ -23,6 +23,7 @@ BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 CACHE = "vllm.v1.kv_cache_interface"
 # What the connector calls an object of vLLM's, and the classes that it may have.
 OBJECTS = {
+    "adapter_manager": "vllm.lora.model_manager:LoRAModelManager",
     "block_pool": "vllm.v1.core.block_pool:BlockPool",
     "blocks": "vllm.v1.core.kv_cache_manager:KVCacheBlocks",
     "cache_config": "vllm.config.cache:CacheConfig",
@@ -34,14 +35,17 @@ OBJECTS = {
     "core.scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "device_config": "vllm.config.device:DeviceConfig",
     "group_manager": "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager",
+    "feature": "vllm.multimodal.inputs:MultiModalFeatureSpec",
     "kv_cache_config": f"{CACHE}:KVCacheConfig",
     "kv_transfer_config": "vllm.config.kv_transfer:KVTransferConfig",
     "load_config": "vllm.config.load:LoadConfig",
     "lora_request": "vllm.lora.request:LoRARequest",
     "mm_position": "vllm.multimodal.inputs:PlaceholderRange",
+    "model_arch_config": "vllm.config.model_arch:ModelArchitectureConfig",
     "model_config": "vllm.config.model:ModelConfig",
     "model_executor": "vllm.v1.executor.abstract:Executor",
     "null_block": "vllm.v1.core.kv_cache_utils:KVCacheBlock",
+    "multimodal_config": "vllm.config.multimodal:MultiModalConfig",
     "parallel": "vllm.config.parallel:ParallelConfig",
     "parallel_config": "vllm.config.parallel:ParallelConfig",
     "pp": "vllm.distributed.parallel_state:GroupCoordinator",
@@ -234,6 +238,28 @@ def test_the_methods_that_sleep_mode_wraps_keep_their_parameters(vllm):
     wrapped = {"_before_sleep": worker["sleep"], "_before_discard": worker["discard"]}
     for name, method in (wrapped | {"_before_resuming": core["resume_scheduler"]}).items():
         assert parameters(ours[name])[1:] == parameters(method)[1:], name
+
+
+def test_the_calls_that_change_weights_and_adapters_are_there(vllm):
+    worker = vllm.members("vllm.v1.worker.gpu_worker", "Worker")
+    assert {"update_weights", "finish_weight_update", "get_model", "model_runner"} <= worker.keys()
+    assert {"_weight_update_active", "_weight_update_is_draft"} <= worker.keys()
+    assert parameters(worker["sleep"]) == ["self", "level"]
+    reload = parameters(definitions(definitions(OURS["weights.py"])["WeightWatcher"])["_reload_weights"])
+    older = ["vllm.v1.worker.gpu_model_runner"] if vllm.release < (0, 34) else []
+    for module in ("vllm.v1.worker.gpu.model_runner", *older):
+        runner = vllm.members(module, "GPUModelRunner")
+        assert "lora_manager" in runner
+        if not runner["reload_weights"].args.vararg:
+            assert parameters(runner["reload_weights"])[1:] == reload[2:]
+    manager = vllm.members("vllm.lora.worker_manager", "LRUCacheWorkerLoRAManager")
+    assert parameters(manager["_load_adapter"]) == ["self", "lora_request"]
+    assert "_adapter_manager" in manager
+    assert "reset_prefix_cache" in vllm.members("vllm.v1.core.kv_cache_manager", "KVCacheManager")
+    attention = vllm.path("vllm.model_executor.layers.attention.attention").read_text()
+    assert [
+        name for name in ("_k_scale_float", "_v_scale", "kv_cache_scheme", "attn_head") if name not in attention
+    ] == []
 
 
 def test_every_attribute_is_there(vllm):

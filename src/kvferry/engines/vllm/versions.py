@@ -124,6 +124,11 @@ class VersionHooks:
         return True
 
 
+def zeroing_methods(worker: Any) -> list[str]:
+    """Those of a worker's methods that wipe its weights. 0.31 has none."""
+    return ["reset_weights"] if hasattr(worker, "reset_weights") else []
+
+
 def unregisters_before_sleep() -> bool:
     """Whether vLLM tells a connector before it unmaps the cache, as it does from 0.33."""
     return _exists(f"{_BASE}:KVConnectorBase_V1.unregister_kv_caches")

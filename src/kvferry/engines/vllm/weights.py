@@ -3,12 +3,12 @@
 vLLM tells a connector nothing of an update, so this wraps the calls by which one comes. Each still does what it did.
 """
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, local_folder, weight_files
+from kvferry.engines.vllm import versions
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.wrapping import wrap
 
@@ -52,6 +52,8 @@ class WeightWatcher:
         wrap(worker.model_runner, "reload_weights", self._reload_weights)
         wrap(worker, "update_weights", self._update_weights)
         wrap(worker, "finish_weight_update", self._finish_weight_update)
+        for name in versions.zeroing_methods(worker):
+            wrap(worker, name, self._zero_weights)
 
     def fingerprint(self) -> str:
         """It may read the parameters, so they must be mapped."""
@@ -108,12 +110,17 @@ class WeightWatcher:
             self._tensors.add(name, tensor)
             yield name, tensor
 
-    def _reload_weights(self, reload: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        arguments = inspect.signature(reload).bind(*args, **kwargs).arguments
-        from_disk = arguments.get("weights_iterator") is None
-        whole_tensors = not from_disk and arguments.get("is_checkpoint_format", True)
+    def _reload_weights(
+        self,
+        reload: Callable[..., None],
+        weights_iterator: Iterable[tuple[str, Any]] | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        from_disk = weights_iterator is None
+        whole_tensors = not from_disk and is_checkpoint_format
         with self._updating(samples_loads=whole_tensors):
-            reload(*args, **kwargs)
+            reload(weights_iterator, weights_path, is_checkpoint_format)
             if from_disk:  # a rank reads only its own experts, so the files tell more than the tensors
                 self._read_checkpoint()
             elif not whole_tensors:
@@ -135,6 +142,10 @@ class WeightWatcher:
             finish(*args, **kwargs)
         if not self._samples_loads:
             self._go_by_rank(f"cannot follow the weights that {self._backend} transfers")
+
+    def _zero_weights(self, zero: Callable[[], None]) -> None:
+        self.lose("the weights were reset, and no update has come since")
+        zero()
 
     def _is_updating_model(self) -> bool:
         return bool(self._worker._weight_update_active and not self._worker._weight_update_is_draft)
