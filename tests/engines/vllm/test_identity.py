@@ -253,6 +253,20 @@ def test_sharded_updates_are_compared_by_each_ranks_parameters(a):
         assert (reason(first, second) is None) == pairs
 
 
+@pytest.mark.slow
+def test_an_update_that_bypasses_load_weights_by_a_plan_is_seen(a):
+    worker = ModelWorker(a, backend="nccl")
+    planned, other = identity_of(worker), identity_of(ModelWorker(a))
+    worker.get_model().load_weights((name, tensor.to("meta")) for name, tensor in torch_tensors(0))
+    worker.model_runner.reload_weights()
+    assert not reason(other, planned)
+    worker.start_weight_update()
+    assert "not finished" in reason(other, planned)
+    worker.get_model().parameters.update(torch_tensors(1))
+    worker.finish_weight_update()
+    assert "the sharding must be the same" in reason(other, planned)
+
+
 CACHES = {"both": (4, True), "prefix": (0, True), "none": (0, False)}
 
 

@@ -242,7 +242,8 @@ def test_the_methods_that_sleep_mode_wraps_keep_their_parameters(vllm):
 
 def test_the_calls_that_change_weights_and_adapters_are_there(vllm):
     worker = vllm.members("vllm.v1.worker.gpu_worker", "Worker")
-    assert {"update_weights", "finish_weight_update", "get_model", "model_runner"} <= worker.keys()
+    assert {"start_weight_update", "update_weights", "finish_weight_update"} <= worker.keys()
+    assert {"get_model", "model_runner"} <= worker.keys()
     assert {"_weight_update_active", "_weight_update_is_draft"} <= worker.keys()
     assert parameters(worker["sleep"]) == ["self", "level"]
     reload = parameters(definitions(definitions(OURS["weights.py"])["WeightWatcher"])["_reload_weights"])

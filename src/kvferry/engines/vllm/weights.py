@@ -4,7 +4,7 @@ vLLM tells a connector nothing of an update, so this wraps the calls by which on
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, local_folder, weight_files
@@ -29,7 +29,7 @@ _FILES_BY_FORMAT = {
     "safetensors": _SAFETENSORS,
     "sharded_state": _SAFETENSORS,
 }
-_WHOLE_TENSOR_BACKENDS = (None, "nccl", "ipc")  # the others send shards or patches
+_WHOLE_TENSOR_BACKENDS = ("nccl", "ipc", "inproc")  # the others send shards or patches
 
 
 class WeightWatcher:
@@ -46,12 +46,13 @@ class WeightWatcher:
         self._worker = worker
         self._model = worker.get_model()
         self._backend = getattr(worker.vllm_config.weight_transfer_config, "backend", None)
-        self._samples_loads = self._backend in _WHOLE_TENSOR_BACKENDS
+        self._transfers_whole_tensors = self._backend in _WHOLE_TENSOR_BACKENDS
+        self._samples_loads = True
         self._read_checkpoint()
         wrap(self._model, "load_weights", self._load_weights)
         wrap(worker.model_runner, "reload_weights", self._reload_weights)
-        wrap(worker, "update_weights", self._update_weights)
-        wrap(worker, "finish_weight_update", self._finish_weight_update)
+        for name in ("start_weight_update", "update_weights", "finish_weight_update"):
+            wrap(worker, name, self._continue_update)
         for name in versions.zeroing_methods(worker):
             wrap(worker, name, self._zero_weights)
 
@@ -106,8 +107,13 @@ class WeightWatcher:
             return load(self._sampled(weights), *args, **kw)
 
     def _sampled(self, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        import torch
+
         for name, tensor in weights:
-            self._tensors.add(name, tensor)
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                self._tensors.add(name, tensor)
+            else:  # vLLM traces a load with tensors that hold nothing, so as to bypass `load_weights` afterwards
+                self._transfers_whole_tensors = False
             yield name, tensor
 
     def _reload_weights(
@@ -126,21 +132,14 @@ class WeightWatcher:
             elif not whole_tensors:
                 self._go_by_rank("cannot follow weights that are already sharded")
 
-    def _update_weights(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if not self._is_updating_model():
-            update(*args, **kwargs)
-            return
-        with self._updating(samples_loads=self._samples_loads):
-            update(*args, **kwargs)
-        self.lose("an update of the weights is not finished")
-
-    def _finish_weight_update(self, finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if not self._is_updating_model():
-            finish(*args, **kwargs)
-            return
-        with self._updating(samples_loads=self._samples_loads):
-            finish(*args, **kwargs)
-        if not self._samples_loads:
+    def _continue_update(self, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """One of the calls of a weight transfer, which has a start, any number of updates, and a finish."""
+        was_updating = self._is_updating_model()
+        with self._updating(samples_loads=self._transfers_whole_tensors) if was_updating else nullcontext():
+            call(*args, **kwargs)
+        if self._is_updating_model():
+            self.lose("an update of the weights is not finished")
+        elif was_updating and not self._transfers_whole_tensors:
             self._go_by_rank(f"cannot follow the weights that {self._backend} transfers")
 
     def _zero_weights(self, zero: Callable[[], None]) -> None:
