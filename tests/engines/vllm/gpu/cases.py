@@ -93,11 +93,21 @@ CASES = {
     "minimax-m3": Case(
         "minimax-m3",
         f"{EAGER} --block-size=128 --kv-cache-dtype=fp8",
-        **both(environment={"WITH_STAND_INS": "1"}),
+        **both(environment={"ALSO_IMPORT": "stand_ins"}),
         parts=("indexer_k",),
     ),
     "draft-depths": Case("llama", f"{EAGER} {FLASH} {IN_CHUNKS}", Side(DRAFT % 1), Side(DRAFT % 3)),
-    "opaque": Case("llama", f"{EAGER} {TRITON} --kv-cache-dtype=int8_per_token_head", parts=("opaque",)),
+    # vLLM 0.32 sets these scales in every page at its first step, which on decode comes after a load.
+    "int8-per-token": Case(
+        "llama", f"{EAGER} {TRITON} --kv-cache-dtype=int8_per_token_head", decode=Side("--block-size=64")
+    ),
+    "opaque": Case(
+        "llama",
+        f"{EAGER} {FLASH}",
+        **both(environment={"ALSO_IMPORT": "unknown_layout", "UNKNOWN_SPEC": "Attention"}),
+        invariant=True,
+        parts=("pages", "last_page"),
+    ),
     "sleep": Case("llama", f"{EAGER} {FLASH} --enable-sleep-mode", invariant=True),
     "offloading": Case(
         "llama",

@@ -15,7 +15,8 @@ _FLAGS = (
 def on_gpu(extension, **environment):
     """`extension` is the file and the name of a class for vLLM to mix into its worker."""
     file, name = Path(extension[0]), extension[1]
-    path = [str(file.parent), ENVIRONMENT["PYTHONPATH"], *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [str(file.parent), str(Path(__file__).parent.parent), ENVIRONMENT["PYTHONPATH"]]
+    path += filter(None, [os.environ.get("PYTHONPATH")])
     environment |= {"PYTHONPATH": os.pathsep.join(path), "VLLM_SERVER_DEV_MODE": "1"}
     return Setup(f"{_FLAGS} --worker-extension-cls={file.stem}.{name}", environment)
 

@@ -1,13 +1,14 @@
 """Spoils a part of an offered cache, inside a vLLM worker. It is loaded by `--worker-extension-cls`."""
 
+import importlib
 import os
 
 import torch
 
 from kvferry import Transceiver
 
-if os.environ.get("WITH_STAND_INS"):
-    import stand_ins  # noqa: F401
+if module := os.environ.get("ALSO_IMPORT"):
+    importlib.import_module(module)
 
 _start, _send = Transceiver.__init__, Transceiver.send
 _parts = {}
