@@ -251,10 +251,16 @@ def test_a_draft_layer_follows_the_model_and_is_optional(own, draft, number):
 
 
 @pytest.mark.parametrize("speculative_config", [None, SimpleNamespace(method="ngram")])
-def test_the_later_rounds_of_a_looped_model_are_no_drafter(speculative_config):
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"model.layers.{number}.self_attn.attn" for number in (0, 2, 1, 3)],  # a looped model
+        ["model.layers.0.attn", "model.2.mixer", "model.layers.1.attn", "model.3.mixer"],  # Falcon-H1
+    ],
+)
+def test_a_models_own_layers_beyond_its_last_number_are_no_drafter(names, speculative_config):
     """As a drafter's, they would be left out in silence where only one side speculates."""
     cache = AttentionCache(Side(FLASH, tp=4), 0)
-    names = [f"model.layers.{number}.self_attn.attn" for number in (0, 2, 1, 3)]
     cache.modules = dict.fromkeys(names, module(FLASH))
     cache.caches = dict.fromkeys(names, cache.caches[names[0]])
     cache.speculative_config = speculative_config

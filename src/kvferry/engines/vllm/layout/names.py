@@ -46,7 +46,7 @@ class Numbering:
         parsed = [Name.parse(name) for name in names]
         # A multimodal model nests its own layers, and a drafter beside it, as MiniMax-M3's, counts from 0 again.
         self._is_nested = any(name.stack.endswith(f"language_model.{_BARE_STACK}") for name in parsed)
-        self._looped_stacks = _looped_stacks(parsed, num_layers)
+        self._own_stacks = _stacks_numbered_on(parsed, num_layers)
 
     def place(self, name: Name) -> Place:
         prefix = f"{name.stack}{name.part}."
@@ -55,19 +55,19 @@ class Numbering:
         is_beside = self._is_nested and name.stack == _BARE_STACK and name.number < self._num_layers
         if is_beside or _DRAFT_STACK.search(name.stack):
             return Place(self._num_layers + name.number, prefix, True)
-        return Place(name.number, prefix, name.number >= self._num_layers and name.stack not in self._looped_stacks)
+        return Place(name.number, prefix, name.number >= self._num_layers and name.stack not in self._own_stacks)
 
 
-def _looped_stacks(names: Iterable[Name], num_layers: int) -> set[str]:
-    """A model that loops over its layers numbers the later rounds on, as a drafter does.
+def _stacks_numbered_on(names: Iterable[Name], num_layers: int) -> set[str]:
+    """Falcon-H1's states and a looped model's later rounds are numbered on from the last layer, as a drafter is.
 
-    But it makes all rounds of one layer before the next layer, whereas a drafter is made last.
+    But they are made between the model's layers, whereas a drafter is made last.
     """
-    beyond_the_model: set[tuple[str, str]] = set()
-    looped = set()
+    beyond_the_model: set[str] = set()
+    stacks: set[str] = set()
     for name in names:
         if name.number >= num_layers:
-            beyond_the_model.add((name.stack, name.part))
-        elif (name.stack, name.part) in beyond_the_model:
-            looped.add(name.stack)
-    return looped
+            beyond_the_model.add(name.stack)
+        elif not _DRAFT_STACK.search(name.stack):
+            stacks |= beyond_the_model
+    return stacks
