@@ -288,6 +288,7 @@ def test_window_layers_may_have_more_heads_than_the_others():
         ("model.layers.0.self_attn.attn", "model.layers.0.encoder_attn.attn"),
         ("whisper_encoder.layers.0.attn", "language_model.model.layers.0.attn"),
         ("first.attn", "second.attn"),
+        ("thinker.layers.0.attn", "talker.layers.0.attn"),
     ],
 )
 def test_caches_with_one_number_have_different_roles_and_places(names):

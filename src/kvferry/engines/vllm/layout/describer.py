@@ -65,20 +65,20 @@ class LayerDescriber:
 
     def _role_prefix(self, name: str) -> str:
         """Empty for most caches, so that their roles are those of other engines."""
-        parsed, place = Name.parse(name), self.place(name)
-        if parsed.is_in_encoder:
+        place = self.place(name)
+        if Name.parse(name).is_in_encoder:
             return place.prefix
-        prefix = f"{parsed.part}." if self._cache_counts[self._cache_kind(name)] > 1 else ""
+        prefix = place.prefix if self._cache_counts[self._cache_kind(name)] > 1 else ""
         # One kind of drafter has no use for another's cache.
         if place.is_draft and self.speculative_config:
             return f"{self.speculative_config.method}.{prefix}"
         return prefix
 
-    def _cache_kind(self, name: str) -> tuple[str, int, object]:
+    def _cache_kind(self, name: str) -> tuple[int, bool, object]:
         """Equal for caches of one layer that have the same roles, as LongCat's two attentions."""
-        parsed, module = Name.parse(name), self.modules[name]
+        place, module = self.place(name), self.modules[name]
         layout = layout_of(module.get_attn_backend()) if hasattr(module, "get_attn_backend") else None
-        return parsed.stack, parsed.number, layout or type(module)
+        return place.layer, place.is_draft, layout or type(module)
 
     def _total_kv_heads(self, name: str) -> int:
         """From the config, since a layer knows only its own rank's."""
@@ -104,8 +104,8 @@ class LayerDescriber:
         return Numbering(self.modules, self.model_config.get_total_num_hidden_layers())
 
     @cached_property
-    def _cache_counts(self) -> Counter[tuple[str, int, object]]:
-        return Counter(self._cache_kind(name) for name in self.modules)
+    def _cache_counts(self) -> Counter[tuple[int, bool, object]]:
+        return Counter(self._cache_kind(name) for name in self.modules if not Name.parse(name).is_in_encoder)
 
 
 class PageTableBuilder(LayerDescriber):
