@@ -68,6 +68,10 @@ class Side:
         return self.servers.ranks * self.num_dp_groups
 
     @property
+    def model_identity(self) -> str | None:
+        return self.servers.cache_transceiver_config.model_identity
+
+    @property
     def streams(self) -> bool:
         """Whether a context worker sends each chunk of a prompt as it is computed."""
         raise NotImplementedError
@@ -192,3 +196,7 @@ class Deployment:
             nixl_plugin=self.nixl_plugin,
             bounded_replay_on_generation=self.service.bounded_replay_on_generation,
         )
+
+
+def differs(name: str, on_context: object, on_generation: object) -> str:
+    return f"{name} is {on_context or 'not set'} on context and {on_generation or 'not set'} on generation"

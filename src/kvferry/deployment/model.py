@@ -36,6 +36,10 @@ class Model:
         return any(group.state for group in self.geometry.groups)
 
     @property
+    def mixes_windows_with_full_attention(self) -> bool:
+        return {bool(group.window) for group in self.geometry.groups if not group.state} == {True, False}
+
+    @property
     def is_compressed(self) -> bool:
         return any(group.tokens_per_entry > 1 for group in self.geometry.groups)
 

@@ -6,13 +6,14 @@ from kvferry.deployment.load import load_deployment
 from kvferry.tools.check.run import transfer_and_verify
 from kvferry.tools.check.scenario import build_scenario
 from tests.deployment.support import DENSE, HYBRID, MLA, SPARSE, kvferry, recipe, write_model, write_yaml
-from tests.models.configs import V4
+from tests.models.configs import ALTERNATING, PLAIN, V4
 
 VLLM, SGLANG = "vllm serve", "sglang serve"
 MTP = "--speculative-config.method mtp --speculative-config.num_speculative_tokens"
 EXTRA = "--kv-transfer-config.kv_connector_extra_config"
 FERRY = "--kv-transfer-config.kv_connector KVFerryConnector --kv-transfer-config.kv_role"
 IDENTITY = f"{FERRY} kv_both {EXTRA}.model_identity"
+NO_HYBRID = "--disable-hybrid-kv-cache-manager"
 MINIMAX_M3 = DENSE | {
     "model_type": "minimax_m3",
     "sparse_attention_config": {"sparse_attention_freq": [0, 0, 1, 1, 1, 1, 1], "sparse_index_dim": 64},
@@ -106,6 +107,7 @@ def test_what_would_keep_a_worker_from_starting_is_a_wrong_flag(check, line, mod
         (VLLM, f"{VLLM} {IDENTITY} a", DENSE, "model_identity is not set on context and a on generation"),
         (f"{VLLM} --kv-cache-dtype fp8", f"{VLLM} --kv-cache-dtype fp8 --dtype half", DENSE, "--dtype is bfloat16"),
         (VLLM, f"{VLLM} -tp 2 -dcp 2", V4, "opaque pages, but --decode-context-parallel-size is 1 on context"),
+        (VLLM, f"{VLLM} {NO_HYBRID}", PLAIN | ALTERNATING, f"give context {NO_HYBRID} too"),
         (SGLANG, f"{SGLANG} --page-size 16", DENSE, "same --page-size"),
         (SGLANG, f"{SGLANG} --disaggregation-transfer-backend nixl", DENSE, "mooncake on prefill and nixl on decode"),
         (SGLANG, f"{SGLANG} --pp-size 2", DENSE, "1 or prefill's"),
@@ -132,6 +134,8 @@ def test_vllm_may_differ_in_what_sglang_may_not(check):
         ("-tp 2 -dcp 2", "-tp 4 -dcp 2", V4),
         ("-tp 2", "", MINIMAX_M3),
         ("", "--speculative-config.method ngram", HYBRID),
+        (NO_HYBRID, "", PLAIN | ALTERNATING),
+        ("", NO_HYBRID, DENSE),
         ("--served-model-name a", "--served-model-name b", DENSE),
         (f"{IDENTITY} a --kv-cache-dtype fp8", f"{IDENTITY} a --kv-cache-dtype fp8 --dtype half -q fp8", DENSE),
     ],

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, cast
 
-from kvferry.deployment.description import PoolLayout, Problems, Setting, Side
+from kvferry.deployment.description import PoolLayout, Problems, Setting, Side, differs
 from kvferry.deployment.engines import vllm_rules
 from kvferry.deployment.engines.flags import float_dtype, layer_partition, path_of_flag, read_flags, spelled
 from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
@@ -21,7 +21,6 @@ _EXTRA = "kv_transfer_config.kv_connector_extra_config."
 _LAYOUT_VARIABLE = "VLLM_KV_CACHE_LAYOUT"
 _LAYOUTS = ("NHD", "HND", "LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC")
 """The order of layer, block, head, token (N) and content, outermost first."""
-_IDENTITY = "model_identity"
 _CHECKPOINT_SETTINGS = ("revision", "--quantization", "--hf-overrides")
 
 
@@ -108,29 +107,23 @@ class VllmSide(Side):
     def mismatches(self, peer: Side, config: ModelConfig) -> Iterator[str]:
         if not isinstance(peer, VllmSide) or self.role != "generation" or not self.uses_kvferry:
             return
-        yield from vllm_rules.opaque_mismatches(peer.flags, self.flags, self.model(config))
+        model = self.model(config)
+        yield from vllm_rules.opaque_mismatches(peer.flags, self.flags, model)
+        yield from vllm_rules.window_mismatches(peer.flags, self.flags, model)
         their_dtype, our_dtype = (side.cache_options(config).dtype for side in (peer, self))
-        if peer._identity != self._identity:
-            yield f"{_differs(_IDENTITY, peer._identity, self._identity)}; give both the same"
-        elif not self._identity and their_dtype != our_dtype:
-            yield f"{_differs('--dtype', their_dtype, our_dtype)}; give both the same, or one {_IDENTITY}"
+        if their_dtype != our_dtype and not self.model_identity:
+            yield f"{differs('--dtype', their_dtype, our_dtype)}; give both the same, or one model_identity"
 
     def peer_warnings(self, peer: Side) -> Iterator[str]:
-        if not isinstance(peer, VllmSide) or not self.uses_kvferry or self._identity:
+        if not isinstance(peer, VllmSide) or not self.uses_kvferry or self.model_identity:
             return
         for key in _CHECKPOINT_SETTINGS:
             theirs, ours = (side.settings[key].value if key in side.settings else None for side in (peer, self))
             if theirs != ours:
                 yield (
-                    f"{_differs(spelled(key), theirs, ours)}. If that changes the weights or the config, "
-                    f"{CONNECTOR} refuses every load, unless both sides have one {_IDENTITY}"
+                    f"{differs(spelled(key), theirs, ours)}. If that changes the weights or the config, "
+                    f"{CONNECTOR} refuses every load, unless both sides have one model_identity"
                 )
-
-    @property
-    def _identity(self) -> object:
-        """The operator's word that two checkpoints may pair."""
-        transfer = self.flags.kv_transfer_config
-        return transfer.kv_connector_extra_config.get(_IDENTITY) if transfer and transfer.is_kvferry else None
 
     def _located(self, problems: Problems) -> Problems:
         for name, text in problems:
@@ -195,10 +188,6 @@ def read(reader: Reader, section: Section) -> VllmSide:
         flags=flags,
         section=section,
     )
-
-
-def _differs(name: str, on_context: object, on_generation: object) -> str:
-    return f"{name} is {on_context or 'not set'} on context and {on_generation or 'not set'} on generation"
 
 
 def _speculative(flags: VllmFlags) -> Speculative | None:

@@ -84,6 +84,7 @@ class VllmFlags:
     mamba_ssm_cache_dtype: FloatDtype = "auto"
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
+    disable_hybrid_kv_cache_manager: bool = False
     max_model_len: Positive | None = None
     max_num_seqs: Positive | None = None
     max_num_batched_tokens: Positive | None = None

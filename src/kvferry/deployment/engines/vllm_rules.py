@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from kvferry.deployment.description import Problems
+from kvferry.deployment.description import Problems, differs
 from kvferry.deployment.engines.flags import head_problems
 from kvferry.deployment.engines.vllm_flags import CONNECTOR, VllmFlags
 from kvferry.deployment.model import Model
@@ -88,8 +88,14 @@ def opaque_mismatches(context: VllmFlags, generation: VllmFlags, model: Model) -
         if theirs[flag] != ours[flag]:
             yield (
                 "under decode context parallelism a compressed cache moves as opaque pages, but "
-                f"{flag} is {theirs[flag]} on context and {ours[flag]} on generation; give both the same"
+                f"{differs(flag, theirs[flag], ours[flag])}; give both the same"
             )
+
+
+def window_mismatches(context: VllmFlags, generation: VllmFlags, model: Model) -> Iterator[str]:
+    wants_more = generation.disable_hybrid_kv_cache_manager and not context.disable_hybrid_kv_cache_manager
+    if wants_more and model.mixes_windows_with_full_attention:
+        yield "generation wants the tokens before each window; give context --disable-hybrid-kv-cache-manager too"
 
 
 def _page_format(flags: VllmFlags, model: Model) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import inf
 
-from kvferry.deployment.description import Deployment, Side
+from kvferry.deployment.description import Deployment, Side, differs
 from kvferry.deployment.model import Model
 from kvferry.deployment.schema import Reader
 from kvferry.errors import KVFerryError, UsageError
@@ -85,6 +85,8 @@ def build_scenario(deployment: Deployment, model_name: str | None, num_tokens: i
     else:
         sending = instances["context"]
         mismatches = [*context.mismatches(generation, config), *generation.mismatches(context, config)]
+        if context.model_identity != generation.model_identity:
+            mismatches.append(differs("model_identity", context.model_identity, generation.model_identity))
         if mismatches:
             raise KVFerryError("\n  ".join(["the sides can exchange no cache:", *mismatches]))
         notices += [f"warning: {text}" for text in generation.peer_warnings(context)]
