@@ -45,11 +45,11 @@ class Cache:
     """One rank's layers of one `spec`. `caches` and `modules` are by name, and `raw` is their flat memory."""
 
     rank, tp, dim_first, speculative_config = 0, 1, False, None
-    config = model_config(1)
+    config, in_model = model_config(1), ()
 
     def describer(self):
         place = (self.rank, self.tp, self.dim_first)
-        return LayerDescriber(self.modules, self.config, BLOCKS, *place, self.speculative_config)
+        return LayerDescriber(self.modules, self.config, BLOCKS, *place, self.speculative_config, self.in_model)
 
     def buffers(self):
         describer = self.describer()

@@ -263,7 +263,7 @@ def test_a_models_own_layers_beyond_its_last_number_are_no_drafter(names, specul
     cache = AttentionCache(Side(FLASH, tp=4), 0)
     cache.modules = dict.fromkeys(names, module(FLASH))
     cache.caches = dict.fromkeys(names, cache.caches["model.layers.0.self_attn.attn"])
-    cache.speculative_config = speculative_config
+    cache.speculative_config, cache.in_model = speculative_config, names
     found = {(buffer.layer, buffer.role, buffer.optional) for buffer in cache.buffers()}
     assert found == {(layer, role, False) for layer in range(4) for role in ("key", "value")}
 

@@ -113,10 +113,11 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
         versions.initialize_scales(config.compilation_config.static_forward_context.values())
-        self._cache = describe(config, self._kv_cache_config.num_blocks, self._groups, kv_caches)
+        worker = calling_worker()
+        self._cache = describe(config, worker.get_model(), self._kv_cache_config.num_blocks, self._groups, kv_caches)
         tp_rank = get_tp_group().rank_in_group
         with failing_together():
-            identity = WorkerIdentity(calling_worker(), self._cache.rank, tp_rank, settings.model_identity(config))
+            identity = WorkerIdentity(worker, self._cache.rank, tp_rank, settings.model_identity(config))
         transceiver, self._leader = start_rank(config, self._cache)
         events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
         self._worker = ConnectorWorker(transceiver, self._cache.table, identity, events)

@@ -40,7 +40,9 @@ def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int) 
     return topology, pp_rank * stage_size + tp_rank * pcp_size + pcp_rank
 
 
-def describe(vllm_config: Any, num_blocks: int, groups: list[KVCacheGroup], caches: Mapping[str, Any]) -> Description:
+def describe(
+    vllm_config: Any, model: Any, num_blocks: int, groups: list[KVCacheGroup], caches: Mapping[str, Any]
+) -> Description:
     """Every worker calls it, at the same time."""
     import vllm
     from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
@@ -48,15 +50,20 @@ def describe(vllm_config: Any, num_blocks: int, groups: list[KVCacheGroup], cach
 
     pp, pcp, tp = get_pp_group(), get_pcp_group(), get_tp_group()
     topology, rank = place_rank(vllm_config.parallel_config, pp.rank_in_group, pcp.rank_in_group, tp.rank_in_group)
+    modules = vllm_config.compilation_config.static_forward_context
+    model_parts = {id(module) for module in model.modules()}
     common = {
-        "modules": vllm_config.compilation_config.static_forward_context,
+        "modules": modules,
         "num_blocks": num_blocks,
         "tp_rank": tp.rank_in_group,
         "tp_size": tp.world_size,
         "conv_dim_first": is_conv_state_dim_first(),
     }
     describer = LayerDescriber(
-        **common, model_config=vllm_config.model_config, speculative_config=vllm_config.speculative_config
+        **common,
+        model_config=vllm_config.model_config,
+        speculative_config=vllm_config.speculative_config,
+        in_model={name for name, module in modules.items() if id(module) in model_parts},
     )
     opaque = OpaqueDescriber(
         **common,

@@ -1,12 +1,12 @@
 """A layer's cache tensor as Buffers."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from kvferry import Buffer, LayerGroup, PageTable
+from kvferry import Buffer
 from kvferry.engines.vllm.layout.backends import Layout, layout_of
 from kvferry.engines.vllm.layout.layer import Layer, UnknownLayout
 from kvferry.engines.vllm.layout.names import Name, Numbering, Place
@@ -24,9 +24,11 @@ class LayerDescriber:
     tp_size: int = 1
     conv_dim_first: bool = False
     speculative_config: Any = None
+    in_model: Collection[str] = ()
+    """The names of those modules that are parts of the model itself."""
 
     def place(self, name: str) -> Place:
-        return self._numbering.place(Name.parse(name))
+        return self._numbering.place(Name.parse(name), name in self.in_model)
 
     def buffers(self, name: str, spec: Any, cache: Any) -> list[Buffer]:
         """Their token axis counts rows of `spec.tokens_per_state` tokens. Raises UnknownLayout, alike on all ranks."""
@@ -106,24 +108,3 @@ class LayerDescriber:
     @cached_property
     def _cache_counts(self) -> Counter[tuple[int, bool, object]]:
         return Counter(self._cache_kind(name) for name in self.modules if not Name.parse(name).is_in_encoder)
-
-
-class PageTableBuilder(LayerDescriber):
-    def build(self, groups: list[Any], caches: Mapping[str, Any]) -> PageTable:
-        described = []
-        for group in groups:
-            buffers: list[Buffer] = []
-            for name, spec in group.specs.items():
-                buffers += self.buffers(name, spec, caches[name])
-            if buffers:
-                described.append(LayerGroup(group.name, buffers, window=group.window))
-        return PageTable(described)
-
-    def fp8_scales(self, groups: list[Any]) -> dict[str, tuple[float, float]]:
-        scales = {}
-        for group in groups:
-            for name in group.specs:
-                module = self.modules[name]
-                if getattr(module, "kv_cache_dtype", "").startswith("fp8") and not self.place(name).is_draft:
-                    scales[name] = (float(module._k_scale_float), float(module._v_scale_float))
-        return scales

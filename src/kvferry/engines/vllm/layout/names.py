@@ -39,35 +39,21 @@ class Place:
 
 
 class Numbering:
-    """Places the caches of a model of `num_layers` layers. `names` are those of this rank's modules, as made."""
+    """Places the caches of a model of `num_layers` layers. `names` are those of this rank's modules."""
 
     def __init__(self, names: Iterable[str], num_layers: int) -> None:
         self._num_layers = num_layers
-        parsed = [Name.parse(name) for name in names]
         # A multimodal model nests its own layers, and a drafter beside it, as MiniMax-M3's, counts from 0 again.
-        self._is_nested = any(name.stack.endswith(f"language_model.{_BARE_STACK}") for name in parsed)
-        self._own_stacks = _stacks_numbered_on(parsed, num_layers)
+        self._is_nested = any(f"language_model.{_BARE_STACK}" in name for name in names)
 
-    def place(self, name: Name) -> Place:
+    def place(self, name: Name, is_in_model: bool) -> Place:
+        """Only a cache outside the model may be a drafter's. Its number does not tell: Falcon-H1's states and a looped
+        model's later rounds follow the last layer too.
+        """
         prefix = f"{name.stack}{name.part}."
-        if name.is_in_encoder:
+        if is_in_model or name.is_in_encoder:
             return Place(name.number, prefix, False)
         is_beside = self._is_nested and name.stack == _BARE_STACK and name.number < self._num_layers
         if is_beside or _DRAFT_STACK.search(name.stack):
             return Place(self._num_layers + name.number, prefix, True)
-        return Place(name.number, prefix, name.number >= self._num_layers and name.stack not in self._own_stacks)
-
-
-def _stacks_numbered_on(names: Iterable[Name], num_layers: int) -> set[str]:
-    """Falcon-H1's states and a looped model's later rounds are numbered on from the last layer, as a drafter is.
-
-    But they are made between the model's layers, whereas a drafter is made last.
-    """
-    beyond_the_model: set[str] = set()
-    stacks: set[str] = set()
-    for name in names:
-        if name.number >= num_layers:
-            beyond_the_model.add(name.stack)
-        elif not _DRAFT_STACK.search(name.stack):
-            stacks |= beyond_the_model
-    return stacks
+        return Place(name.number, prefix, name.number >= self._num_layers)
