@@ -6,6 +6,7 @@ keeps window - 1 tokens, and puts block 0 in the table for blocks that it has dr
 
 import pickle
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,10 +24,10 @@ CHUNK = 8
 NUM_BLOCKS = 1024
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 NUM_SKIPPED = {
-    "full": lambda tokens: 0,
-    "window": lambda tokens: max(0, tokens - WINDOW + 1),
-    "chunk": lambda tokens: tokens // CHUNK * CHUNK,
-    "state": lambda tokens: max(0, tokens - 1),
+    "full": lambda group, tokens: 0,
+    "window": lambda group, tokens: max(0, tokens - group.window),
+    "chunk": lambda group, tokens: tokens // CHUNK * CHUNK,
+    "state": lambda group, tokens: max(0, tokens - 1),
 }
 
 
@@ -43,10 +44,11 @@ class VllmRequest(SimpleNamespace):
 class CacheManager:
     """vLLM's KVCacheManager, its coordinator and its block pool in one."""
 
-    def __init__(self, kinds, block, pool):
+    def __init__(self, groups, block, pool):
         self.block_pool = self.coordinator = self
         self.single_type_managers = [
-            SimpleNamespace(block_size=block, get_num_skipped_tokens=NUM_SKIPPED[kind]) for kind in kinds
+            SimpleNamespace(block_size=block, get_num_skipped_tokens=partial(NUM_SKIPPED[group.kind], group))
+            for group in groups
         ]
         self.hash_block_size = block
         self.null_block = SimpleNamespace(block_id=0)
@@ -113,8 +115,10 @@ class StandInVllm:
     ):
         """`drafted` are the kinds of a drafter's layers. Each layer has a group of its own."""
         self.kinds, self.block = (*kinds, *drafted), block
+        num_extra = max(lookahead - 1, 0)  # vLLM widens every window for a drafter of several modules
+        window = {"window": WINDOW - 1 + num_extra, "num_extra_tokens": num_extra}
         groups = [
-            KVCacheGroup(f"{kind}.{n}", kind, block, WINDOW - 1 if kind == "window" else None)
+            KVCacheGroup(f"{kind}.{n}", kind, block, **window if kind == "window" else {})
             for n, kind in enumerate(self.kinds)
         ]
         self.pool = kf.allocate(NUM_BLOCKS * block * 8).view(np.int64).reshape(NUM_BLOCKS, block)
@@ -125,7 +129,10 @@ class StandInVllm:
             for layer, kind in enumerate(self.kinds)
         ]
         table = kf.PageTable(
-            [kf.LayerGroup(g.name, [b], window=g.window) for g, b in zip(groups, buffers, strict=True)]
+            [
+                kf.LayerGroup(g.name, [b], window=g.window, min_window=g.min_window)
+                for g, b in zip(groups, buffers, strict=True)
+            ]
         )
         self.model = model or ModelWorker()
         transceiver = kf.Transceiver(table, model="m", config=kf.TransceiverConfig(**config))
@@ -146,7 +153,7 @@ class StandInVllm:
         self.vllm_config = vllm_config
         self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer("key", 60))
         self.scheduler.address = self.worker.transceiver.address
-        self.cache = CacheManager(self.kinds, block, self.pool)
+        self.cache = CacheManager(groups, block, self.pool)
         self.scheduler.bind(self.cache)
         self.requests = {}
         self.sent, self.received, self.failed = [], [], []

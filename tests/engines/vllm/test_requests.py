@@ -182,6 +182,14 @@ def test_the_sides_may_speculate_differently(start, kinds, on_prefill, on_decode
         assert decode.pool[request.blocks[2][-1], 0] == num_tokens
 
 
+def test_decode_warns_once_that_prefill_has_no_draft_layers(start, caplog):
+    prefill, decode = start(), start(drafted=["full"])
+    for id in "ab":
+        decode.admit(decode.add(id, PROMPT, prefill.prefill(id, PROMPT)))
+        assert decode.run_until(id) == "done"
+    assert caplog.text.count("fewer drafts") == 1
+
+
 @pytest.mark.parametrize(
     ("engine", "id", "prompt", "fields"),
     [

@@ -34,6 +34,7 @@ class ConnectorWorker:
         self.records: list[dict[str, Any]] = []
         """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
         self._table = table
+        self._warned_of_drafts = False
         self._request_ids: dict[Transfer, str] = {}
         self._origins: dict[Transfer, Origin] = {}
         self._ended = EndedRequests(set(), set(), set())
@@ -81,8 +82,9 @@ class ConnectorWorker:
         for transfer in self.transceiver.poll():
             request_id = self._request_ids.pop(transfer)
             origin = self._origins.pop(transfer)
-            if transfer.skipped and transfer.kind == "receive":
-                logger.warning("Prefill has no draft layers, so request %s will accept fewer drafts", request_id)
+            if transfer.kind == "receive" and transfer.skipped and not self._warned_of_drafts:
+                self._warned_of_drafts = True
+                logger.warning("Prefill lacks this server's draft layers, so loaded requests will accept fewer drafts")
             is_loaded = transfer.kind == "receive" and transfer.status is Status.DONE
             if is_loaded and (mismatch := self.identity.mismatch(origin, transfer.aux)):
                 self._reject(request_id, mismatch)
