@@ -70,6 +70,7 @@ CASES = {
         "kda", f"{EAGER} {STATE_IN_CHUNKS}", Side(environment=NO_CUTE), Side(NGRAM, NO_CUTE), parts=("ssm", "conv")
     ),
     "mamba2": Case("mamba2", checkpoints=True, parts=("ssm", "conv")),
+    "mamba2-decode-speculates": Case("mamba2", f"{EAGER} {STATE_IN_CHUNKS}", decode=Side(NGRAM), parts=("ssm", "conv")),
     "nixl": Case("llama", f"{EAGER} {FLASH}", **both(connector=ferry(backend="nixl")), invariant=True),
     "layouts": Case(
         "llama",
