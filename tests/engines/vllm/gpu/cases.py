@@ -56,6 +56,11 @@ class Case:
     def in_chunks(self):
         return IN_CHUNKS in self.flags
 
+    @property
+    def pads(self):
+        """Where a request's first step has one token, as after a load, vLLM pads it with drafts for another kernel."""
+        return NGRAM in self.decode.flags
+
 
 def both(**fields):
     return {"prefill": Side(**fields), "decode": Side(**fields)}

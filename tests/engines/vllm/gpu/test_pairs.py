@@ -4,6 +4,7 @@ In bfloat16 the bits depend on how vLLM cuts a prompt into steps, and on what el
 removes both. Without it, requests go one at a time, and the one server is made to cut the prompt where the pair does.
 """
 
+import itertools
 import random
 import time
 import uuid
@@ -31,6 +32,7 @@ def bits(answer):
 class Pair:
     def __init__(self, case, prefill, decode):
         self.case, self.prefill, self.decode = case, prefill, decode
+        self._seeds = itertools.count()
         self.period = CHUNK if case.in_chunks else max(block_size(prefill), block_size(decode))
 
     def answer(self, prompt):
@@ -38,18 +40,17 @@ class Pair:
 
     def expected(self, prompt):
         """One server's answer, for a prompt that the pair has seen."""
-        if self.case.invariant or self.case.in_chunks:
-            return bits(self.decode.complete(prompt, max_tokens=NUM_TOKENS, cache_salt=uuid.uuid4().hex))
-        if self.case.checkpoints:  # the first pass saves the state before the last token, and the second starts there
-            salt = uuid.uuid4().hex
+        case, salt = self.case, uuid.uuid4().hex
+        if case.checkpoints or case.pads:  # the second pass then starts at the last token, as the pair's decode does
             self.decode.complete(prompt, max_tokens=1, cache_salt=salt)
-            return bits(self.decode.complete(prompt, max_tokens=NUM_TOKENS, cache_salt=salt))
-        # From its prefix cache, prefill has the very steps of its offer, and then computes the last token alone.
-        return bits(self.prefill.complete(prompt, max_tokens=NUM_TOKENS))
+        elif not case.invariant and not case.in_chunks:
+            # From its prefix cache, prefill has the very steps of its offer, and then computes the last token alone.
+            return bits(self.prefill.complete(prompt, max_tokens=NUM_TOKENS))
+        return bits(self.decode.complete(prompt, max_tokens=NUM_TOKENS, cache_salt=salt))
 
     def prompt(self, length):
         """A new one, of whole blocks or chunks and one more token."""
-        return prompt_of(length + -length % self.period + 1, uuid.uuid4())
+        return prompt_of(length + -length % self.period + 1, next(self._seeds))
 
     @contextmanager
     def loading(self, count):
@@ -118,7 +119,7 @@ def check_that_a_spoilt_cache_shows(pair):
         params = pair.prefill.prefill(prompt, cache_salt=salt)
         return bits(pair.decode.complete(prompt, params, max_tokens=NUM_TOKENS, cache_salt=salt))
 
-    prompt = pair.prompt(1000)  # a sparse indexer has nothing to choose in a shorter one
+    prompt = prompt_of(1030, "spoil")  # a sparse indexer must choose, and the last page must hold several tokens
     with pair.loading(len(parts) + 2):
         whole = answer(prompt)
         unnoticed = [part for part in parts if answer(prompt, spoilt=part) == whole]
