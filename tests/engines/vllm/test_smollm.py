@@ -106,16 +106,16 @@ def test_n_samples_load_the_prompt_once(pair):
     prefill.wait_for_every_block()
 
 
-def test_bad_tickets_fail_alone(pair):
+def test_a_forged_ticket_fails_alone_and_a_useless_one_recomputes(pair):
     prefill, decode = pair
     prompt = list(range(3000, 3020))
     params = prefill.prefill(prompt)
     forged = params | {FIELD: params[FIELD].replace("v1.", "v1.A")}
     assert decode.call("/v1/completions", completion(prompt, forged))[0] == 500
-    assert decode.call("/v1/completions", completion(prompt, params))[0] == 200
-    assert decode.call("/v1/completions", completion(prompt, params))[0] == 500
-    assert decode.call("/v1/completions", completion(prompt[::-1], prefill.prefill(prompt)))[0] == 500
-    assert decode.metric("kvferry_transfers_total", outcome="refused") == 3
+    for own, ticket in [(prompt, params), (prompt, params), (prompt[::-1], prefill.prefill(prompt))]:
+        assert texts([decode.complete(own, ticket)]) == texts([prefill.complete(own)])
+    assert decode.metric("kvferry_transfers_total", outcome="refused") == 1
+    assert [decode.metric("kvferry_recomputes_total", cause=cause) for cause in ("used", "other_prompt")] == [1, 1]
     prefill.wait_for_every_block()
     decode.wait_for_every_block()
 
