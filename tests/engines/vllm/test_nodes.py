@@ -9,6 +9,7 @@ from kvferry import TransceiverConfig
 from kvferry.config import key_file, resolve_key
 from kvferry.engines.vllm import nodes
 from kvferry.errors import UsageError
+from kvferry.transfer.control.address import Address
 
 FIRST_NODE, SECOND_NODE = "192.0.2.1", "192.0.2.2"
 SIDE_CHANNEL = "VLLM_NIXL_SIDE_CHANNEL_HOST"
@@ -25,6 +26,10 @@ def vllm_config(extra=None, name="KVFerryConnector", producer=True, **parallel):
         ),
         parallel_config=SimpleNamespace(**one_node | parallel),
     )
+
+
+def address(host):
+    return str(Address(host, 7000, "0" * 16, "0" * 16))
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +101,7 @@ def test_a_server_on_one_node_makes_the_key_file_and_says_so_if_other_nodes_can_
 
 
 def test_a_process_with_another_key_is_told_how_to_pass_it():
-    leader = nodes.Leader.at("127.0.0.1:7000", "key")
+    leader = nodes.Leader.at(address("127.0.0.1"), "key")
     leader.check_worker(TransceiverConfig(key="key"))
     with pytest.raises(UsageError, match=r"another kvferry key.*KVFERRY_KEY"):
         leader.check_worker(TransceiverConfig(key="other"))
@@ -113,8 +118,8 @@ def test_a_process_with_another_key_is_told_how_to_pass_it():
     ],
 )
 def test_a_worker_on_another_node_needs_an_address_of_its_own(leader_host, own, reason):
-    leader = dataclasses.replace(nodes.Leader.at(f"{leader_host}:7000", "key"), network="another node")
+    leader = dataclasses.replace(nodes.Leader.at(address(leader_host), "key"), network="another node")
     with pytest.raises(UsageError, match=f'{reason}: set "host": "auto"'):
         leader.check_worker(TransceiverConfig(**own))
     for host in ("auto", SECOND_NODE):
-        dataclasses.replace(leader, address=f"{FIRST_NODE}:7000").check_worker(TransceiverConfig(host=host))
+        dataclasses.replace(leader, address=address(FIRST_NODE)).check_worker(TransceiverConfig(host=host))

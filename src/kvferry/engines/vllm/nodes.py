@@ -13,7 +13,7 @@ from kvferry.config import TransceiverConfig, key_file, resolve_key
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.commands import logger
 from kvferry.errors import UsageError
-from kvferry.host_port import split_host_port
+from kvferry.transfer.control.address import parse as parse_address
 
 _PASS_THE_KEY = (
     "set the same KVFERRY_KEY on every node; under Ray, set it for `vllm serve` "
@@ -43,7 +43,7 @@ class Leader:
         self.check_key(config.key)
         if _network() == self.network:
             return
-        leader_host, _ = split_host_port(self.address)
+        leader_host = parse_address(self.address).host
         own_host = config.advertise_host or config.host
         for host in (leader_host, own_host):
             if _is_loopback(host):
