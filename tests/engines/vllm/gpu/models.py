@@ -83,8 +83,8 @@ def write_model(name, folder):
         return
     model = transformers.AutoModelForCausalLM.from_config(write_config(name, folder))
     for key, weight in model.named_parameters():
-        if weight.ndim == 2:
-            torch.nn.init.normal_(weight, std=1 if "embed" in key else 1 / math.sqrt(weight.shape[1]))
+        if weight.ndim == 2 or "conv1d.weight" in key:
+            torch.nn.init.normal_(weight, std=1 if "embed" in key else 1 / math.sqrt(weight.shape[-1]))
     model.save_pretrained(folder)
 
 
