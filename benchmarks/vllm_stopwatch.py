@@ -40,7 +40,8 @@ class _HookTimer:
             try:
                 return hook(*args, **kwargs)
             finally:
-                _steps_s[-1] += time.perf_counter() - began
+                seconds = time.perf_counter() - began
+                _steps_s[-1] += seconds
                 self._inside = False
 
         return timed

@@ -13,6 +13,7 @@ import numpy as np
 
 import kvferry as kf
 from kvferry.engines.ticket import TicketIssuer
+from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.worker import ConnectorWorker
@@ -221,10 +222,10 @@ class StandInVllm:
         return kept, params
 
     def step(self, scheduled=()):
-        self.commands = self.scheduler.take_commands(scheduled)
+        self.commands = self.scheduler.take_commands(scheduled) or StepCommands()
         self.worker.identity.begin_step(self.scheduler.identity.step)
         self.worker.run(pickle.loads(pickle.dumps(self.commands)))
-        sent, received, failed = self.worker.poll()
+        sent, received, failed = self.worker.poll() or ((), (), ())
         report = SimpleNamespace(misses=self.worker.missed.take())
         self.scheduler.update(
             SimpleNamespace(finished_sending=sent, finished_recving=received, kv_connector_worker_meta=report)

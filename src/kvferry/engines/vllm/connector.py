@@ -93,7 +93,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def build_connector_meta(self, scheduler_output: Any) -> KVFerryMetadata:
         self._zero_loaded_blocks(scheduler_output)
         commands = self._scheduler.take_commands(scheduler_output.num_scheduled_tokens)
-        return KVFerryMetadata(self._scheduler.identity.step, commands or None)
+        return KVFerryMetadata(self._scheduler.identity.step, commands)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.update(connector_output)
@@ -148,7 +148,8 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._worker.events.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return base.KVConnectorTransferResults(*self._worker.poll())
+        ended = self._worker.poll() or (set(), set(), set())
+        return base.KVConnectorTransferResults(*ended)
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
         misses = self._worker.missed.take()

@@ -54,20 +54,26 @@ class ConnectorScheduler:
         """Take in what the workers have reported of a step, before vLLM acts on it."""
         if report := connector_output.kv_connector_worker_meta:
             self._loads.missed(report.misses, self._commands)
-        self._loads.ended(connector_output.finished_recving or ())
-        self._offers.ended(connector_output.finished_sending or ())
+        if connector_output.finished_recving:
+            self._loads.ended(connector_output.finished_recving)
+        if connector_output.finished_sending:
+            self._offers.ended(connector_output.finished_sending)
 
-    def take_commands(self, scheduled: Iterable[str] = ()) -> StepCommands:
-        """The commands since the last call, for a step that computes the requests in `scheduled`."""
+    def take_commands(self, scheduled: Iterable[str] = ()) -> StepCommands | None:
+        """The commands since the last call, if any, for a step that computes the requests in `scheduled`."""
         commands = self._commands
-        self._commands = StepCommands()
         self.identity.begin_step(computes=bool(scheduled))
         self._offers.step(scheduled, commands)
         self._loads.step(commands)
+        if not commands:
+            return None
+        self._commands = StepCommands()
         return commands
 
     def take_records(self) -> list[dict[str, Any]]:
         """For vLLM's metrics: one for each request that has begun to recompute since the last call."""
+        if not self._loads.recomputes:
+            return []
         records = [{"kind": "recompute", "outcome": cause} for cause in self._loads.recomputes]
         self._loads.recomputes.clear()
         return records

@@ -56,10 +56,13 @@ class ConnectorWorker:
             _call_or_warn(self.transceiver.decline, ticket.id, ticket.source)
         self.events.begin_step(commands.computing)
 
-    def poll(self) -> EndedRequests:
-        """The requests whose transfers have ended since the last call."""
-        self._collect()
+    def poll(self) -> EndedRequests | None:
+        """The requests whose transfers have ended since the last call, if any."""
+        if self._request_ids:
+            self._collect()
         ended = self._ended
+        if not any(ended):
+            return None
         self._ended = EndedRequests(set(), set(), set())
         return ended
 
