@@ -1,0 +1,62 @@
+"""Nodes for vLLM servers: network namespaces on one bridge, with no way out."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from tests.backends.hosts import ip
+
+CLONE_NEWNET = 0x40000000
+
+
+@dataclass(frozen=True)
+class Node:
+    namespace: str
+    address: str
+
+    @property
+    def environment(self):
+        """Puts vLLM's own traffic on the bridge."""
+        interfaces = {"GLOO_SOCKET_IFNAME": "eth0", "UCX_NET_DEVICES": "eth0"}
+        return interfaces | {"VLLM_HOST_IP": self.address, "VLLM_NIXL_SIDE_CHANNEL_HOST": ""}
+
+    @contextmanager
+    def entered(self):
+        """Moves this thread to the node, and with it the sockets, threads and processes that it then makes."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.namespace}") as away:
+            _set_namespace(away)
+            try:
+                yield
+            finally:
+                _set_namespace(home)
+
+
+def _set_namespace(file):
+    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+
+
+def make_nodes(stack, count):
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("needs root and iproute2, for network namespaces")
+    switch, *namespaces = (f"kvferry-{secrets.token_hex(4)}" for _ in range(count + 1))
+    try:
+        for name in (switch, *namespaces):
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"-n {switch} link add hub up type bridge")
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"cannot make network namespaces: {error.stderr.decode().strip()}")
+    nodes = [Node(name, f"10.214.0.{number}") for number, name in enumerate(namespaces, 1)]
+    for number, node in enumerate(nodes):
+        ip(f"-n {switch} link add wire{number} up master hub type veth peer name eth0 netns {node.namespace}")
+        ip(f"-n {node.namespace} address add {node.address}/24 dev eth0")
+        ip(f"-n {node.namespace} link set eth0 up")
+        ip(f"-n {node.namespace} link set lo up")
+    return nodes
