@@ -35,7 +35,7 @@ FEW_BLOCKS = "--block-size=32 --num-gpu-blocks-override=40"
 CASES = {
     "window": ("llama", WINDOW, FEW_BLOCKS, f"{FEW_BLOCKS} {NGRAM}"),
     "mamba": ("falcon_h1", MAMBA, CHUNKS.format(64), f"{CHUNKS.format(64)} {TP2}"),
-    "window-drafter": ("llama", {"head_dim": 32}, "--block-size=32", f"--block-size=32 {DRAFTER}"),
+    "drafter": ("llama", {"head_dim": 32}, "--block-size=32", f"--block-size=32 {DRAFTER}"),
 }
 
 
@@ -56,7 +56,7 @@ def servers(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(name)
     model = save_model(folder / "model", model_type, fields)
     if DRAFTER in decode_flags:
-        draft = save_model(folder / "draft", "llama", WINDOW | {"layer_types": ["sliding_attention"] * 2})
+        draft = save_model(folder / "draft", model_type, fields | {"num_hidden_layers": 1})
         decode_flags = decode_flags.replace("DRAFT", draft)
     plain_ids = {"VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": str(int(name == "window"))}
     setup = replace(CPU, flags=f"{CPU.flags} {FLAGS}", environment=CPU.environment | plain_ids)
@@ -65,7 +65,7 @@ def servers(request, tmp_path_factory):
     with running(folder, model, **arguments) as (prefill, decode):
         # A drafter compiles for longer than an offer lasts.
         each(lambda server: server.complete([1, 2, 3] * 3), [prefill, decode])
-        yield SimpleNamespace(prefill=prefill, decode=decode, name=name, left=int(name != "window-drafter"))
+        yield SimpleNamespace(prefill=prefill, decode=decode, name=name, left=int(name != "drafter"))
 
 
 @pytest.fixture
