@@ -60,9 +60,13 @@ def reload(server, checkpoint, reset=True):
         post(server, "/reset_prefix_cache")
 
 
+def ticket(prefill, prompt, model="m", **decode_options):
+    return prefill.prefill(prompt, model=model)
+
+
 def assert_loads(prefill, decode, prompt, tolerance=TOLERANCE, **options):
     hits = decode.external_hits()
-    answer = decode.complete(prompt, prefill.prefill(prompt, **options), **options)
+    answer = decode.complete(prompt, ticket(prefill, prompt, **options), **options)
     assert decode.external_hits() - hits == len(prompt)
     assert difference(answer, alone(decode, prompt, **options)) < tolerance
 
@@ -70,7 +74,7 @@ def assert_loads(prefill, decode, prompt, tolerance=TOLERANCE, **options):
 def assert_refuses(prefill, decode, prompt, reason, params=None, **options):
     """It fails with the reason in the log, and leaves nothing in decode's prefix cache."""
     logged = len(decode.log.read_text())
-    params = params or prefill.prefill(prompt, **options)
+    params = params or ticket(prefill, prompt, **options)
     assert decode.call("/v1/completions", completion(prompt, params, **options))[0] == 500
     hits = decode.metric("prefix_cache_hits_total")
     assert difference(decode.complete(prompt, **options), alone(decode, prompt, **options)) == 0
@@ -84,7 +88,7 @@ def assert_refuses(prefill, decode, prompt, reason, params=None, **options):
 
 def assert_recomputes(prefill, decode, prompt, reason, **options):
     logged = len(decode.log.read_text())
-    answer = decode.complete(prompt, prefill.prefill(prompt, **options), **options)
+    answer = decode.complete(prompt, ticket(prefill, prompt, **options), **options)
     expected = alone(decode, prompt, **options)
     assert difference(answer, expected) == 0
     assert decode.complete(prompt, **options)["choices"][0]["token_ids"] == expected["choices"][0]["token_ids"]
