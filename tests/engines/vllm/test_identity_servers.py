@@ -49,6 +49,31 @@ def save_adapter(folder, seed):
     return folder
 
 
+def save_image_model(folder):
+    """BLIP-2, since vLLM needs no torchvision for it."""
+    transformers = pytest.importorskip("transformers", reason="makes the model")
+    from tests.engines.transformers import tiny
+
+    tiny.save("llama", folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens={"image_token": "<image>"})
+    tokenizer.save_pretrained(folder)
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    small["initializer_range"] = 0.1
+    config = transformers.Blip2Config(
+        vision_config=small | {"image_size": 32, "patch_size": 8},
+        qformer_config=small | {"vocab_size": 8},
+        text_config=COMMON | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "initializer_range": 0.1},
+        num_query_tokens=32,
+        image_token_index=tokenizer.image_token_id,
+    )
+    config.initializer_range = 0.1
+    transformers.Blip2ForConditionalGeneration(config).save_pretrained(folder)
+    images = {"image_processor_type": "BlipImageProcessor", "size": {"height": 32, "width": 32}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    (folder / "processor_config.json").write_text(json.dumps({"processor_class": "Blip2Processor"}))
+    return folder
+
+
 def post(server, path, **body):
     status, text = server.call(path, body)
     assert status == 200, text
@@ -97,7 +122,8 @@ def assert_recomputes(prefill, decode, prompt, reason, **options):
 
 class TestCheckpoints:
     @pytest.fixture(scope="class")
-    def servers(self, folder):
+    @classmethod
+    def servers(cls, folder):
         models = {"copy": folder / "a-copy", "rope": folder / "a", "decode": folder / "a"}
         arguments = {
             "copy": (ferry(), "--tensor-parallel-size=2", UPDATABLE),
@@ -141,7 +167,8 @@ class TestCheckpoints:
 
 class TestAdapters:
     @pytest.fixture(scope="class")
-    def servers(self, folder):
+    @classmethod
+    def servers(cls, folder):
         arguments = {"lora-prefill": (ferry(), LORA, UPDATABLE), "lora-decode": (ferry(), LORA, UPDATABLE)}
         with running(folder, folder / "a", **arguments) as started:
             yield started
@@ -173,7 +200,8 @@ class TestAdapters:
 
 class TestStatedIdentity:
     @pytest.fixture(scope="class")
-    def servers(self, folder):
+    @classmethod
+    def servers(cls, folder):
         models = {"stated-a": folder / "a", "stated-b": folder / "b", "plain-b": folder / "b"}
         arguments = {
             "stated-a": (ferry(model_identity="ours"), "", UPDATABLE),
@@ -194,26 +222,10 @@ class TestStatedIdentity:
 
 class TestImages:
     @pytest.fixture(scope="class")
-    def servers(self, tmp_path_factory):
-        transformers = pytest.importorskip("transformers", reason="makes the model")
-        from tests.engines.transformers import tiny
-
+    @classmethod
+    def servers(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("images")
-        model = folder / "model"
-        tiny.save("llama", model)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, extra_special_tokens={"image_token": "<image>"})
-        tokenizer.save_pretrained(model)
-        vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8, "hidden_size": 64}
-        vision |= {"intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-        text = COMMON | {"model_type": "llama", "initializer_range": 0.1}
-        config = transformers.LlavaConfig(
-            vision_config=vision, text_config=text, image_token_index=tokenizer.image_token_id
-        )
-        transformers.LlavaForConditionalGeneration(config).save_pretrained(model)
-        images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32}
-        (model / "preprocessor_config.json").write_text(json.dumps(images))
-        processor = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-        (model / "processor_config.json").write_text(json.dumps(processor | {"processor_class": "LlavaProcessor"}))
+        model = save_image_model(folder / "model")
         flags = "--dtype=float32 --mm-processor-cache-gb=0"
         arguments = {"off": (ferry(), f"{flags} --no-enable-prefix-caching"), "prefix": (ferry(), flags)}
         with running(folder, model, **arguments) as started:
