@@ -80,9 +80,15 @@ def time_fingerprint(folder, cached):
     for path in [] if cached else folder.iterdir():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    began = time.perf_counter()
+    began, cpu_began = time.perf_counter(), time.process_time()
     WorkerIdentity(ModelWorker(folder), 0, 0, None)
-    return time.perf_counter() - began
+    return time.perf_counter() - began, time.process_time() - cpu_began
+
+
+def median_times(folder, cached):
+    runs = [time_fingerprint(folder, cached) for _ in range(5)]
+    wall_s, cpu_s = map(statistics.median, zip(*runs, strict=True))
+    return f"{wall_s:.2f} s ({cpu_s:.2f} s of CPU)"
 
 
 def microseconds(call):
@@ -98,9 +104,9 @@ def main():
         tensors = list(make())
         with tempfile.TemporaryDirectory(dir=parent) as name:
             write_checkpoint(Path(name), tensors)
-            cold, warm = (statistics.median(time_fingerprint(Path(name), c) for _ in range(5)) for c in (False, True))
+            cold, warm = (median_times(Path(name), cached) for cached in (False, True))
         gigabytes = sum(math.prod(shape) * itemsize for _, shape, itemsize in tensors) / 1e9
-        print(f"| {model} | {gigabytes:,.0f} | {len(tensors):,} | {warm:.2f} s | {cold:.2f} s |")
+        print(f"| {model} | {gigabytes:,.0f} | {len(tensors):,} | {warm} | {cold} |")
 
     scheduler, origin = RequestIdentity(None), Origin()
     config = {f"a_key_of_the_config_{n}": n for n in range(40)}
