@@ -112,10 +112,12 @@ def test_a_forged_ticket_fails_alone_and_a_useless_one_recomputes(pair):
     params = prefill.prefill(prompt)
     forged = params | {FIELD: params[FIELD].replace("v1.", "v1.A")}
     assert decode.call("/v1/completions", completion(prompt, forged))[0] == 500
+    used = decode.metric("kvferry_recomputes_total", cause="used")
     for own, ticket in [(prompt, params), (prompt, params), (prompt[::-1], prefill.prefill(prompt))]:
         assert texts([decode.complete(own, ticket)]) == texts([prefill.complete(own)])
     assert decode.metric("kvferry_transfers_total", outcome="refused") == 1
-    assert [decode.metric("kvferry_recomputes_total", cause=cause) for cause in ("used", "other_prompt")] == [1, 1]
+    assert decode.metric("kvferry_recomputes_total", cause="used") - used == 1
+    assert decode.metric("kvferry_recomputes_total", cause="other_prompt") == 1
     prefill.wait_for_every_block()
     decode.wait_for_every_block()
 
