@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from tests.engines.vllm.servers import CPU, ENVIRONMENT, NO_VLLM, VLLM, completion, each, ferry, running, wait_for
+from tests.engines.vllm.test_smollm import WARM_UP
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
 
@@ -31,7 +32,7 @@ CHUNKED = {"head_dim": 32, "attention_chunk_size": 64, "no_rope_layers": [1, 0],
 CHUNKED |= {"moe_layers": [], "interleave_moe_layer_step": 0, "num_local_experts": 2}
 DELTA = {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-TP2, PP2 = "--tensor-parallel-size=2", "--pipeline-parallel-size=2"
+TP2, PP2 = "--tensor-parallel-size=2", f"--pipeline-parallel-size=2 {WARM_UP}"
 # Two faults of vLLM 0.32's CPU kernels, with or without a connector: RoPE takes the wrong stride for MLA's query,
 # and the Mamba scan cannot checkpoint inside a chunk of more than one block.
 TORCH_OPS = '--compilation-config={"custom_ops":["none"]}'
