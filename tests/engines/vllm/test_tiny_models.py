@@ -30,8 +30,9 @@ MAMBA |= {"mamba_n_groups": 1, "mamba_chunk_size": 32}
 WINDOW = {"head_dim": 32, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 CHUNKED = {"head_dim": 32, "attention_chunk_size": 64, "no_rope_layers": [1, 0], "intermediate_size_mlp": 256}
 CHUNKED |= {"moe_layers": [], "interleave_moe_layer_step": 0, "num_local_experts": 2}
-DELTA = {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA = {"head_dim": 128, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+DELTA |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 TP2, PP2 = "--tensor-parallel-size=2", f"--pipeline-parallel-size=2 {WARM_UP}"
 # Two faults of vLLM 0.32's CPU kernels, with or without a connector: RoPE takes the wrong stride for MLA's query,
 # and the Mamba scan cannot checkpoint inside a chunk of more than one block.
@@ -180,7 +181,7 @@ def test_decode_survives_aborts_and_a_killed_prefill(case):
 def test_gated_delta_net_moves_as_opaque_pages_but_is_not_resharded(tmp_path):
     """The CPU runs it only in bfloat16. With these lengths a server takes the same steps whether or not it loads."""
     flags = "--dtype=bfloat16 --max-num-batched-tokens=64 --no-enable-prefix-caching"
-    with start(tmp_path, Case("qwen3_5_text", DELTA, flags, f"{flags} {TP2}")) as (prefill, decode):
+    with start(tmp_path, Case("qwen3_next", DELTA, flags, f"{flags} {TP2}")) as (prefill, decode):
         for server in (prefill, decode):
             assert server.log.read_text().count("as opaque pages") == 1
             for prompt in (prompt_of(65), prompt_of(129)):
