@@ -115,7 +115,7 @@ def test_every_length_loads_whichever_side_speculates(pair, backwards):
     hits, drafts = decode.external_hits(), pair.decode.metric("spec_decode_num_drafts_total")
     for prompt, answer in each(lambda p: (p, decode.complete(p, prefill.prefill(p), max_tokens=12)), prompts, 3):
         assert_right(pair, answer, [prompt], max_tokens=12)
-    assert decode.external_hits() - hits == sum(len(prompt) - max(pair.left, backwards) for prompt in prompts)
+    assert decode.external_hits() - hits == sum(len(prompt) - pair.left for prompt in prompts)
     if not backwards and pair.name != "mamba":
         assert pair.decode.metric("spec_decode_num_drafts_total") > drafts
 
