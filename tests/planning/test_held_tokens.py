@@ -87,6 +87,15 @@ def test_a_planner_with_its_own_pair_must_say_that_it_honours_an_option(options)
     assert DryRun([info], Rank({"window": 8}).info).planner_id == OwnPair.planner_id
 
 
+@pytest.mark.parametrize("min_window", [6, 8])
+def test_a_planner_need_not_know_min_window_while_the_sender_fills_the_whole_window(min_window):
+    receiver = Rank({"window": 8, "min_window": min_window}).info
+    for held in ({}, {"window": 8}):
+        assert DryRun([Rank(held).info], receiver, OwnPair).planner_id == OwnPair.planner_id
+    with pytest.raises(kf.PeerIncompatibleError, match="does not list min_window"):
+        DryRun([Rank({"window": 7}).info], receiver, OwnPair)
+
+
 def test_parity_covers_a_group_with_its_own_length():
     class Forgetful(OwnPair):
         def pair(self, src, dst, src_rows, dst_rows, *rest):

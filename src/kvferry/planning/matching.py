@@ -74,6 +74,16 @@ def check_held_tokens(receiver: RankInfo, senders: Sequence[RankInfo]) -> None:
         )
 
 
+def relies_on_min_window(receiver: RankInfo, senders: Sequence[RankInfo]) -> bool:
+    """Whether a group with a `min_window` may keep older tokens than a sender has. If not, a planner can ignore it."""
+    for sender in senders:
+        for _, ours, theirs in _shared_groups(receiver, sender):
+            is_filled = ours.window is not None and (theirs.window is None or theirs.window >= ours.window)
+            if ours.min_window and not is_filled:
+                return True
+    return False
+
+
 def _shared_groups(local: RankInfo, peer: RankInfo) -> Iterator[tuple[BufferLayout, GroupLayout, GroupLayout]]:
     """Each pair of groups that have a buffer in common, after the first such buffer."""
     seen = set()

@@ -28,8 +28,8 @@ class TransferPlanner(ABC):
         aliases: Other names by which it can be forced.
         requirements: What `supports_deployment` asks for, in words, for the error when it says no.
         by_layer: Whether `pair` honours `LayerGroupRows.layers`. If not, streamed layers are copied once all are ready.
-        group_options: Which of a receiving group's `sinks` and `min_window` `pair` honours. A receiver with any other
-            does not select the planner. A class with a `pair` of its own does not inherit them.
+        group_options: Which of a receiving group's `sinks` and `min_window` `pair` honours. A receiver that relies on
+            another does not select the planner. A class with a `pair` of its own does not inherit them.
     """
 
     planner_id: ClassVar[str]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from kvferry.errors import PeerIncompatibleError
-from kvferry.planning.matching import check_held_tokens, check_identity, require_equal, unmatched
+from kvferry.planning.matching import check_held_tokens, check_identity, relies_on_min_window, require_equal, unmatched
 from kvferry.planning.planner import TransferPlanner
 from kvferry.planning.rank_info import RankInfo
 
@@ -49,7 +49,7 @@ def select(
     for name, planner in planners.items():
         if not all(name in names for names in accepted):
             continue
-        if unknown := _unknown_options(planner):
+        if unknown := _unknown_options(planner, group):
             refusal = f"planner {name} does not list {' or '.join(unknown)} in its group_options, as the receiver needs"
             log.warning("%s", refusal)
             continue
@@ -66,9 +66,11 @@ def select(
     raise PeerIncompatibleError(refusal)
 
 
-def _unknown_options(planner: TransferPlanner) -> list[str]:
+def _unknown_options(planner: TransferPlanner, senders: Sequence[RankInfo]) -> list[str]:
     """The options of the rank's groups that `pair` may ignore. A base class cannot vouch for a new `pair`."""
     nearest = next(vars(cls) for cls in type(planner).__mro__ if vars(cls).keys() & {"pair", "group_options"})
-    groups = planner.local.layout.groups
-    used = [option for option in ("sinks", "min_window") if any(getattr(group, option) for group in groups)]
-    return [option for option in used if option not in nearest.get("group_options", ())]
+    needed = {
+        "sinks": any(group.sinks for group in planner.local.layout.groups),
+        "min_window": relies_on_min_window(planner.local, senders),
+    }
+    return [option for option in needed if needed[option] and option not in nearest.get("group_options", ())]
