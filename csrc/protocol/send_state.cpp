@@ -285,7 +285,10 @@ void SendStateMachine::award(Request& request, const std::string& claimant) {
 void SendStateMachine::settle(Request& request) {
     if (!request.claims.empty()) return;
     if (!request.quitters.empty()) {
-        end(request, request.quitters.back().second);
+        const auto& [claimant, why] = request.quitters.back();
+        // A later claimant has lost no peer, so it is told what the arbiter tells it: that the offer was taken.
+        if (request.winner.empty() && why.kind == "PeerLostError") request.winner = claimant;
+        end(request, why);
     } else if (!request.transfer) {
         live_.erase(std::string(request.id));
     } else if (request.reports.empty()) {

@@ -124,6 +124,19 @@ def test_claimants_that_reach_the_ranks_in_opposite_orders_do_not_split_the_requ
     assert second.holds("r")
 
 
+def test_a_claimants_death_is_not_a_later_ones_error(instance, rank, process, tap):
+    senders, doomed, late = instance(), process(), rank()
+    move(senders, late, "before")
+    outs = [sender.send("r") for sender in senders]
+    doomed.call("hold", "r", senders[0].address)
+    until(lambda: all("holds" in sender.waiting_for("r") for sender in senders))
+    doomed.kill()
+    for out in outs:
+        failed(out, kf.PeerLostError)
+    tap.dam("Failed", of=senders[0].ferry)  # rank 1 answers first, and was never told who had won
+    failed(late.receive("r", senders[0]), kf.OfferTakenError)
+
+
 def test_two_dp_groups_of_one_receiver_are_rivals(rank, instance):
     sender, (first, second) = rank(), instance(attention_dp=True)
     move(sender, second, "r")
