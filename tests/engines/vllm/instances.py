@@ -86,13 +86,21 @@ class Instance:
         places = [(pp, pcp, tp) for pp in range(self.pp) for pcp in range(self.pcp) for tp in range(self.tp)]
         return [Rank(self, *place) for place in places]
 
+    def dcp_rank(self, pcp_rank, tp_rank):
+        """A group spans PCP first, then TP. From vLLM 0.34 its members count in the order of their processes."""
+        places = [(pcp, tp) for tp in range(self.tp) for pcp in range(self.pcp)]
+        first = places.index((pcp_rank, tp_rank)) // self.dcp * self.dcp
+        group = places[first : first + self.dcp]
+        return (sorted(group) if self.version >= "0.34" else group).index((pcp_rank, tp_rank))
+
 
 class Rank:
     def __init__(self, instance, pp_rank, pcp_rank, tp_rank):
         self.instance = instance
         self.shard = tp_rank if instance.heads else 0
         self.dcp_size = instance.dcp if instance.params.get("dcp_sharded", True) else 1
-        self.dcp_rank = (tp_rank * instance.pcp + pcp_rank) % self.dcp_size
+        dcp_rank = instance.dcp_rank(pcp_rank, tp_rank)
+        self.dcp_rank = dcp_rank % self.dcp_size
         parallel = SimpleNamespace(
             tensor_parallel_size=instance.tp,
             pipeline_parallel_size=instance.pp,
@@ -100,7 +108,7 @@ class Rank:
             decode_context_parallel_size=instance.dcp,
             cp_kv_cache_interleave_size=instance.interleave,
         )
-        self.topology, self.rank = place_rank(parallel, pp_rank, pcp_rank, tp_rank)
+        self.topology, self.rank = place_rank(parallel, pp_rank, pcp_rank, tp_rank, dcp_rank)
         heads = instance.heads // instance.tp if instance.heads else 1
         max_shards = None if instance.heads else 1
         self.spec = AttentionSpec(instance.block, heads, max_shards, page_size_padded=instance.padding, **instance.spec)

@@ -120,6 +120,7 @@ def test_a_group_that_cannot_move_stops_the_server(config, words):
         (replace(LATENT, tp=2, dcp=2, interleave=4), replace(LATENT, block=8, kernel_block=4, tp=3, dcp=3)),
         (replace(LATENT, tp=2, pcp=2, dcp=2, interleave=2), replace(LATENT, pp=2)),
         (replace(LATENT, tp=2, pcp=2, dcp=4), replace(LATENT, tp=2, dcp=2, interleave=4)),
+        (replace(LATENT, tp=2, pcp=2, dcp=4, version="0.34.0"), LATENT),
         (replace(LATENT, pcp=2, pp=2), LATENT),
     ],
 )

@@ -22,11 +22,12 @@ class Description:
     """What a peer must share for the table's bytes to mean the same. Equal on all ranks."""
 
 
-def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int) -> tuple[Topology, int]:
+def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int, dcp_rank: int) -> tuple[Topology, int]:
     """vLLM's ranks in kvferry's order.
 
     Prefill context parallelism adds ranks that repeat the cache. Decode context parallelism adds none: it deals the
     tokens out to ranks that would repeat them, first across prefill's ranks and then across neighbouring TP ranks.
+    Their order within such a group differs between versions of vLLM, so only `dcp_rank` tells it.
     """
     pcp_size = parallel_config.prefill_context_parallel_size
     cp_size = parallel_config.decode_context_parallel_size
@@ -37,7 +38,8 @@ def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int) 
         cp=cp_size,
         cp_interleave=parallel_config.cp_kv_cache_interleave_size if cp_size > 1 else None,
     )
-    return topology, pp_rank * stage_size + tp_rank * pcp_size + pcp_rank
+    dcp_group = (tp_rank * pcp_size + pcp_rank) // cp_size
+    return topology, pp_rank * stage_size + dcp_group * cp_size + dcp_rank
 
 
 def describe(
@@ -45,11 +47,12 @@ def describe(
 ) -> Description:
     """Every worker calls it, at the same time."""
     import vllm
-    from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
+    from vllm.distributed.parallel_state import get_dcp_group, get_pcp_group, get_pp_group, get_tp_group
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
     pp, pcp, tp = get_pp_group(), get_pcp_group(), get_tp_group()
-    topology, rank = place_rank(vllm_config.parallel_config, pp.rank_in_group, pcp.rank_in_group, tp.rank_in_group)
+    ranks = pp.rank_in_group, pcp.rank_in_group, tp.rank_in_group, get_dcp_group().rank_in_group
+    topology, rank = place_rank(vllm_config.parallel_config, *ranks)
     modules = vllm_config.compilation_config.static_forward_context
     model_parts = {id(module) for module in model.modules()}
     common = {
