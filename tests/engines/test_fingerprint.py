@@ -38,6 +38,14 @@ def test_only_the_files_in_the_index_count(tmp_path):
     assert fingerprint(tmp_path) == expected
 
 
+def test_the_index_may_list_files_in_a_subfolder(tmp_path):
+    expected = fingerprint(save_checkpoint(tmp_path / "tensors", num_files=2))
+    (tmp_path / "tensors/model-0.safetensors").rename(tmp_path / "model-0.safetensors")
+    index = {"weight_map": {"x": "model-0.safetensors", "y": "tensors/model-1.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert fingerprint(tmp_path) == expected
+
+
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs", b"\2\0\0\0\0\0\0\0[]"])
 def test_a_broken_file_is_named(tmp_path, content):
     (tmp_path / "model.safetensors").write_bytes(content)
@@ -70,3 +78,11 @@ def test_tensors_and_pickles_give_that_of_the_safetensors(tmp_path, device):
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     torch.save(["not weights"], tmp_path / "training_args.bin")
     assert fingerprint(tmp_path) == expected
+
+
+@pytest.mark.slow
+def test_a_view_of_one_element_or_none_may_have_any_stride():
+    torch = pytest.importorskip("torch", reason="makes the tensors")
+    views = {"column": torch.ones(1, 4)[:, 0], "expanded": torch.tensor(1.0).expand(1), "empty": torch.ones(0, 4)[:, 0]}
+    copies = {name: torch.ones(view.shape) for name, view in views.items()}
+    assert Fingerprint.of_tensors(views.items()).hexdigest() == Fingerprint.of_tensors(copies.items()).hexdigest()

@@ -7,6 +7,7 @@ from kvferry.engines.identity import Identity, describe_config
 
 BASE = {"model_type": "llama", "rope_theta": 10000.0, "rope_scaling": None, "max_position_embeddings": 4096}
 DYNAMIC = {"rope_scaling": {"type": "dynamic", "factor": 2}}
+FOURIER = {"rope_scaling": {"fope_init_factor": 0.5}}
 LONGER = {"max_position_embeddings": 8192}
 OURS = Identity(describe_config(BASE), "abc")
 
@@ -37,6 +38,8 @@ def test_configs_that_make_the_same_cache_are_equal(first, second):
         (BASE, BASE | {"rope_parameters": {"rope_theta": 500}}, "rope_parameters"),
         (BASE, BASE | DYNAMIC, "rope_parameters"),
         (BASE | DYNAMIC, BASE | DYNAMIC | LONGER, "max_position_embeddings"),
+        (BASE | FOURIER, BASE | FOURIER | LONGER, "max_position_embeddings"),
+        (BASE | {"ngram_size": 3}, BASE | {"ngram_size": 3, "eos_token_id": 2}, "eos_token_id"),
         (BASE, BASE | {"sliding_window": None}, "sliding_window"),
         (BASE, BASE | {"a_key_of_a_new_model": 1}, "a_key_of_a_new_model"),
         (BASE, BASE | {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),

@@ -12,7 +12,6 @@ from typing import Any
 
 from kvferry.errors import UsageError
 
-_FILES = ("config.json", "params.json")
 _MAX_TEXT = 200
 # A key that is not known counts, so that a new model is refused too often rather than too seldom.
 _IRRELEVANT = re.compile(
@@ -26,15 +25,14 @@ _IRRELEVANT = re.compile(
 )
 
 
-def read_config(folder: Path | None) -> dict[str, Any] | None:
-    """None if the folder has no config file. Raises UsageError for one that cannot be read."""
-    for path in [folder / name for name in _FILES] if folder else ():
-        if path.exists():
-            try:
-                return dict(json.loads(path.read_bytes()))
-            except (OSError, ValueError, TypeError) as error:
-                raise UsageError(f"cannot read {path}: {error}") from error
-    return None
+def read_config(folder: Path | None, name: str = "config.json") -> dict[str, Any]:
+    """Empty if there is no such file. Raises UsageError for one that cannot be read."""
+    if folder is None or not (folder / name).exists():
+        return {}
+    try:
+        return dict(json.loads((folder / name).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"cannot read {folder / name}: {error}") from error
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,8 +49,9 @@ def relevant(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
     values = _standard_rope(config)
     if not _scales_by_length(values):
         values.pop("max_position_embeddings", None)
+    embeds_ngrams = any("ngram" in key for key in values)  # which do not reach back past an end of text
     for key, value in values.items():
-        if _IRRELEVANT.fullmatch(key):
+        if _IRRELEVANT.fullmatch(key) and not (embeds_ngrams and key == "eos_token_id"):
             continue
         if _is_config(key, value):
             yield from relevant(value, f"{prefix}{key}.")
@@ -99,7 +98,7 @@ def _scales_by_length(config: Mapping[str, Any]) -> bool:
     rope = repr([config.get("rope_parameters"), config.get("rope_scaling")])
     if "yarn" in rope:
         return "original_max_position_embeddings" not in rope or "'factor'" not in rope
-    return "dynamic" in rope or "long_factor" in rope
+    return any(kind in rope for kind in ("dynamic", "long_factor", "fope"))
 
 
 def _plain(value: Any) -> object:

@@ -3,10 +3,12 @@
 It depends on the tensors' names, shapes and bytes, and not on the files that hold them.
 """
 
+import glob
 import hashlib
 import itertools
 import os
 import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +27,7 @@ _MAX_EXPERT_TENSORS = 2048
 _MAX_HEADER_BYTES = 100_000_000
 _WINDOW_BYTES = 4096
 _WHOLE_BYTES = 64 << 10
+_NUM_SLICES = 256
 _NUM_THREADS = 16  # on a network file system, each read is a round trip
 
 
@@ -63,7 +66,7 @@ class Fingerprint:
 
         self._count([name])
         if self._is_sampled(name):
-            data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            data = as_bytes(tensor)
             sample = torch.cat([data[start : start + size] for start, size in _windows(name, len(data))])
             self._digests[name] = _digest(tensor.shape, sample.cpu().numpy().tobytes())
 
@@ -82,20 +85,21 @@ class Fingerprint:
         return _EXPERT not in name or zlib.crc32(name.encode()) % stride == 0
 
     def _add_files(self, files: Sequence[Path]) -> None:
-        safetensors = [path for path in files if path.suffix == ".safetensors"]
+        readers = {".safetensors": _read_header, ".gguf": _slice_file}
+        plain = [path for path in files if path.suffix in readers]
         with ThreadPoolExecutor(_NUM_THREADS) as pool:
-            headers = list(pool.map(_read_header, safetensors))
+            headers = list(pool.map(lambda path: readers[path.suffix](path), plain))
             for _, entries in headers:
                 self._count(entries)
             jobs = []
-            for path, (start, entries) in zip(safetensors, headers, strict=True):
+            for path, (start, entries) in zip(plain, headers, strict=True):
                 sampled = {name: entry for name, entry in entries.items() if self._is_sampled(name)}
                 jobs.append(pool.submit(_read_digests, path, start, sampled))
             for job in jobs:
                 for name, digest in job.result().items():
                     self._digests[name] = self._digests.get(name, b"") + digest  # a file for each rank repeats names
         for path in files:
-            if path.suffix != ".safetensors":
+            if path not in plain:
                 self._add_pickle(path)
 
     def _add_pickle(self, path: Path) -> None:
@@ -105,6 +109,14 @@ class Fingerprint:
         for name, tensor in tensors.items():
             if isinstance(tensor, torch.Tensor):
                 self.add(name, tensor)
+
+
+def as_bytes(tensor: Any) -> Any:
+    """A torch tensor's bytes, in one dimension."""
+    import torch
+
+    # `view(-1)` would leave a single element its stride, and torch then refuses the view as bytes.
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def local_folder(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path | None:
@@ -128,19 +140,26 @@ def weight_files(folder: Path | None, patterns: Sequence[str] = WEIGHT_FILES) ->
     if folder is None:
         return []
     for pattern in patterns:
-        files = [path for path in sorted(folder.glob(pattern)) if path.stem not in _TRAINING_FILES]
-        if files:
-            return _indexed(folder, files) or files
+        found = [path for path in sorted(folder.glob(pattern)) if path.stem not in _TRAINING_FILES]
+        if files := _indexed(folder, pattern) or found:
+            return files
     return []
 
 
-def _indexed(folder: Path, files: list[Path]) -> list[Path]:
+def gguf_files(first: Path) -> list[Path]:
+    """The file, or all the parts of a split one."""
+    pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(first.name))
+    return sorted(first.parent.glob(pattern))
+
+
+def _indexed(folder: Path, pattern: str) -> list[Path]:
     """Those that the index lists. A folder may also hold the same weights in another form."""
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         return []
-    listed = set(msgspec.json.decode(index.read_bytes())["weight_map"].values())
-    return [path for path in files if path.name in listed]
+    names = set(msgspec.json.decode(index.read_bytes())["weight_map"].values())
+    listed = [folder / name for name in sorted(names)]
+    return [path for path in listed if path.match(pattern) and path.exists()]
 
 
 def _read_header(path: Path) -> tuple[int, dict[str, msgspec.Raw]]:
@@ -152,6 +171,14 @@ def _read_header(path: Path) -> tuple[int, dict[str, msgspec.Raw]]:
         entries = msgspec.json.decode(file.read(size), type=dict[str, msgspec.Raw])
     entries.pop("__metadata__", None)
     return 8 + size, entries
+
+
+def _slice_file(path: Path) -> tuple[int, dict[str, msgspec.Raw]]:
+    """A header in which equal slices of the whole file stand in for its tensors."""
+    size = path.stat().st_size
+    bounds = [index * size // _NUM_SLICES for index in range(_NUM_SLICES + 1)]
+    entries = [_Entry([end - begin], (begin, end)) for begin, end in itertools.pairwise(bounds)]
+    return 0, {str(index): msgspec.Raw(msgspec.json.encode(entry)) for index, entry in enumerate(entries)}
 
 
 def _read_digests(path: Path, data_start: int, entries: Mapping[str, msgspec.Raw]) -> dict[str, bytes]:

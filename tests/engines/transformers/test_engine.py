@@ -10,6 +10,7 @@ import pytest
 
 from kvferry import Topology, TransceiverConfig
 from kvferry.engines.transformers.engine import Engine, HandoffError, Offer, Token
+from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.settings import EngineSettings, ModelSource, Sampling
 from kvferry.errors import KVFerryError, UsageError
 from tests.engines.transformers import tiny
@@ -121,6 +122,27 @@ def test_another_config_is_refused_unless_both_engines_state_one_identity(folder
     with pytest.raises(HandoffError, match=r"rope_theta is 500 on prefill and 10000 on decode.*model_identity"):
         run(scenario, [other, folder_of("llama")], Topology(), Topology())
     assert len(run(scenario, [other, folder_of("llama")], Topology(), Topology(), model_identity="ours")) == 4
+
+
+@pytest.mark.slow
+def test_only_the_files_that_transformers_loads_are_fingerprinted(tmp_path):
+    def weights():
+        settings = EngineSettings(ModelSource(str(tmp_path)), device="cpu")
+        return CausalLM.load(settings).identity(settings).weights
+
+    model = tiny.build("llama")
+    model.save_pretrained(tmp_path)
+    expected, single = weights(), tmp_path / "model.safetensors"
+    tiny.build("llama", initializer_range=0.01).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert single.exists()
+    assert weights() == expected
+
+    for path in tmp_path.glob("model*"):
+        path.unlink()
+    tiny.torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    expected = weights()
+    (tmp_path / "openvino_model.bin").write_text("not a pickle")
+    assert weights() == expected
 
 
 def test_a_tensor_parallel_size_must_divide_the_heads(folder_of):

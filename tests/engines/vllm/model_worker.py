@@ -56,6 +56,7 @@ class ModelWorker:
         defaults |= {
             "model": str(folder or NO_FILES),
             "dtype": "torch.float32",
+            "config_format": "auto",
             "hf_overrides": {},
             "hf_config": SimpleNamespace(to_dict=dict),
             "hf_text_config": SimpleNamespace(),

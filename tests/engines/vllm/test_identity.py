@@ -1,5 +1,6 @@
 """The connector's identity, under stand-ins for vLLM. test_identity_servers.py has the real one."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -82,6 +83,7 @@ def torch_tensors(seed):
     [
         ({"hf_overrides": {"rope_theta": 500}}, "rope_theta is 500 on prefill and 10000 on decode"),
         ({"hf_overrides": lambda config: config}, "rope_theta is not set"),
+        ({"config_format": "of a plug-in"}, "rope_theta is not set"),
         ({"quantization": "fp8"}, "quantization"),
         ({"dtype": "torch.float16"}, "dtype"),
         ({"disable_sliding_window": True}, "disable_sliding_window"),
@@ -107,6 +109,41 @@ def test_what_changes_the_cache_is_named(a, fields, named):
 )
 def test_what_does_not_change_the_cache_pairs(a, fields):
     assert not reason(identity_of(ModelWorker(a, **fields)), identity_of(ModelWorker(a)))
+
+
+@pytest.mark.parametrize(
+    ("config_format", "weights", "reads_params"),
+    [
+        ("auto", "consolidated", True),
+        ("auto", "model", False),
+        ("hf", "consolidated", False),
+        ("mistral", "model", True),
+    ],
+)
+def test_mistrals_config_counts_where_vllm_reads_it(tmp_path, config_format, weights, reads_params):
+    def server(rope_theta):
+        folder = save_checkpoint(tmp_path / str(rope_theta))
+        (folder / "model-0.safetensors").rename(folder / f"{weights}.safetensors")
+        (folder / "params.json").write_text(json.dumps({"rope_theta": rope_theta}))
+        return identity_of(ModelWorker(folder, config_format=config_format))
+
+    assert bool(reason(server(500), server(10000))) == reads_params
+
+
+@pytest.mark.parametrize("names", [["q4.gguf"], ["q4-00001-of-00002.gguf", "q4-00002-of-00002.gguf"]])
+def test_a_gguf_file_is_known_by_its_contents(tmp_path, names):
+    def server(place, seed):
+        folder = tmp_path / place
+        folder.mkdir(exist_ok=True)
+        (folder / "q8.gguf").write_text(place)
+        (folder / names[0]).write_bytes(b"GGUF")
+        (folder / names[-1]).write_bytes(b"GGUF" + np.random.default_rng(seed).bytes(1000))
+        fields = {"load_format": "gguf", "config_format": "gguf", "model_weights": str(folder / names[0])}
+        return identity_of(ModelWorker(folder, **fields))
+
+    first = server("here", 0)
+    assert not reason(first, server("there", 0))
+    assert "the weights' fingerprint" in reason(first, server("here", 1))
 
 
 def test_a_cache_from_before_an_update_is_not_used(start, a, b):

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,8 +62,8 @@ class CausalLM:
     def identity(self, settings: EngineSettings) -> Identity:
         """The same as vLLM's for this checkpoint, in this dtype."""
         folder = local_folder(settings.source.name, settings.source.revision)
-        config, files = read_config(folder), weight_files(folder)
-        if config is None or not files:
+        config, files = read_config(folder), _loaded_files(folder)
+        if not config or not files:
             raise UsageError(f"cannot fingerprint {settings.source.name!r}: it lacks a config.json or weight files")
         dtype = str(self.module.dtype).removeprefix("torch.")
         weights = Fingerprint.of_files(files).hexdigest()
@@ -81,6 +82,13 @@ class CausalLM:
         with torch.no_grad():
             output = self.module(input_ids=inputs, use_cache=True, **{self._cache_argument: cache}, **self._options)
         return output.logits[0, -1], output.get(self._cache_argument)
+
+
+def _loaded_files(folder: Path | None) -> list[Path]:
+    files = weight_files(folder, ("*.safetensors", "pytorch_model*.bin"))
+    # transformers prefers this file to an index, and leaves an old one in place when it saves shards.
+    single = weight_files(folder, ("model.safetensors",))
+    return files if set(single) <= set(files) else single
 
 
 def _device(settings: EngineSettings, rank: int) -> torch.device:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from kvferry.engines.fingerprint import as_bytes
 from kvferry.engines.ticket import Ticket, TicketError
 from kvferry.engines.vllm.wrapping import wrap
 
@@ -105,5 +106,5 @@ def _hash_data(data: Any) -> str:
         return f"[{','.join(map(_hash_data, data))}]"
     if not isinstance(data, torch.Tensor):
         return repr(data)
-    content = data.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    content = as_bytes(data.cpu()).numpy()
     return f"{list(data.shape)}{hashlib.sha256(content).hexdigest()}"

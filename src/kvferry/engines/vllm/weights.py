@@ -5,22 +5,23 @@ vLLM tells a connector nothing of an update, so this wraps the calls by which on
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
-from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, local_folder, weight_files
+from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, gguf_files, local_folder, weight_files
 from kvferry.engines.vllm import versions
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.wrapping import wrap
 
 _SAFETENSORS = ("*.safetensors",)
-_MISTRAL_FILES = ("consolidated*.safetensors",)
+MISTRAL_FILES = ("consolidated*.safetensors",)
 _FILES_BY_FORMAT = {
-    "auto": _MISTRAL_FILES + WEIGHT_FILES,
+    "auto": MISTRAL_FILES + WEIGHT_FILES,
     "fastsafetensors": _SAFETENSORS,
     "hf": WEIGHT_FILES,
     "instanttensor": _SAFETENSORS,
     "ipc_cache": WEIGHT_FILES,
-    "mistral": _MISTRAL_FILES,
+    "mistral": MISTRAL_FILES,
     "modelexpress": WEIGHT_FILES,
     "npcache": ("*.bin",),
     "pt": ("*.pt",),
@@ -72,9 +73,12 @@ class WeightWatcher:
         self._tensors = Fingerprint()
         self._source = ""
         self.by_rank = False
+        address = model_config.model_weights or ""
         if load_config.load_format == "dummy":
             self._source = " (dummy)"
-        elif address := model_config.model_weights:
+        elif address.endswith(".gguf") and Path(address).is_file():
+            self._tensors = Fingerprint.of_files(gguf_files(Path(address)))
+        elif address:
             self._source = f" (at {address})"
             logger.warning("kvferry knows the weights at %s by that address, and not by their contents", address)
         else:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvferry.engines.config_identity import read_config, with_overrides
-from kvferry.engines.fingerprint import local_folder
+from kvferry.engines.fingerprint import local_folder, weight_files
 from kvferry.engines.identity import HeadScales, Identity, Mismatch, describe_config
 from kvferry.engines.vllm.adapters import Adapter, AdapterWatcher
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.identity import Origin
-from kvferry.engines.vllm.weights import WeightWatcher
+from kvferry.engines.vllm.weights import MISTRAL_FILES, WeightWatcher
 from kvferry.engines.vllm.wrapping import wrap
 from kvferry.errors import UsageError
 
@@ -38,7 +38,7 @@ class WorkerIdentity:
         self._step = 0
         self._updated_at = 0
         self._weights = WeightWatcher(worker)
-        config = _describe_model(vllm_config.model_config)
+        config = _describe_model(vllm_config.model_config, vllm_config.load_config)
         self._identity = self._with_weights(Identity(config, "", label))
         if vllm_config.lora_config:
             self._adapters = AdapterWatcher(worker.model_runner.lora_manager, lambda: self._step + 1)
@@ -114,9 +114,21 @@ def _variant(identity: Identity, adapter: Adapter | None, stale: str | None) -> 
     return dataclasses.replace(identity, adapter=fingerprint, fault=identity.fault or fault, stale=stale)
 
 
-def _describe_model(model_config: Any) -> dict[str, str]:
-    on_disk = read_config(local_folder(model_config.hf_config_path or model_config.model, model_config.revision))
-    if on_disk is None or callable(model_config.hf_overrides):
+def _config_on_disk(model_config: Any, load_config: Any) -> dict[str, Any]:
+    """What vLLM has read. Empty if the files are not found, or a plug-in has read them."""
+    source, config_format = model_config.hf_config_path or model_config.model, model_config.config_format
+    folder = local_folder(source, model_config.revision)
+    if config_format == "auto":
+        weights_folder = local_folder(source, model_config.revision, load_config.download_dir)
+        config_format = "mistral" if weight_files(weights_folder, MISTRAL_FILES) else "hf"
+    if config_format == "mistral":
+        return read_config(folder) | read_config(folder, "params.json")
+    return read_config(folder) if config_format == "hf" else {}
+
+
+def _describe_model(model_config: Any, load_config: Any) -> dict[str, str]:
+    on_disk = _config_on_disk(model_config, load_config)
+    if not on_disk or callable(model_config.hf_overrides):
         config = model_config.hf_config.to_dict()
     else:
         config = with_overrides(on_disk, model_config.hf_overrides or {})

@@ -18,7 +18,7 @@ _USED = re.compile(
     | --(prefill-context-parallel-size|disable-hybrid-kv-cache-manager)
     | --(mamba-cache-dtype|enable-dp-attention|attn-cp-size|enable-multi-layer-eagle|disaggregation-mode)
     | --((prefill-|decode-)?attention-backend|speculative-draft-model-path)
-    | --(disaggregation-transfer-backend|kv-transfer-config\.(kv_connector|kv_role))""",
+    | --(disaggregation-transfer-backend|kv-transfer-config\.(kv_connector(_module_path)?|kv_role))""",
     re.VERBOSE,
 )
 _HARMLESS_GROUPS = ("router.", "cuda_graph_config.", "pytorch_backend_config.")
