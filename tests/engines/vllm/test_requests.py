@@ -323,7 +323,8 @@ def test_a_genuine_ticket_that_is_of_no_use_is_declined(start, kinds, prompt, fi
 def test_a_stale_ticket_recomputes_at_once(start):
     prefill, decode = start(), start()
     params = TicketIssuer("key", 60, clock=lambda: 0).issue("p", prefill.scheduler.address, PROMPT)
-    assert (decode.admit(decode.add("d", PROMPT, params)), decode.recomputes()) == (0, ["expired"])
+    samples = [decode.add(id, PROMPT, params) for id in ("0_d", "1_d")]
+    assert ([decode.admit(sample) for sample in samples], decode.recomputes()) == ([0, 0], ["expired"] * 2)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ class _Claim:
     """An offer, and the requests here that came with its ticket: n samples, or a call and its repeats."""
 
     ticket: Ticket
+    expired: _Recompute | None
+    """As of its first request. From then on, the claim keeps the offer alive."""
     request_ids: set[str] = field(default_factory=set)
     loader: str | None = None
     """The request that loads it, from when it has blocks until they are in the prefix cache."""
@@ -89,12 +91,10 @@ class Loads:
         if is_later_prompt(request):
             load.recompute = _LATER_PROMPT  # and leaves the offer alone: the first prompt may be on another engine
             return
-        load.recompute = self._misfit(request, ticket)
-        load.claim = self._claim(ticket)
-        if load.claim:
-            load.claim.request_ids.add(request.request_id)
-        else:
-            load.recompute = load.recompute or _USED
+        claim = load.claim = self._claim(ticket)
+        if claim:
+            claim.request_ids.add(request.request_id)
+        load.recompute = self._misfit(request, ticket) or (claim.expired if claim else _USED)
 
     def num_external_tokens(self, request: Any, num_computed: int) -> int | None:
         load = self._loads.get(request.request_id)
@@ -178,11 +178,11 @@ class Loads:
             return _Recompute("other_prompt", str(error))
         if ticket.num_tokens > request.num_prompt_tokens - self._num_needed:
             return _Recompute("other_cache", "prefill offers the last token too, which this cache cannot compute again")
-        if versions.skips_loads(request):
-            return _PROMPT_LOGPROBS
+        return _PROMPT_LOGPROBS if versions.skips_loads(request) else None
+
+    def _expiry(self, ticket: Ticket) -> _Recompute | None:
         try:
-            if ticket.offer not in self._claims:  # a claim keeps its offer alive
-                self._tickets.check_fresh(ticket)
+            self._tickets.check_fresh(ticket)
         except TicketError as error:
             return _Recompute("expired", str(error))
         return None
@@ -190,7 +190,7 @@ class Loads:
     def _claim(self, ticket: Ticket) -> _Claim | None:
         """None if requests that are gone have used the ticket."""
         if ticket.offer not in self._claims and self._tickets.use(ticket):
-            self._claims[ticket.offer] = _Claim(ticket)
+            self._claims[ticket.offer] = _Claim(ticket, self._expiry(ticket))
             self._new_claims.append(self._claims[ticket.offer])
         return self._claims.get(ticket.offer)
 
