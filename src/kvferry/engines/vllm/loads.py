@@ -1,7 +1,8 @@
 """Decode's side of the scheduler: a request with a ticket loads its prompt, recomputes it, or is refused.
 
-Only a ticket that shows a fault of the deployment is refused: it is missing or not signed with our key, or this server
-does not load. A genuine ticket that is of no use is an ordinary event, so the request recomputes.
+Only a ticket that shows a fault of the deployment is refused: it is missing or not signed with our key, this server
+does not load, or only prefill was given the prompt's media. Any other genuine ticket that is of no use is an ordinary
+event, so the request recomputes.
 """
 
 import logging
@@ -14,6 +15,7 @@ from kvferry.engines.vllm import last_token, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, partial_blocks, receive_arguments
 from kvferry.engines.vllm.identity import Origin, RequestIdentity
+from kvferry.engines.vllm.offers import HAS_MEDIA
 from kvferry.engines.vllm.request_ids import is_later_prompt
 
 
@@ -26,6 +28,10 @@ _NO_OFFER = _Recompute("no_offer", "prefill offered nothing")
 _LATER_PROMPT = _Recompute("later_prompt", "vLLM returns a ticket only for the first prompt of a call")
 _USED = _Recompute("used", "the ticket was already used")
 _PROMPT_LOGPROBS = _Recompute("prompt_logprobs", "prompt log-probabilities need every token computed")
+_NO_MEDIA = (
+    "the ticket was issued for media that this request lacks, or has only placeholders of: "
+    "send decode the same media as prefill"
+)
 _EXPECTED = (_NO_OFFER, _LATER_PROMPT, _USED, _PROMPT_LOGPROBS)
 
 
@@ -94,7 +100,11 @@ class Loads:
         claim = load.claim = self._claim(ticket)
         if claim:
             claim.request_ids.add(request.request_id)
-        load.recompute = self._misfit(request, ticket) or (claim.expired if claim else _USED)
+        misfit = self._misfit(request, ticket)
+        if misfit and misfit.cause == "other_prompt" and params.get(HAS_MEDIA) and not _has_raw_media(request):
+            load.refusal = _NO_MEDIA  # to compute the prompt here would give a wrong answer
+        else:
+            load.recompute = misfit or (claim.expired if claim else _USED)
 
     def num_external_tokens(self, request: Any, num_computed: int) -> int | None:
         load = self._loads.get(request.request_id)
@@ -218,3 +228,11 @@ class Loads:
             level, "Request %s computes what the prefix cache lacks of its prompt: %s", request_id, recompute.reason
         )
         self.recomputes.append(recompute.cause)
+
+
+def _has_raw_media(request: Any) -> bool:
+    """Not if it has embeddings, which Dynamo makes up for decode, or items that a cache keeps from view."""
+    items = [feature.data for feature in request.mm_features]
+    if not items or not all(items):
+        return False
+    return not any(name == "address" or name.endswith("_embeds") for item in items for name in item)

@@ -13,6 +13,9 @@ from kvferry.engines.vllm.identity import Origin, RequestIdentity
 from kvferry.engines.vllm.request_ids import is_later_prompt, parent_of
 from kvferry.engines.vllm.window_pins import WindowPins
 
+HAS_MEDIA = "kvferry_has_media"
+"""Beside the ticket of a prompt with media. It can only make decode refuse a request, so it is not signed."""
+
 
 @dataclass
 class _Prefill:
@@ -126,6 +129,8 @@ class Offers:
         id = uuid.uuid4().hex
         prompt = request.all_token_ids[:num_tokens]
         params = self._tickets.issue(id, address, prompt, context=self._identity.context(request, num_tokens))
+        if request.mm_features:
+            params[HAS_MEDIA] = True
         arguments = send_arguments(self._groups, tables, num_tokens)
         commands.transfers.append((request.request_id, "send", arguments | {"id": id}))
         commands.origins[request.request_id] = Origin(request.lora_request, prefill.oldest_step)
