@@ -69,7 +69,7 @@ class Side:
 
     @property
     def model_identity(self) -> str | None:
-        return self.servers.cache_transceiver_config.model_identity
+        return self.servers.cache_transceiver_config.model_identity or None
 
     @property
     def streams(self) -> bool:

@@ -68,7 +68,7 @@ class Options:
         return setting.value if setting else None
 
     def model_identity(self, role: str) -> str | None:
-        return self.sections[role].cache_transceiver_config.model_identity or None
+        return self.deployment.sides[role].model_identity
 
     def source(self, role: str) -> ModelSource:
         revision = self.value(role, "revision")

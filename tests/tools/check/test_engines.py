@@ -85,6 +85,7 @@ def test_chunks_are_streamed_only_where_the_engine_does(scenario, line, streams)
         (f"{VLLM} {MTP} 3", MLA | {"num_nextn_predict_layers": 2}, "checkpoint's 2 MTP modules"),
         (f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True {VLLM} {FERRY} kv_both", DENSE, "--enable-cumem-allocator"),
         (f"{VLLM} {FERRY} kv_both {EXTRA}.num_thread 4", DENSE, "has no setting num_thread"),
+        (f"{VLLM} {IDENTITY} ''", DENSE, "model_identity: must not be empty"),
         (f"{VLLM} -ac '{{\"hisparse_config\": {{}}}}'", SPARSE, "partly on the host"),
         (f"{VLLM} -pcp 2", DENSE, "only for MLA"),
         (f"{VLLM} -tp 4 -pcp 2 -dcp 4", SPARSE, "vLLM takes only [1, 2, 8]"),
@@ -119,6 +120,15 @@ def test_sides_that_each_start_but_cannot_exchange_a_cache_fail(check, context, 
     finished = check(context, generation, model)
     assert finished.returncode == 1
     assert words in finished.stderr
+
+
+def test_an_empty_model_identity_in_a_serving_file_is_none(tmp_path):
+    sections = {
+        "context_servers": {"cache_transceiver_config": {"backend": "auto", "model_identity": ""}},
+        "generation_servers": {"cache_transceiver_config": {"backend": "auto"}},
+    }
+    finished = kvferry("check", write_yaml(tmp_path, sections), "--model", write_model(tmp_path, DENSE), "--plan-only")
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_vllm_may_differ_in_what_sglang_may_not(check):

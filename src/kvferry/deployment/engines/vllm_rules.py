@@ -73,6 +73,8 @@ def connector_problems(flags: VllmFlags, role: str) -> Problems:
     # In vLLM's dotted form, a plus sign after a key appends to a list.
     if unknown := unknown_keys(key.removesuffix("+") for key in transfer.kv_connector_extra_config):
         yield "kv_transfer_config.kv_connector_extra_config", f"{CONNECTOR} has no setting {', '.join(unknown)}"
+    if transfer.kv_connector_extra_config.get("model_identity") == "":
+        yield "kv_transfer_config.kv_connector_extra_config.model_identity", "must not be empty"
 
 
 def has_opaque_pages(flags: VllmFlags, model: Model) -> bool:
