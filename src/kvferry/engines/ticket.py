@@ -28,6 +28,13 @@ class TicketError(KVFerryError):
     """A ticket is missing, forged, stale, already used, or was issued for another prompt."""
 
 
+class Media(msgspec.Struct, frozen=True, array_like=True):
+    """A prompt's images, video and audio. Its tokens from `end` on can be computed without them."""
+
+    digest: str
+    end: int
+
+
 class Ticket(msgspec.Struct, frozen=True, array_like=True):
     """The right to receive transfer `id` from `source`: the cache of a prompt's first `num_tokens` tokens."""
 
@@ -37,6 +44,7 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
     digest: str
     expires: float
     dp_rank: int | None = None
+    media: Media | None = None
 
     @property
     def offer(self) -> tuple[str, str]:
@@ -61,13 +69,21 @@ class TicketIssuer:
         self._expiries: list[tuple[float, tuple[str, str]]] = []
 
     def issue(
-        self, id: str, source: str, prompt: Sequence[int], *, context: bytes = b"", dp_rank: int | None = None
+        self,
+        id: str,
+        source: str,
+        prompt: Sequence[int],
+        *,
+        context: bytes = b"",
+        dp_rank: int | None = None,
+        media: Media | None = None,
     ) -> dict[str, Any]:
         """The `kv_transfer_params` for the cache of exactly the tokens in `prompt`.
 
-        `context` is whatever else decides the cache's contents, such as an adapter's name or an image's hash.
+        `context` is whatever else decides the cache's contents, such as an adapter's name.
         """
-        ticket = Ticket(id, source, len(prompt), _digest(prompt, context), self._clock() + self._ttl_s, dp_rank)
+        expires = self._clock() + self._ttl_s
+        ticket = Ticket(id, source, len(prompt), _digest(prompt, context), expires, dp_rank, media)
         payload = base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()
         body = f"{_FORMAT}.{payload}"
         return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{self._sign(body)}"}
@@ -108,6 +124,10 @@ class TicketIssuer:
         if not self.use(ticket):
             raise TicketError("the ticket was already used")
         return ticket
+
+    def salt(self, media: Media) -> str:
+        """A name for the media that no client can guess, and so none can give its own blocks in a prefix cache."""
+        return self._sign(f"media {media.digest}")
 
     def _forget_expired(self) -> None:
         while self._expiries and self._clock() - self._expiries[0][0] > self._slack_s:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import kvferry as kf
-from kvferry.engines.ticket import TicketIssuer
+from kvferry.engines.ticket import FIELD, TicketIssuer
 from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
@@ -24,12 +24,19 @@ WINDOW = 6
 CHUNK = 8
 NUM_BLOCKS = 1024
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+NO_OFFER = {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
 NUM_SKIPPED = {
     "full": lambda group, tokens: 0,
     "window": lambda group, tokens: max(0, tokens - group.window),
     "chunk": lambda group, tokens: tokens // CHUNK * CHUNK,
     "state": lambda group, tokens: max(0, tokens - 1),
 }
+
+
+def image(offset, length=2, identifier="cat", **fields):
+    position = SimpleNamespace(offset=offset, length=length)
+    data = {name: SimpleNamespace(data=value) for name, value in fields.items()}
+    return SimpleNamespace(data=data or None, identifier=identifier, mm_position=position)
 
 
 class VllmRequest(SimpleNamespace):
@@ -40,6 +47,9 @@ class VllmRequest(SimpleNamespace):
     @property
     def num_tokens(self):
         return len(self._all_token_ids)
+
+    def update_block_hashes(self):
+        self.block_hashes = self.block_hashes or [(self.cache_salt, *self.prompt_token_ids)]
 
 
 class CacheManager:
@@ -146,6 +156,8 @@ class StandInVllm:
             model_config=SimpleNamespace(
                 get_sliding_window=lambda: WINDOW if "window" in kinds else None,
                 attention_chunk_size=CHUNK if "chunk" in kinds else None,
+                uses_mrope=False,
+                multimodal_config=SimpleNamespace(mm_processor_cache_gb=4),
             ),
             ec_transfer_config=None,
             speculative_config=SimpleNamespace() if lookahead or drafted else None,
@@ -162,7 +174,7 @@ class StandInVllm:
     def add(self, id, prompt, params, **fields):
         defaults = dict.fromkeys(("prompt_embeds", "prompt_is_token_ids", "lora_request"))
         defaults |= {"mm_features": [], "skip_reading_prefix_cache": False, "arrival_time": 0.0, "max_tokens": 1}
-        defaults |= {"abort_immediately": False}
+        defaults |= {"abort_immediately": False, "cache_salt": None, "block_hashes": []}
         request = self.requests[id] = VllmRequest(
             **defaults | fields,
             request_id=id,
@@ -173,6 +185,7 @@ class StandInVllm:
             num_computed_tokens=0,
             num_preemptions=0,
         )
+        request.update_block_hashes()
         self.scheduler.add(request)
         return request
 

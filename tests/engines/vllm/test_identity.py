@@ -9,7 +9,7 @@ import pytest
 from kvferry.engines.vllm.identity import Origin
 from kvferry.engines.vllm.worker_identity import WorkerIdentity
 from tests.engines.checkpoints import save_adapter, save_checkpoint, tensors_of
-from tests.engines.vllm.engine import PREFILL, StandInVllm
+from tests.engines.vllm.engine import PREFILL
 from tests.engines.vllm.model_worker import ModelWorker
 
 PROMPT = list(range(100, 118))
@@ -17,16 +17,8 @@ LONG_ROPE = SimpleNamespace(rope_parameters={"long_factor": [2], "original_max_p
 
 
 @pytest.fixture
-def start():
-    engines = []
-
-    def start(model):
-        engines.append(StandInVllm(model=model))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.worker.transceiver.close()
+def start(start):
+    return lambda model: start(model=model)
 
 
 @pytest.fixture

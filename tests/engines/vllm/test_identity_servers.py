@@ -1,6 +1,7 @@
 """Real vLLM servers that differ in config, weights or adapter: decode never answers from the wrong cache."""
 
 import base64
+import io
 import json
 import random
 import shutil
@@ -220,27 +221,40 @@ class TestStatedIdentity:
         assert_refuses(stated_a, plain_b, prompt, "model_identity is ours on prefill and not set on decode")
 
 
+def first_logprob(answer):
+    return answer["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+
 class TestImages:
     @pytest.fixture(scope="class")
     @classmethod
     def servers(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("images")
         model = save_image_model(folder / "model")
-        flags = "--dtype=float32 --mm-processor-cache-gb=0"
+        flags = "--dtype=float32 --mm-processor-cache-gb=0 --block-size=32 --enable-mm-embeds"
         arguments = {"off": (ferry(), f"{flags} --no-enable-prefix-caching"), "prefix": (ferry(), flags)}
         with running(folder, model, **arguments) as started:
             yield started
 
     @staticmethod
-    def chat(server, shade, params=None):
+    def ask(server, image, params=None, salt=None):
+        body = {"model": "m", "messages": [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]}
+        body |= {"max_tokens": 1, "temperature": 0, "logprobs": True, "return_token_ids": True}
+        body |= {"kv_transfer_params": params, "cache_salt": salt or str(random.random())}
+        return server.call("/v1/chat/completions", body)
+
+    @classmethod
+    def answer(cls, server, shade, params=None):
         pixels = base64.b64encode(b"P6 32 32 255\n" + bytes([shade, 0, 255 - shade]) * 1024).decode()
         image = {"type": "image_url", "image_url": {"url": f"data:image/x-portable-pixmap;base64,{pixels}"}}
-        body = {"model": "m", "messages": [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]}
-        body |= {"max_tokens": 1, "temperature": 0, "logprobs": True, "kv_transfer_params": params}
-        status, text = server.call("/v1/chat/completions", body | {"cache_salt": str(random.random())})
+        status, text = cls.ask(server, image, params)
         assert status == 200, text
-        answer = json.loads(text)
-        return answer["choices"][0]["logprobs"]["content"][0]["logprob"], answer["kv_transfer_params"]
+        return json.loads(text)
+
+    @classmethod
+    def chat(cls, server, shade, params=None):
+        answer = cls.answer(server, shade, params)
+        return first_logprob(answer), answer["kv_transfer_params"]
 
     @pytest.mark.parametrize(("prefill", "decode"), [(0, 0), (0, 1), (1, 0)])
     def test_an_image_loads_and_another_one_is_recomputed(self, servers, prefill, decode):
@@ -252,3 +266,32 @@ class TestImages:
             _, params = self.chat(prefill, shade, {"do_remote_decode": True})
             assert self.chat(decode, 10, params)[0] == pytest.approx(expected, abs=TOLERANCE)
             assert (decode.external_hits() > hits) == loads
+
+    def test_the_tokens_of_an_image_load_and_do_not_hit_another_images_blocks(self, servers):
+        prefill, decode = servers
+        hits = []
+        for shade in (10, 250, 10):
+            own = self.answer(prefill, shade, {"do_remote_decode": True})
+            answer = decode.complete(own["prompt_token_ids"], own["kv_transfer_params"], max_tokens=1)
+            [logprob] = answer["choices"][0]["logprobs"]["token_logprobs"]
+            assert logprob == pytest.approx(first_logprob(own), abs=TOLERANCE)
+            hits.append(decode.metric("prefix_cache_hits_total"))
+        assert hits[0] == hits[1] < hits[2]
+        prefill.wait_for_every_block()
+
+    def test_a_placeholder_loads_and_is_never_computed_from(self, servers):
+        """As Dynamo sends it for a Qwen model."""
+        import torch
+
+        prefill, decode = servers
+        torch.save(torch.zeros(32, COMMON["hidden_size"]), file := io.BytesIO())
+        placeholder = {"type": "image_embeds", "image_embeds": base64.b64encode(file.getvalue()).decode()}
+        for shade in (10, 250):
+            expected, params = self.chat(prefill, shade, {"do_remote_decode": True})
+            status, text = self.ask(decode, placeholder, params, salt="the same")
+            assert status == 200, text
+            assert first_logprob(json.loads(text)) == pytest.approx(expected, abs=TOLERANCE)
+        assert self.ask(decode, placeholder, params)[0] == 500
+        assert "media that only prefill was given" in decode.log.read_text()
+        prefill.wait_for_every_block()
+        decode.wait_for_every_block()

@@ -5,29 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry.engines.ticket import FIELD, TicketIssuer
-from tests.engines.vllm.engine import CHUNK, PREFILL, WINDOW, StandInVllm
+from tests.engines.vllm.engine import CHUNK, NO_OFFER, PREFILL, WINDOW, image
 
 PROMPT = list(range(100, 118))
 HYBRID = ("full", "window", "state")
-NO_OFFER = {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
-
-
-def image(offset, length=2, identifier="cat", field=None):
-    position = SimpleNamespace(offset=offset, length=length)
-    return SimpleNamespace(data=field and {field: SimpleNamespace(data=0)}, identifier=identifier, mm_position=position)
-
-
-@pytest.fixture
-def start():
-    engines = []
-
-    def start(*args, **kwargs):
-        engines.append(StandInVllm(*args, **kwargs))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.worker.transceiver.close()
 
 
 def test_full_attention_loads_the_whole_prompt(start):
@@ -319,31 +300,6 @@ def test_a_genuine_ticket_that_is_of_no_use_is_declined(start, kinds, prompt, fi
     decode.step()
     assert (prefill.run_until("p"), decode.recomputes()) == ("declined", [cause])
     assert "Request d computes" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("media", "refused"),
-    [
-        ([], True),
-        ([image(1, identifier="placeholder", field="image_embeds")], True),
-        ([image(1, identifier="placeholder", field="address")], True),
-        ([image(1, identifier="dog", field="pixel_values")], False),
-    ],
-    ids=["none", "placeholders", "in shared memory", "another image"],
-)
-def test_decode_never_recomputes_a_prompt_whose_media_it_was_not_given(start, media, refused, caplog):
-    """Dynamo sends decode an image's tokens without the image, or with made-up embeddings."""
-    pytest.importorskip("torch", reason="hashes the image")
-    prefill, decode = start(), start()
-    decode.vllm_config.model_config.multimodal_config = SimpleNamespace(mm_processor_cache_gb=4)
-    request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT, mm_features=[image(1)]), mm_features=media)
-    assert bool(decode.admit(request)) == refused
-    decode.step()
-    assert (decode.failed, decode.recomputes()) == ((["d"], []) if refused else ([], ["other_prompt"]))
-    assert ("send decode the same media" in caplog.text) == refused
-    decode.finish(request, "FINISHED_ERROR")
-    decode.step()
-    assert prefill.run_until("p") == "declined"
 
 
 def test_a_stale_ticket_recomputes_at_once(start):

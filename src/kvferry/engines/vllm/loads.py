@@ -1,8 +1,8 @@
 """Decode's side of the scheduler: a request with a ticket loads its prompt, recomputes it, or is refused.
 
-Only a ticket that shows a fault of the deployment is refused: it is missing or not signed with our key, this server
-does not load, or only prefill was given the prompt's media. Any other genuine ticket that is of no use is an ordinary
-event, so the request recomputes.
+Only a ticket that shows a fault of the deployment is refused: it is missing or not signed with our key, or this server
+does not load. A genuine ticket that is of no use is an ordinary event, so the request recomputes, unless that would
+take media which only prefill was given.
 """
 
 import logging
@@ -10,12 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvferry.engines.ticket import Ticket, TicketError, TicketIssuer
-from kvferry.engines.vllm import last_token, versions
+from kvferry.engines.ticket import Media, Ticket, TicketError, TicketIssuer
+from kvferry.engines.vllm import last_token, media, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, partial_blocks, receive_arguments
-from kvferry.engines.vllm.identity import Origin, RequestIdentity
-from kvferry.engines.vllm.offers import HAS_MEDIA
+from kvferry.engines.vllm.identity import Origin, prompt_context
 from kvferry.engines.vllm.request_ids import is_later_prompt
 
 
@@ -28,10 +27,7 @@ _NO_OFFER = _Recompute("no_offer", "prefill offered nothing")
 _LATER_PROMPT = _Recompute("later_prompt", "vLLM returns a ticket only for the first prompt of a call")
 _USED = _Recompute("used", "the ticket was already used")
 _PROMPT_LOGPROBS = _Recompute("prompt_logprobs", "prompt log-probabilities need every token computed")
-_NO_MEDIA = (
-    "the ticket was issued for media that this request lacks, or has only placeholders of: "
-    "send decode the same media as prefill"
-)
+_NO_MEDIA = "it would have to compute from media that only prefill was given"
 _EXPECTED = (_NO_OFFER, _LATER_PROMPT, _USED, _PROMPT_LOGPROBS)
 
 
@@ -66,23 +62,25 @@ class _Load:
 class Loads:
     cache_manager: Any
 
-    def __init__(
-        self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer, identity: RequestIdentity
-    ) -> None:
+    def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
         self.recomputes: list[str] = []
         """The cause for each request that has begun to recompute, until the connector takes them."""
+        self._vllm_config = vllm_config
         self._config = vllm_config.kv_transfer_config
         self._prefix_caching = vllm_config.cache_config.enable_prefix_caching
         self._groups = groups
         self._tickets = tickets
-        self._identity = identity
         self._num_needed = last_token.num_needed_by_decode(vllm_config, groups)
         self._loads: dict[str, _Load] = {}
         self._claims: dict[tuple[str, str], _Claim] = {}
         self._new_claims: list[_Claim] = []
+        self._media_ends: dict[str, int] = {}
+        """Of each request that lacks its media, until it ends: it must compute no earlier token, even if preempted."""
 
     def add(self, request: Any, params: Mapping[str, Any]) -> None:
         load = self._loads[request.request_id] = _Load(request)
+        if media.has_placeholders(request):
+            self._media_ends[request.request_id] = media.end_of_media(request)
         if not params.get("do_remote_prefill"):
             load.recompute = _NO_OFFER
             return
@@ -100,25 +98,20 @@ class Loads:
         claim = load.claim = self._claim(ticket)
         if claim:
             claim.request_ids.add(request.request_id)
-        misfit = self._misfit(request, ticket)
-        if misfit and misfit.cause == "other_prompt" and params.get(HAS_MEDIA) and not _has_raw_media(request):
-            load.refusal = _NO_MEDIA  # to compute the prompt here would give a wrong answer
-        else:
-            load.recompute = misfit or (claim.expired if claim else _USED)
+        load.recompute = self._match(request, ticket) or (claim.expired if claim else _USED)
 
     def num_external_tokens(self, request: Any, num_computed: int) -> int | None:
-        load = self._loads.get(request.request_id)
-        if load is None or load.recompute:
-            return 0
-        if load.refusal:
-            return int(request.num_tokens - num_computed)
-        claim = load.claim
-        if claim is None or load.loading:
-            return 0
-        if not claim.spent:
-            load.num_computed = num_computed
-            return max(claim.ticket.num_tokens - num_computed, 0)
-        return None if claim.loader and self._prefix_caching else 0  # wait, and find the prompt in the prefix cache
+        num_external = self._num_to_load(request, num_computed)
+        media_end = self._media_ends.get(request.request_id)
+        if media_end is None or num_external is None:
+            return num_external
+        if media_end <= min(num_computed + num_external, request.num_tokens - 1):
+            return num_external
+        del self._media_ends[request.request_id]  # vLLM's failure policy decides from here on
+        load = self._loads.setdefault(request.request_id, _Load(request))
+        load.refusal = f"{_NO_MEDIA}: {load.recompute.reason}" if load.recompute else _NO_MEDIA
+        load.recompute = None
+        return self._num_to_load(request, num_computed)
 
     def allocated(self, request: Any, block_ids: BlockIds, num_external: int, commands: StepCommands) -> None:
         """The request has blocks: to load into if `num_external`, else to compute in."""
@@ -175,20 +168,46 @@ class Loads:
                 self.cache_manager.block_pool.evict_blocks(load.partial_blocks)
 
     def finish(self, request: Any, commands: StepCommands) -> None:
+        self._media_ends.pop(request.request_id, None)
         if load := self._loads.get(request.request_id):
             if load.loading:
                 commands.cancels.append(request.request_id)
             self._end(load, commands)
 
-    def _misfit(self, request: Any, ticket: Ticket) -> _Recompute | None:
-        """Why the offer is of no use to this request."""
+    def _num_to_load(self, request: Any, num_computed: int) -> int | None:
+        load = self._loads.get(request.request_id)
+        if load is None or load.recompute:
+            return 0
+        if load.refusal:
+            return int(request.num_tokens - num_computed)
+        claim = load.claim
+        if claim is None or load.loading:
+            return 0
+        if not claim.spent:
+            load.num_computed = num_computed
+            return max(claim.ticket.num_tokens - num_computed, 0)
+        return None if claim.loader and self._prefix_caching else 0  # wait, and find the prompt in the prefix cache
+
+    def _match(self, request: Any, ticket: Ticket) -> _Recompute | None:
+        """Why the offer is of no use to this request, if it is not."""
         try:
-            self._identity.check_prompt(request, ticket)
+            ticket.check_prompt(request.all_token_ids[:], prompt_context(request, ticket.num_tokens))
+            if ticket.media and (not request.mm_features or request.request_id in self._media_ends):
+                self._adopt(request, ticket.media)
+            else:
+                media.check(request, ticket.media, self._vllm_config)
         except TicketError as error:
             return _Recompute("other_prompt", str(error))
         if ticket.num_tokens > request.num_prompt_tokens - self._num_needed:
             return _Recompute("other_cache", "prefill offers the last token too, which this cache cannot compute again")
         return _PROMPT_LOGPROBS if versions.skips_loads(request) else None
+
+    def _adopt(self, request: Any, prefills_media: Media) -> None:
+        """The request has only the tokens of its media, which are the same for any image of that size."""
+        media.add_salt(request, self._tickets.salt(prefills_media))
+        # With M-RoPE, the position of every later token depends on the media's shapes.
+        lacks_positions = not request.mm_features and self._vllm_config.model_config.uses_mrope
+        self._media_ends[request.request_id] = request.num_prompt_tokens if lacks_positions else prefills_media.end
 
     def _expiry(self, ticket: Ticket) -> _Recompute | None:
         try:
@@ -228,11 +247,3 @@ class Loads:
             level, "Request %s computes what the prefix cache lacks of its prompt: %s", request_id, recompute.reason
         )
         self.recomputes.append(recompute.cause)
-
-
-def _has_raw_media(request: Any) -> bool:
-    """Not if it has embeddings, which Dynamo makes up for decode, or items that a cache keeps from view."""
-    items = [feature.data for feature in request.mm_features]
-    if not items or not all(items):
-        return False
-    return not any(name == "address" or name.endswith("_embeds") for item in items for name in item)

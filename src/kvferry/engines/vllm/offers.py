@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry.engines.ticket import FIELD, TicketIssuer
-from kvferry.engines.vllm import last_token, versions
+from kvferry.engines.vllm import last_token, media, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, send_arguments
-from kvferry.engines.vllm.identity import Origin, RequestIdentity
+from kvferry.engines.vllm.identity import Origin, RequestIdentity, prompt_context
 from kvferry.engines.vllm.request_ids import is_later_prompt, parent_of
 from kvferry.engines.vllm.window_pins import WindowPins
-
-HAS_MEDIA = "kvferry_has_media"
-"""Beside the ticket of a prompt with media. It can only make decode refuse a request, so it is not signed."""
 
 
 @dataclass
@@ -110,8 +107,7 @@ class Offers:
             return "prompt log-probabilities need every token computed"
         if num_tokens <= 0:
             return "decode must compute all of so short a prompt"
-        media_ends = (item.mm_position.offset + item.mm_position.length for item in request.mm_features)
-        if self._cuts_prompts and max(media_ends, default=0) > num_tokens:
+        if self._cuts_prompts and media.end_of_media(request) > num_tokens:
             return "the prompt cannot be cut inside its media"
         return None
 
@@ -128,9 +124,10 @@ class Offers:
             return _no_offer(request, "its cache no longer holds the prompt's window")
         id = uuid.uuid4().hex
         prompt = request.all_token_ids[:num_tokens]
-        params = self._tickets.issue(id, address, prompt, context=self._identity.context(request, num_tokens))
-        if request.mm_features:
-            params[HAS_MEDIA] = True
+        context = prompt_context(request, num_tokens)
+        params = self._tickets.issue(
+            id, address, prompt, context=context, media=media.describe(request, self._vllm_config)
+        )
         arguments = send_arguments(self._groups, tables, num_tokens)
         commands.transfers.append((request.request_id, "send", arguments | {"id": id}))
         commands.origins[request.request_id] = Origin(request.lora_request, prefill.oldest_step)

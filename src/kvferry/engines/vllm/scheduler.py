@@ -16,9 +16,9 @@ class ConnectorScheduler:
     address: str  # rank 0's, known once the workers have started
 
     def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
-        self.identity = RequestIdentity(vllm_config)
+        self.identity = RequestIdentity()
         self._offers = Offers(vllm_config, groups, tickets, self.identity)
-        self._loads = Loads(vllm_config, groups, tickets, self.identity)
+        self._loads = Loads(vllm_config, groups, tickets)
         self._commands = StepCommands()
 
     def bind(self, cache_manager: Any) -> None:
