@@ -77,7 +77,7 @@ def test_it_is_refused_if_the_offer_is_gone(start, prefill, decode, features, ca
     decode.admit(request)
     assert decode.run_until("d") == "missed"
     assert_refused(decode, request, caplog)
-    assert "taken" in caplog.text
+    assert "claimed by another" in caplog.text
 
 
 @pytest.mark.parametrize("cause", ["last token", "positions", "log-probabilities"])
