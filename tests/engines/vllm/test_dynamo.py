@@ -1,23 +1,31 @@
 """NVIDIA Dynamo's front end and vLLM workers, set up for NixlConnector but for one key."""
 
+import base64
 import json
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from tests.engines.vllm.deployments import transfers
 from tests.engines.vllm.network import make_nodes
-from tests.engines.vllm.servers import CPU, NO_VLLM, SMOL, VLLM, Server, Service, each, wait_for
+from tests.engines.vllm.servers import CPU, NO_VLLM, SMOL, VLLM, Server, Service, each, running, wait_for
 from tests.engines.vllm.test_smollm import PROMPTS, texts
+from tests.engines.vllm.test_tiny_models import COMMON
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
 
 MAX_TOKENS = 5
 HTTP_PORT = 8000
 SYSTEM_PORTS = {"prefill": 8081, "decode": 8082}
+IMAGE_TEMPLATE = (
+    "{% for message in messages %}{% for part in message['content'] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endfor %}"
+)
 
 
 class Worker(Service):
@@ -73,17 +81,21 @@ def expected(model):
     return {prompt: answer(prompt) for prompt in PROMPTS[:8]}
 
 
-@pytest.fixture(scope="module", params=["loopback", "two_nodes"])
-def dynamo(request, model, tmp_path_factory):
+def python_with_dynamo():
     python = str(Path(VLLM).with_name("python"))
     if subprocess.run([python, "-c", "import dynamo.runtime"], capture_output=True).returncode:
         pytest.skip("needs ai-dynamo in vLLM's environment")
-    folder = tmp_path_factory.mktemp("dynamo")
+    return python
+
+
+@contextmanager
+def deployed(model, folder, where, flags):
+    python = python_with_dynamo()
 
     def start_worker(node, mode, role):
-        command = [python, "-m", "dynamo.vllm", "--model", model, "--served-model-name=m", "--dtype=float32"]
+        command = [python, "-m", "dynamo.vllm", "--model", str(model), "--served-model-name=m", "--dtype=float32"]
         command += [f"--disaggregation-mode={mode}", f"--kv-transfer-config={json.dumps(connector(role))}"]
-        command += [*CPU.flags.split(), "--no-enable-prefix-caching"]
+        command += [*CPU.flags.split(), *flags.split()]
         variables = environment(node, folder) | {"DYN_SYSTEM_PORT": str(SYSTEM_PORTS[mode])}
         with node.entered():
             worker = Worker(command, SYSTEM_PORTS[mode], folder / f"{mode}.log", variables)
@@ -91,7 +103,7 @@ def dynamo(request, model, tmp_path_factory):
         return worker
 
     with ExitStack() as stack:
-        far, near = place(stack, request.param)
+        far, near = place(stack, where)
         prefill = start_worker(far, "prefill", "kv_producer")
         decode = start_worker(near, "decode", "kv_consumer")
         with far.entered():
@@ -108,6 +120,12 @@ def dynamo(request, model, tmp_path_factory):
 
         wait_for(is_disaggregated, 120, "the front end to find both workers")
         yield SimpleNamespace(front=front, prefill=prefill, decode=decode, prefill_node=far)
+
+
+@pytest.fixture(scope="module", params=["loopback", "two_nodes"])
+def dynamo(request, model, tmp_path_factory):
+    with deployed(model, tmp_path_factory.mktemp("dynamo"), request.param, "--no-enable-prefix-caching") as started:
+        yield started
 
 
 def body(prompt, **options):
@@ -158,3 +176,51 @@ def test_several_samples_and_chat_are_answered(dynamo):
 def test_the_unused_settings_are_listed_once(dynamo):
     [line] = [line for line in dynamo.prefill.log.read_text().splitlines() if "have no effect on kvferry" in line]
     assert "num_threads" in line
+
+
+def save_qwen_vl(folder, text_model):
+    """Tiny, with random weights and the text model's tokenizer."""
+    torch = pytest.importorskip("torch", reason="makes the model")
+    transformers = pytest.importorskip("transformers", reason="makes the model")
+    tokens = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+    tokens |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(text_model, extra_special_tokens=tokens)
+    tokenizer.chat_template = IMAGE_TEMPLATE
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
+    text = COMMON | {"vocab_size": len(tokenizer), "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+    config = transformers.Qwen2VLConfig(
+        text_config=text,
+        vision_config={"depth": 1, "embed_dim": 64, "num_heads": 2, "hidden_size": 128, "initializer_range": 0.1},
+        **{f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    images = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 224 * 224}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images | {"processor_class": "Qwen2VLProcessor"}))
+    return folder
+
+
+def describe_image(server, shade):
+    draw = f"Image.new('RGB', (224, 168), ({shade}, 0, {255 - shade})).save(sys.stdout.buffer, 'PNG')"
+    png = subprocess.check_output([python_with_dynamo(), "-c", f"import sys; from PIL import Image; {draw}"])
+    url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    chat = {"model": "m", "messages": [{"role": "user", "content": content}], "max_tokens": 8, "temperature": 0}
+    status, text = server.call("/v1/chat/completions", chat)
+    assert status == 200, text
+    return json.loads(text)["choices"][0]["message"]["content"]
+
+
+def test_a_qwen_image_loads_although_decode_gets_a_placeholder(model, tmp_path):
+    python_with_dynamo()
+    qwen, shades = save_qwen_vl(tmp_path / "model", model), (10, 250, 10)
+    flags = '--dtype=float32 --block-size=32 --limit-mm-per-prompt={"video":0}'
+    with running(tmp_path, qwen, alone=(None, flags)) as [alone]:
+        expected = [describe_image(alone, shade) for shade in shades]
+    assert expected[0] != expected[1]
+    with deployed(qwen, tmp_path, "loopback", f"{flags} --enable-multimodal --enable-mm-embeds") as dynamo:
+        loads = transfers(dynamo.decode, "receive", "done")
+        assert [describe_image(dynamo.front, shade) for shade in shades] == expected
+        assert transfers(dynamo.decode, "receive", "done") - loads == len(shades)
+        check_nothing_is_left(dynamo)
