@@ -78,10 +78,12 @@ def started(case, folder):
     model = folder / "model"
     write_model(case.model, model)
     invariance = {"VLLM_BATCH_INVARIANT": str(int(case.invariant))}
+    if "ssm" in case.parts:  # or each server picks its state kernels by a timing, and they round differently
+        invariance["VLLM_TRITON_FORCE_FIRST_CONFIG"] = "1"
     servers = {}
     for name, side in (("prefill", case.prefill), ("decode", case.decode)):
         flags = f"{case.flags} {side.flags}".replace("MODEL", str(model))
-        servers[name] = side.connector, flags, on_gpu(SPOILER, **invariance, **side.environment)
+        servers[name] = side.connector, flags, on_gpu(SPOILER, **invariance | side.environment)
     with running(folder, model, **servers) as (prefill, decode):
         yield Pair(case, prefill, decode)
 
