@@ -47,8 +47,6 @@ class Case:
     decode: Side = field(default_factory=Side)
     invariant: bool = False
     """Runs with VLLM_BATCH_INVARIANT=1, which vLLM has for no recurrent state and not for every kernel."""
-    checkpoints: bool = False
-    """Its kernel saves a recurrent state in mid-step, so vLLM does not cut the prompt there."""
     parts: tuple = ()
     """Words that must be among the cache's groups and roles."""
 
@@ -74,7 +72,7 @@ CASES = {
     "kda-decode-speculates": Case(
         "kda", f"{EAGER} {STATE_IN_CHUNKS}", Side(environment=NO_CUTE), Side(NGRAM, NO_CUTE), parts=("ssm", "conv")
     ),
-    "mamba2": Case("mamba2", checkpoints=True, parts=("ssm", "conv")),
+    "mamba2": Case("mamba2", f"{EAGER} {STATE_IN_CHUNKS}", parts=("ssm", "conv")),
     "mamba2-decode-speculates": Case("mamba2", f"{EAGER} {STATE_IN_CHUNKS}", decode=Side(NGRAM), parts=("ssm", "conv")),
     "nixl": Case("llama", f"{EAGER} {FLASH}", **both(connector=ferry(backend="nixl")), invariant=True),
     "layouts": Case(

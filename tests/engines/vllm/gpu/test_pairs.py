@@ -41,7 +41,7 @@ class Pair:
     def expected(self, prompt):
         """One server's answer, for a prompt that the pair has seen."""
         case, salt = self.case, uuid.uuid4().hex
-        if case.checkpoints or case.pads:  # the second pass then starts at the last token, as the pair's decode does
+        if case.pads:  # the second pass then starts at the last token, as the pair's decode does
             self.decode.complete(prompt, max_tokens=1, cache_salt=salt)
         elif not case.invariant and not case.in_chunks:
             # From its prefix cache, prefill has the very steps of its offer, and then computes the last token alone.
@@ -78,7 +78,7 @@ def started(case, folder):
     model = folder / "model"
     write_model(case.model, model)
     invariance = {"VLLM_BATCH_INVARIANT": str(int(case.invariant))}
-    if "ssm" in case.parts:  # or each server picks its state kernels by a timing, and they round differently
+    if "ssm" in case.parts:  # or each server picks its state kernels by a timing, and they may round differently
         invariance["VLLM_TRITON_FORCE_FIRST_CONFIG"] = "1"
     servers = {}
     for name, side in (("prefill", case.prefill), ("decode", case.decode)):
