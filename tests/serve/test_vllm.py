@@ -10,7 +10,7 @@ import transformers
 from kvferry.cli.commands.generate import DEFAULT_MODEL
 from kvferry.serve.http import bind
 from tests.engines.transformers import tiny
-from tests.engines.vllm.servers import ENVIRONMENT, NO_VLLM, VLLM
+from tests.engines.vllm.servers import CPU, ENVIRONMENT, NO_VLLM, VLLM
 from tests.serve.prompts import varied_prompts
 from tests.serve.service import COMMAND, eventually, running, serve, write
 
@@ -30,7 +30,7 @@ PROMPTS = varied_prompts(5)
 @pytest.fixture
 def environment():
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    return inherited | ENVIRONMENT | {"PATH": f"{Path(VLLM).parent}:{os.environ['PATH']}"}
+    return inherited | ENVIRONMENT | CPU.environment | {"PATH": f"{Path(VLLM).parent}:{os.environ['PATH']}"}
 
 
 @pytest.fixture(scope="module")
