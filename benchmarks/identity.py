@@ -108,7 +108,7 @@ def main():
         gigabytes = sum(math.prod(shape) * itemsize for _, shape, itemsize in tensors) / 1e9
         print(f"| {model} | {gigabytes:,.0f} | {len(tensors):,} | {warm} | {cold} |")
 
-    scheduler, origin = RequestIdentity(None), Origin()
+    scheduler, origin = RequestIdentity(), Origin()
     config = {f"a_key_of_the_config_{n}": n for n in range(40)}
     worker = ModelWorker()
     worker.vllm_config.model_config.hf_config.to_dict = config.copy
