@@ -12,10 +12,10 @@ from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import nodes, settings, sleep, versions
 from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.description import describe
-from kvferry.engines.vllm.groups import read_groups, replayed_group_ids
+from kvferry.engines.vllm.groups import BlockIds, read_groups, replayed_group_ids
 from kvferry.engines.vllm.instance import failing_together, on_any_worker, start_rank
 from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
-from kvferry.engines.vllm.scheduler import BlockIds, ConnectorScheduler
+from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker import ConnectorWorker
 from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker

@@ -5,10 +5,10 @@ import hmac
 import os
 import socket
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 from kvferry.backends.fabric import is_loopback
+from kvferry.backends.mapped import machine
 from kvferry.config import TransceiverConfig, key_file, resolve_key
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.commands import logger
@@ -128,7 +128,7 @@ def _is_own_address(host: str) -> bool:
 
 def _network() -> str:
     """Equal in two processes that share a loopback interface."""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/net')}"
+    return f"{machine().decode()} {os.readlink('/proc/self/ns/net')}"
 
 
 def _digest(key: str | None) -> str:

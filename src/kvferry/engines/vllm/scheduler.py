@@ -5,8 +5,7 @@ from typing import Any
 
 from kvferry.engines.ticket import FIELD, TicketIssuer
 from kvferry.engines.vllm.commands import StepCommands
-from kvferry.engines.vllm.groups import BlockIds as BlockIds
-from kvferry.engines.vllm.groups import KVCacheGroup
+from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup
 from kvferry.engines.vllm.identity import RequestIdentity
 from kvferry.engines.vllm.loads import Loads
 from kvferry.engines.vllm.offers import Offers
