@@ -27,9 +27,8 @@ def ip(words):
     subprocess.run(["ip", *words.split()], check=True, capture_output=True)
 
 
-def start_hosts(stack, folder, count, **variables):
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("needs root, iproute2 and nftables, for network namespaces with firewalls")
+def make_network(stack, count):
+    """The address in each of `count` new namespaces, by its name."""
     switch, *spaces = (f"kvferry-{secrets.token_hex(4)}" for _ in range(count + 1))
     try:
         for name in (switch, *spaces):
@@ -38,12 +37,20 @@ def start_hosts(stack, folder, count, **variables):
         ip(f"-n {switch} link add hub up type bridge")
     except subprocess.CalledProcessError as error:
         pytest.skip(f"cannot make network namespaces: {error.stderr.decode().strip()}")
-    hosts = []
-    for number, space in enumerate(spaces, 1):
+    addresses = {space: f"10.214.0.{number}" for number, space in enumerate(spaces, 1)}
+    for number, (space, address) in enumerate(addresses.items(), 1):
         ip(f"-n {switch} link add wire{number} up master hub type veth peer name eth0 netns {space}")
-        ip(f"-n {space} address add 10.214.0.{number}/24 dev eth0")
+        ip(f"-n {space} address add {address}/24 dev eth0")
         ip(f"-n {space} link set eth0 up")
-        hosts.append(Host(space, f"10.214.0.{number}", folder / space, variables))
+    return addresses
+
+
+def start_hosts(stack, folder, count, **variables):
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+        pytest.skip("needs root, iproute2 and nftables, for network namespaces with firewalls")
+    hosts = []
+    for space, address in make_network(stack, count).items():
+        hosts.append(Host(space, address, folder / space, variables))
         stack.callback(hosts[-1].kill)
     return hosts
 

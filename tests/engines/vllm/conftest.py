@@ -1,6 +1,14 @@
 import pytest
 
 from tests.engines.vllm.engine import StandInVllm
+from tests.engines.vllm.servers import SMOL
+
+
+@pytest.fixture(scope="module")
+def model():
+    """The folder of a small trained model."""
+    hub = pytest.importorskip("huggingface_hub", reason="downloads the model")
+    return hub.snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What the tests of whole deployments share: a tiny model with random weights, and a judge of its answers."""
 
 import random
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ PLUGIN_PATH = f"{ENVIRONMENT['PYTHONPATH']}:{Path(__file__).with_name('plugins')
 TIMEOUT_S = 600
 """Longer than any wait for blocks, so that an offer that nobody ends shows as a leak."""
 
-_SHAPE = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+SHAPE = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 
 
 class TinyModel:
@@ -26,7 +27,7 @@ class TinyModel:
         self._torch = pytest.importorskip("torch", reason="makes the model")
         transformers = pytest.importorskip("transformers", reason="makes the model")
         self._torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(model_type, **_SHAPE | fields, initializer_range=0.1)
+        config = transformers.AutoConfig.for_model(model_type, **SHAPE | fields, initializer_range=0.1)
         self._model = transformers.AutoModelForCausalLM.from_config(config).eval()
         self.path = folder / "model"
         self._model.save_pretrained(self.path)
@@ -38,6 +39,14 @@ class TinyModel:
             logits = self._model(self._torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
         expected = logits.log_softmax(-1)[range(len(tokens)), tokens]
         np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], expected.numpy(), rtol=0, atol=2e-3)
+
+
+def python_with(module, package):
+    """The interpreter of vLLM's environment. Skips the test if that lacks the module."""
+    python = str(Path(VLLM).with_name("python"))
+    if subprocess.run([python, "-c", f"import {module}"], capture_output=True).returncode:
+        pytest.skip(f"needs {package} in vLLM's environment")
+    return python
 
 
 def random_prompt(seed, length=150):

@@ -2,15 +2,13 @@
 
 import ctypes
 import os
-import secrets
 import shutil
-import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
 
-from tests.backends.hosts import ip
+from tests.backends.hosts import ip, make_network
 
 CLONE_NEWNET = 0x40000000
 
@@ -45,18 +43,7 @@ def _set_namespace(file):
 def make_nodes(stack, count):
     if os.geteuid() or not shutil.which("ip"):
         pytest.skip("needs root and iproute2, for network namespaces")
-    switch, *namespaces = (f"kvferry-{secrets.token_hex(4)}" for _ in range(count + 1))
-    try:
-        for name in (switch, *namespaces):
-            ip(f"netns add {name}")
-            stack.callback(ip, f"netns delete {name}")
-        ip(f"-n {switch} link add hub up type bridge")
-    except subprocess.CalledProcessError as error:
-        pytest.skip(f"cannot make network namespaces: {error.stderr.decode().strip()}")
-    nodes = [Node(name, f"10.214.0.{number}") for number, name in enumerate(namespaces, 1)]
-    for number, node in enumerate(nodes):
-        ip(f"-n {switch} link add wire{number} up master hub type veth peer name eth0 netns {node.namespace}")
-        ip(f"-n {node.namespace} address add {node.address}/24 dev eth0")
-        ip(f"-n {node.namespace} link set eth0 up")
+    nodes = [Node(*place) for place in make_network(stack, count).items()]
+    for node in nodes:
         ip(f"-n {node.namespace} link set lo up")
     return nodes

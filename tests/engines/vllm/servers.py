@@ -71,6 +71,14 @@ def ferry(role="kv_both", policy="fail", **extra):
     }
 
 
+def several(*connectors):
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": connectors},
+    }
+
+
 def each(function, items, threads=8):
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
@@ -147,6 +155,17 @@ class Service:
             raise RuntimeError(f"HTTP {status}: {text}")
         return json.loads(text)
 
+    def metric(self, name, **labels):
+        """The sum of the samples of `vllm:name` that have these labels."""
+        samples = re.findall(rf"^vllm:{name}\{{(.*)\}} (\S+)$", self.call("/metrics")[1], re.MULTILINE)
+        return sum(float(value) for found, value in samples if all(f'{k}="{v}"' in found for k, v in labels.items()))
+
+    def external_hits(self):
+        return self.metric("external_prefix_cache_hits_total")
+
+    def wait_for_every_block(self, timeout_s=30):
+        wait_for(lambda: self.metric("kv_cache_usage_perc") == 0, timeout_s, "every block to come back")
+
 
 def completion(prompt, params=None, **options):
     body = {"model": "m", "prompt": prompt, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -168,17 +187,6 @@ class Server(Service):
         """The answer's kv_transfer_params, asked for as proxies for NixlConnector do."""
         params = {"do_remote_decode": True, "do_remote_prefill": False}
         return self.complete(prompt, params, max_tokens=1, **options)["kv_transfer_params"]
-
-    def metric(self, name, **labels):
-        """The sum of the samples of `vllm:name` that have these labels."""
-        samples = re.findall(rf"^vllm:{name}\{{(.*)\}} (\S+)$", self.call("/metrics")[1], re.MULTILINE)
-        return sum(float(value) for found, value in samples if all(f'{k}="{v}"' in found for k, v in labels.items()))
-
-    def external_hits(self):
-        return self.metric("external_prefix_cache_hits_total")
-
-    def wait_for_every_block(self, timeout_s=30):
-        wait_for(lambda: self.metric("kv_cache_usage_perc") == 0, timeout_s, "every block to come back")
 
 
 @contextmanager

@@ -5,35 +5,25 @@ import json
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from tests.engines.vllm.deployments import transfers
+from tests.engines.vllm.deployments import MARKS, SHAPE, python_with, transfers
 from tests.engines.vllm.network import make_nodes
-from tests.engines.vllm.servers import CPU, NO_VLLM, SMOL, VLLM, Server, Service, each, running, wait_for
+from tests.engines.vllm.servers import CPU, Service, each, running, wait_for
 from tests.engines.vllm.test_smollm import PROMPTS, texts
-from tests.engines.vllm.test_tiny_models import COMMON
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
+pytestmark = MARKS
 
 MAX_TOKENS = 5
 HTTP_PORT = 8000
-SYSTEM_PORTS = {"prefill": 8081, "decode": 8082}
+SYSTEM_PORTS = {"prefill": 8081, "decode": 8082}  # where Dynamo serves vLLM's metrics
 IMAGE_TEMPLATE = (
     "{% for message in messages %}{% for part in message['content'] %}"
     "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
     "{% endfor %}{% endfor %}"
 )
-
-
-class Worker(Service):
-    """Dynamo serves vLLM's metrics on a worker's system port."""
-
-    metric = Server.metric
-    external_hits = Server.external_hits
-    wait_for_every_block = Server.wait_for_every_block
 
 
 def connector(role):
@@ -61,12 +51,6 @@ def place(stack, where):
 
 
 @pytest.fixture(scope="module")
-def model():
-    hub = pytest.importorskip("huggingface_hub", reason="downloads the model")
-    return hub.snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-
-
-@pytest.fixture(scope="module")
 def expected(model):
     """The text that transformers gives for each of the first prompts. It names a code from early in the prompt."""
     transformers = pytest.importorskip("transformers", reason="judges the answers")
@@ -82,10 +66,7 @@ def expected(model):
 
 
 def python_with_dynamo():
-    python = str(Path(VLLM).with_name("python"))
-    if subprocess.run([python, "-c", "import dynamo.runtime"], capture_output=True).returncode:
-        pytest.skip("needs ai-dynamo in vLLM's environment")
-    return python
+    return python_with("dynamo.runtime", "ai-dynamo")
 
 
 @contextmanager
@@ -98,7 +79,7 @@ def deployed(model, folder, where, flags):
         command += [*CPU.flags.split(), *flags.split()]
         variables = environment(node, folder) | {"DYN_SYSTEM_PORT": str(SYSTEM_PORTS[mode])}
         with node.entered():
-            worker = Worker(command, SYSTEM_PORTS[mode], folder / f"{mode}.log", variables)
+            worker = Service(command, SYSTEM_PORTS[mode], folder / f"{mode}.log", variables)
         stack.callback(worker.stop)
         return worker
 
@@ -187,7 +168,7 @@ def save_qwen_vl(folder, text_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(text_model, extra_special_tokens=tokens)
     tokenizer.chat_template = IMAGE_TEMPLATE
     tokenizer.save_pretrained(folder, save_jinja_files=False)
-    text = COMMON | {"vocab_size": len(tokenizer), "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2}
+    text = SHAPE | {"vocab_size": len(tokenizer), "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
     config = transformers.Qwen2VLConfig(
         text_config=text,

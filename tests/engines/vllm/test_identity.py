@@ -9,7 +9,7 @@ import pytest
 from kvferry.engines.vllm.identity import Origin
 from kvferry.engines.vllm.worker_identity import WorkerIdentity
 from tests.engines.checkpoints import save_adapter, save_checkpoint, tensors_of
-from tests.engines.vllm.engine import PREFILL
+from tests.engines.vllm.engine import PREFILL, image
 from tests.engines.vllm.model_worker import ModelWorker
 
 PROMPT = list(range(100, 118))
@@ -310,12 +310,8 @@ def test_an_image_is_known_whichever_caches_are_off(start, on_prefill, on_decode
         engine = start(ModelWorker())
         processor_gb, engine.vllm_config.cache_config.enable_prefix_caching = CACHES[caches]
         engine.vllm_config.model_config.multimodal_config = SimpleNamespace(mm_processor_cache_gb=processor_gb)
-        image = SimpleNamespace(
-            identifier=f"renderer0-mm-{counter}-image-0" if caches == "none" else f"hash of {pixel}",
-            data={"pixel_values": SimpleNamespace(data=[torch.full((3, 4), pixel, dtype=torch.bfloat16)])},
-            mm_position=SimpleNamespace(offset=2, length=2),
-        )
-        return engine, [image]
+        identifier = f"renderer0-mm-{counter}-image-0" if caches == "none" else f"hash of {pixel}"
+        return engine, [image(2, identifier=identifier, pixel_values=[torch.full((3, 4), pixel, dtype=torch.bfloat16)])]
 
     prefill, offered = server(on_prefill, 1, counter=7)
     decode, wanted = server(on_decode, 1, counter=8) if same_image else server(on_decode, 2, counter=7)

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.engines.vllm.servers import CPU, NO_VLLM, VLLM, completion, ferry, running
-from tests.engines.vllm.test_tiny_models import COMMON, TOLERANCE, alone, difference, prompt_of
+from tests.engines.vllm.deployments import MARKS, SHAPE
+from tests.engines.vllm.servers import CPU, completion, ferry, running
+from tests.engines.vllm.test_tiny_models import TOLERANCE, alone, difference, prompt_of
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
+pytestmark = MARKS
 
 UPDATABLE = replace(
     CPU,
@@ -30,7 +31,7 @@ def folder(tmp_path_factory):
     torch = pytest.importorskip("torch", reason="makes the model")
     transformers = pytest.importorskip("transformers", reason="makes the model")
     folder = tmp_path_factory.mktemp("identity")
-    config = transformers.AutoConfig.for_model("llama", **COMMON, initializer_range=0.1)
+    config = transformers.AutoConfig.for_model("llama", **SHAPE, initializer_range=0.1)
     for name, seed, shard_size in [("a", 0, "1GB"), ("a-copy", 0, "400KB"), ("b", 1, "1GB")]:
         torch.manual_seed(seed)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / name, max_shard_size=shard_size)
@@ -63,7 +64,7 @@ def save_image_model(folder):
     config = transformers.Blip2Config(
         vision_config=small | {"image_size": 32, "patch_size": 8},
         qformer_config=small | {"vocab_size": 8},
-        text_config=COMMON | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "initializer_range": 0.1},
+        text_config=SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "initializer_range": 0.1},
         num_query_tokens=32,
         image_token_index=tokenizer.image_token_id,
     )
@@ -284,7 +285,7 @@ class TestImages:
         import torch
 
         prefill, decode = servers
-        torch.save(torch.zeros(32, COMMON["hidden_size"]), file := io.BytesIO())
+        torch.save(torch.zeros(32, SHAPE["hidden_size"]), file := io.BytesIO())
         placeholder = {"type": "image_embeds", "image_embeds": base64.b64encode(file.getvalue()).decode()}
         for shade in (10, 250):
             expected, params = self.chat(prefill, shade, {"do_remote_decode": True})

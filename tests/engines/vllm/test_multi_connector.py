@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.engines.vllm.deployments import FLAGS, MARKS, PLUGIN_PATH, TIMEOUT_S, TinyModel, random_prompt, transfers
-from tests.engines.vllm.servers import CPU, ferry, running, wait_for
+from tests.engines.vllm.servers import CPU, ferry, running, several, wait_for
 
 pytestmark = MARKS
 
@@ -21,14 +21,6 @@ def offloader(store):
     }
 
 
-def multi(*children):
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"connectors": children},
-    }
-
-
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("multi")
@@ -36,8 +28,8 @@ def pair(tmp_path_factory):
     setup = replace(CPU, environment=CPU.environment | {"PYTHONPATH": PLUGIN_PATH})
     ours = ferry(timeout_s=TIMEOUT_S)
     servers = {
-        "before": multi(ours, offloader(folder / "before")),
-        "after": multi(offloader(folder / "after"), ours | {"kv_connector": "NixlConnector"}),
+        "before": several(ours, offloader(folder / "before")),
+        "after": several(offloader(folder / "after"), ours | {"kv_connector": "NixlConnector"}),
     }
     arguments = {name: (connector, f"{FLAGS} --block-size=32", setup) for name, connector in servers.items()}
     with running(folder, model.path, **arguments) as (before, after):

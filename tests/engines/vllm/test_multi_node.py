@@ -2,18 +2,25 @@
 
 import re
 import secrets
-import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from tests.engines.vllm.deployments import FLAGS, MARKS, PLUGIN_PATH, TIMEOUT_S, TinyModel, random_prompt, transfers
+from tests.engines.vllm.deployments import (
+    FLAGS,
+    MARKS,
+    PLUGIN_PATH,
+    TIMEOUT_S,
+    TinyModel,
+    python_with,
+    random_prompt,
+    transfers,
+)
 from tests.engines.vllm.network import make_nodes
-from tests.engines.vllm.servers import CPU, VLLM, Server, Service, ferry, running, wait_for
+from tests.engines.vllm.servers import CPU, Server, Service, ferry, running, wait_for
 from tests.engines.vllm.test_smollm import WARM_UP
 
 pytestmark = MARKS
@@ -80,9 +87,7 @@ def has_started(ray):
 @pytest.fixture(scope="module")
 def ray_server(site):
     """Starts a server on a Ray cluster of both nodes. Ray itself was started without the key."""
-    python = str(Path(VLLM).with_name("python"))
-    if subprocess.run([python, "-c", "import ray"], capture_output=True).returncode:
-        pytest.skip("needs ray in vLLM's environment")
+    python = python_with("ray", "ray")
     plugin = site.folder / "plugin" / "ray_on_cpu-1.dist-info"
     plugin.mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: ray_on_cpu\nVersion: 1\n")

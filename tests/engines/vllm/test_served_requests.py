@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry.engines.ticket import FIELD
+from tests.engines.vllm.deployments import MARKS, TinyModel
 from tests.engines.vllm.engine import PREFILL
-from tests.engines.vllm.servers import CPU, NO_VLLM, VLLM, completion, each, ferry, running, wait_for
+from tests.engines.vllm.servers import CPU, completion, each, ferry, running, wait_for
 from tests.engines.vllm.test_tiny_models import (
     CHUNKS,
-    COMMON,
     MAMBA,
     TOLERANCE,
     TP2,
@@ -24,7 +24,7 @@ from tests.engines.vllm.test_tiny_models import (
     prompt_of,
 )
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
+pytestmark = MARKS
 
 TIMEOUT_S = 20
 FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={64 << 20} --max-model-len=512"
@@ -39,25 +39,16 @@ CASES = {
 }
 
 
-def save_model(folder, model_type, fields):
-    torch = pytest.importorskip("torch", reason="makes the model")
-    transformers = pytest.importorskip("transformers", reason="makes the model")
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **COMMON | fields, initializer_range=0.1)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.fixture(scope="module", params=CASES)
 def servers(request, tmp_path_factory):
     """With the window model, request ids reach the scheduler as the client wrote them."""
     name = request.param
     model_type, fields, prefill_flags, decode_flags = CASES[name]
     folder = tmp_path_factory.mktemp(name)
-    model = save_model(folder / "model", model_type, fields)
+    model = TinyModel(folder, model_type, **fields).path
     if DRAFTER in decode_flags:
-        draft = save_model(folder / "draft", model_type, fields | {"num_hidden_layers": 1})
-        decode_flags = decode_flags.replace("DRAFT", draft)
+        draft = TinyModel(folder / "draft", model_type, **fields, num_hidden_layers=1)
+        decode_flags = decode_flags.replace("DRAFT", str(draft.path))
     plain_ids = {"VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": str(int(name == "window"))}
     setup = replace(CPU, flags=f"{CPU.flags} {FLAGS}", environment=CPU.environment | plain_ids)
     connector = ferry(timeout_s=TIMEOUT_S)

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from kvferry.engines.ticket import FIELD
+from tests.engines.vllm.deployments import MARKS
 from tests.engines.vllm.servers import (
     CPU,
-    NO_VLLM,
-    SMOL,
     VLLM,
     Service,
     completion,
@@ -24,7 +23,7 @@ from tests.engines.vllm.servers import (
     wait_for,
 )
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
+pytestmark = MARKS
 
 FLAGS = "--dtype=float32 --no-enable-prefix-caching"
 THINGS = """apple bridge candle desk eagle forest garden hammer island jacket kettle lemon mirror needle ocean pencil
@@ -45,12 +44,6 @@ PROMPTS, ANSWERS = zip(*map(look_up, range(20)), strict=True)
 
 def texts(answers):
     return [answer["choices"][0]["text"] for answer in answers]
-
-
-@pytest.fixture(scope="module")
-def model():
-    hub = pytest.importorskip("huggingface_hub", reason="downloads the model")
-    return hub.snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 @pytest.fixture(scope="module")

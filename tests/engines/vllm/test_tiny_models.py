@@ -15,15 +15,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.engines.vllm.servers import CPU, ENVIRONMENT, NO_VLLM, VLLM, completion, each, ferry, running, wait_for
+from tests.engines.vllm.deployments import MARKS, TinyModel
+from tests.engines.vllm.servers import CPU, ENVIRONMENT, completion, each, ferry, running, wait_for
 from tests.engines.vllm.test_smollm import WARM_UP
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.skipif(not VLLM, reason=NO_VLLM)]
+pytestmark = MARKS
 
 TOLERANCE = 2e-3
 TIMEOUT_S = 45
-COMMON = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 MLA = {"first_k_dense_replace": 2, "q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4}
 MAMBA = {"head_dim": 32, "mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
 MAMBA |= {"mamba_n_groups": 1, "mamba_chunk_size": 32}
@@ -81,11 +80,7 @@ def alone(server, prompt, **options):
 
 def start(folder, case):
     """A context of the case's two servers."""
-    torch = pytest.importorskip("torch", reason="makes the model")
-    transformers = pytest.importorskip("transformers", reason="makes the model")
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(case.model_type, **COMMON | case.fields, initializer_range=0.1)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+    model = TinyModel(folder, case.model_type, **case.fields)
     shutil.copy(Path(__file__).with_name("unknown_layout.py"), folder)
     path = os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(folder)])
     environment = CPU.environment | {"PYTHONPATH": path, "UNKNOWN_SPEC": case.unknown}
@@ -93,7 +88,7 @@ def start(folder, case):
     module = {"kv_connector_module_path": "unknown_layout"} if case.unknown else {}
     first = ferry(timeout_s=TIMEOUT_S) | module, case.first_flags, setup
     second = ferry(policy=case.policy, timeout_s=TIMEOUT_S) | module, case.second_flags, setup
-    return running(folder, folder / "model", first=first, second=second)
+    return running(folder, model.path, first=first, second=second)
 
 
 @pytest.fixture(scope="module", params=CASES)

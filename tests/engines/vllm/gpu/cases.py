@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tests.engines.vllm.servers import ferry
+from tests.engines.vllm.servers import ferry, several
 
 EAGER = "--enforce-eager"
 FLASH = "--attention-backend=FLASH_ATTN"
@@ -20,14 +20,6 @@ OFFLOADER = {
     "kv_role": "kv_both",
     "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 30},
 }
-
-
-def several(*connectors):
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"connectors": connectors},
-    }
 
 
 @dataclass(frozen=True)
