@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kvferry.engines.vllm.wrapping import wrap
+from kvferry.engines.wrapping import wrap
 
 
 class Origin(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, gguf_files, local_folder, weight_files
 from kvferry.engines.vllm import versions
 from kvferry.engines.vllm.commands import logger
-from kvferry.engines.vllm.wrapping import wrap
+from kvferry.engines.wrapping import wrap
 
 _SAFETENSORS = ("*.safetensors",)
 MISTRAL_FILES = ("consolidated*.safetensors",)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 from kvferry.engines.config_identity import read_config, with_overrides
 from kvferry.engines.fingerprint import local_folder, weight_files
 from kvferry.engines.identity import HeadScales, Identity, Mismatch, describe_config
-from kvferry.engines.vllm.adapters import Adapter, AdapterWatcher
+from kvferry.engines.lora import Adapter
+from kvferry.engines.vllm.adapters import AdapterWatcher
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.identity import Origin
 from kvferry.engines.vllm.weights import MISTRAL_FILES, WeightWatcher
-from kvferry.engines.vllm.wrapping import wrap
+from kvferry.engines.wrapping import caller, wrap
 from kvferry.errors import UsageError
 
 _OLD_WEIGHTS = (
@@ -99,11 +99,8 @@ def calling_worker() -> Any:
     """The vLLM worker whose call has led here. vLLM does not hand it to a connector."""
     from vllm.v1.worker.worker_base import WorkerBase
 
-    frame = inspect.currentframe()
-    while frame:
-        if isinstance(worker := frame.f_locals.get("self"), WorkerBase):
-            return worker
-        frame = frame.f_back
+    if worker := caller(WorkerBase):
+        return worker
     raise UsageError("the KV caches were not registered by a vLLM worker, so kvferry cannot tell which model they hold")
 
 

@@ -1,6 +1,7 @@
-"""Listens to calls that vLLM has no hook for."""
+"""Reaches the calls and the objects that an engine has no hook for."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,3 +15,13 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(own or getattr(type(owner), name).__get__(owner), *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+def caller(*kinds: type) -> Any:
+    """The nearest object of one of these classes whose method has led here, or None."""
+    frame = inspect.currentframe()
+    while frame:
+        if isinstance(found := frame.f_locals.get("self"), kinds):
+            return found
+        frame = frame.f_back
+    return None
