@@ -44,8 +44,8 @@ public:
     void expect_receive();
 
     // core_transfers.cpp: the caller's commands.
-    TransferPtr send(std::string id, Tables tables, i64 num_tokens, Words lengths, Words excluded, Blob aux,
-                     bool streaming, std::optional<After> after, bool logged);
+    TransferPtr send(std::string id, Terms terms, Tables tables, Blob aux, bool streaming, std::optional<After> after,
+                     bool logged);
     TransferPtr receive(RequestName name, Wanted wanted, std::optional<i64> hint, std::optional<After> after,
                         bool logged);
     void advance(const TransferPtr& transfer, Advance change, std::optional<After> after);

@@ -17,12 +17,11 @@ struct Core::Fence {
     FenceId id;
 };
 
-TransferPtr Core::send(std::string id, Tables tables, i64 num_tokens, Words lengths, Words excluded, Blob aux,
-                       bool streaming, std::optional<After> after, bool logged) {
+TransferPtr Core::send(std::string id, Terms terms, Tables tables, Blob aux, bool streaming, std::optional<After> after,
+                       bool logged) {
     const double began = now();
     const i64 aux_bytes = length(aux.data);
-    auto readiness =
-        std::make_unique<Readiness>(endpoint_.layout(), num_tokens, std::move(excluded), std::move(lengths));
+    auto readiness = std::make_unique<Readiness>(endpoint_.layout(), std::move(terms));
     Progress progress = readiness->begin(std::move(tables), std::move(aux), streaming);
     Fence fence(after);
     return post(std::move(id), true, logged, began, fence, [&](const TransferPtr& transfer) {

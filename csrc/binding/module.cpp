@@ -88,11 +88,11 @@ struct CoreHolder {
         });
     }
 
-    void send(Object transfer, std::string id, Tables tables, i64 num_tokens, Words lengths, Words excluded, Blob aux,
-              bool streaming, std::optional<After> after, bool logged) {
+    void send(Object transfer, std::string id, Terms terms, Tables tables, Blob aux, bool streaming,
+              std::optional<After> after, bool logged) {
         post(std::move(transfer), [&] {
-            return core->send(std::move(id), std::move(tables), num_tokens, std::move(lengths), std::move(excluded),
-                              std::move(aux), streaming, after, logged);
+            return core->send(std::move(id), std::move(terms), std::move(tables), std::move(aux), streaming, after,
+                              logged);
         });
     }
 

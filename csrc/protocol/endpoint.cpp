@@ -6,6 +6,7 @@ namespace {
 constexpr double kLongestTickS = 1;  // beyond it this rank was the frozen one, which says nothing of its links
 
 constexpr i64 kMaxIdBytes = 2048;  // 512 characters
+constexpr i64 kMaxTagBytes = 256;
 
 // For the messages whose id is remembered.
 void check_id(const std::string& id) {
@@ -108,6 +109,8 @@ void Endpoint::handle(ConnectionId connection, Message& message) {
 void Endpoint::handle_receiver(ReceiverConnection& receiver, Message& message) {
     if (auto* ask = std::get_if<Ask>(&message)) {
         check_id(ask->id);
+        if (length(ask->tag.data) > kMaxTagBytes)
+            throw fault("ProtocolError", "malformed message: its tag is too long");
         sender_.ask(receiver, *ask);
     } else if (auto* commit = std::get_if<Commit>(&message)) {
         if (commit->confirm && !std::exchange(receiver.announced, true)) {

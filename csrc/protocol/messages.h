@@ -27,12 +27,14 @@ struct Control {
 };
 
 // `serial` names this `receive` in the answers. With `hold`, it claims the request but wants no offer yet.
+// Without, `tag` must equal the send's.
 struct Ask {
     std::string id;
     i64 serial = 0;
     bool hold = false;
     bool wants_blocks = false;
-    KV_FIELDS(id, serial, hold, wants_blocks)
+    Blob tag;
+    KV_FIELDS(id, serial, hold, wants_blocks, tag)
 };
 
 // More of a block table, from block `first` on. It precedes the Offer that needs it.
@@ -52,7 +54,7 @@ struct Ready {
     KV_FIELDS(first, last, num_tokens)
 };
 
-// All that the sender has ready. `excluded` numbers the sender's views. `tag` must equal the receiver's.
+// All that the sender has ready. `excluded` numbers the sender's views.
 // `lengths` is by the sender's group, and counts only for those with a length of their own.
 struct Offer {
     i64 serial = 0;
@@ -61,9 +63,8 @@ struct Offer {
     std::vector<Ready> ready;
     Words excluded;
     Blob aux;
-    Blob tag;
     Words lengths;
-    KV_FIELDS(serial, num_tokens, complete, ready, excluded, aux, tag, lengths)
+    KV_FIELDS(serial, num_tokens, complete, ready, excluded, aux, lengths)
 };
 
 // What a receiver read from one sender, for the sender's statistics.

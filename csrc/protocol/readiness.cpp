@@ -2,11 +2,9 @@
 
 namespace kvferry {
 
-Readiness::Readiness(const Layout& layout, i64 num_tokens, Words excluded, Words lengths)
+Readiness::Readiness(const Layout& layout, Terms terms)
     : layout_(layout),
-      num_tokens_(num_tokens),
-      excluded_(std::move(excluded)),
-      lengths_(std::move(lengths)),
+      terms_(std::move(terms)),
       tables_(layout.groups.size()),
       num_offered_(layout.groups.size()),
       ready_(layout.layers.size()) {}
@@ -28,14 +26,16 @@ std::optional<Progress> Readiness::advance(Advance change) {
         if (change.layers_below && layer >= *change.layers_below) continue;
         ready[n] = std::max(ready[n], change.num_tokens);
     }
-    const bool all_ready = std::all_of(ready.begin(), ready.end(), [&](i64 count) { return count == num_tokens_; });
-    const bool complete = change.marks && change.num_tokens == num_tokens_ && all_ready;
+    const i64 num_tokens = terms_.num_tokens;
+    const bool all_ready = std::all_of(ready.begin(), ready.end(), [&](i64 count) { return count == num_tokens; });
+    const bool complete = change.marks && change.num_tokens == num_tokens && all_ready;
     return update(std::move(ready), complete, std::move(change.tables), std::move(change.aux));
 }
 
 Offer Readiness::offer(i64 serial, const Progress& progress) const {
     Blob aux = progress.complete ? aux_ : Blob{};
-    return {serial, num_tokens_, progress.complete, progress.ready, excluded_, std::move(aux), {}, lengths_};
+    return {serial,          terms_.num_tokens, progress.complete, progress.ready,
+            terms_.excluded, std::move(aux),    terms_.lengths};
 }
 
 Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) {
@@ -44,8 +44,8 @@ Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) 
     Progress progress{complete, {}, Words(tables_.size())};
     for (i64 n = 0; n < length(tables_); n++) {
         const Group& group = layout_.groups[n];
-        if (group.is_excluded(excluded_)) continue;
-        const i64 num_tokens = group.own_length ? layout_.own_length(n, lengths_) : num_tokens_;
+        if (group.is_excluded(terms_.excluded)) continue;
+        const i64 num_tokens = group.own_length ? layout_.own_length(n, terms_.lengths) : terms_.num_tokens;
         if (!complete && !group.streams()) continue;
         const Words& slots = tables[n] ? *tables[n] : tables_[n];
         progress.num_blocks[n] = group.covered_by(slots, complete ? num_tokens : ready_in(group, ready));

@@ -6,6 +6,15 @@
 
 namespace kvferry {
 
+// The arguments of `Transceiver.send` that no `advance` changes.
+struct Terms {
+    i64 num_tokens = 0;
+    Words lengths = {};  // of the groups that have their own
+    Words excluded = {};
+    Blob tag = {};
+    KV_FIELDS(num_tokens, lengths, excluded, tag)
+};
+
 // What one call made ready. The tables themselves stay with the Readiness, since their ready blocks never change.
 struct Progress {
     bool complete = false;
@@ -26,13 +35,14 @@ struct Advance {
 
 class Readiness {
 public:
-    Readiness(const Layout& layout, i64 num_tokens, Words excluded, Words lengths = {});
+    Readiness(const Layout& layout, Terms terms);
 
     Progress begin(Tables tables, Blob aux, bool streaming);
 
     // Nothing if the offer was already complete.
     std::optional<Progress> advance(Advance change);
 
+    const Terms& terms() const { return terms_; }
     const Words& table(i64 group) const { return tables_[group]; }
     Offer offer(i64 serial, const Progress& progress) const;
 
@@ -41,9 +51,7 @@ private:
     i64 ready_in(const Group& group, const Words& ready) const;
 
     const Layout& layout_;
-    const i64 num_tokens_;
-    const Words excluded_;
-    const Words lengths_;  // of the groups that have their own
+    const Terms terms_;
     std::vector<Words> tables_;
     Words num_offered_;  // blocks by group
     Words ready_;        // tokens, in the order of the layout's layers

@@ -19,7 +19,6 @@ void RecvStateMachine::read_offer(Request& request, Leg& leg, Offer& offer) {
         throw fault("PeerIncompatibleError", "tokens differs: ", wanted.range.num_tokens, " on the receiver, ",
                     offer.num_tokens, " on the sender");
     }
-    if (!offer.tag.data.empty()) throw fault("PeerIncompatibleError", "tag differs: only the sender has one");
     if (length(offer.aux.data) > kMaxAuxBytes) throw fault("ProtocolError", "the sender's aux is over the limit");
     if (offer.complete && !offer.aux.data.empty()) {
         transfer.aux_bytes += length(offer.aux.data);

@@ -213,7 +213,8 @@ RecvStateMachine::RequestPtr RecvStateMachine::open(const RequestName& name) {
 }
 
 void RecvStateMachine::ask(const Request& request, ConnectionId sender, const Leg& leg) {
-    environment_.send(sender, Ask{request.name.id, request.serial, !request.asking, leg.member->target.has_value()});
+    const bool wants_blocks = leg.member->target.has_value();
+    environment_.send(sender, Ask{request.name.id, request.serial, !request.asking, wants_blocks, request.wanted.tag});
 }
 
 void RecvStateMachine::choose(Request& request, RoutePtr route) {

@@ -10,6 +10,14 @@ Fault offer_taken(const std::string& id) {
     return fault("OfferTakenError", "request '", id, "' was claimed by another receive");
 }
 
+// A tag may stand for a prompt, and an error may reach a client, so it shows neither tag.
+Fault tag_differs(const std::string& id, const Blob& sent, const Blob& asked) {
+    const char* how = sent.data.empty()    ? "only the receiver has one"
+                      : asked.data.empty() ? "only the sender has one"
+                                           : "the two sides mean different requests";
+    return fault("PeerIncompatibleError", "request '", id, "': tag differs: ", how);
+}
+
 size_t hash_of(const std::string& claimant) { return claimant.empty() ? 0 : std::hash<std::string>()(claimant) | 1; }
 
 std::string listed(Words numbers) {
@@ -72,7 +80,7 @@ void SendStateMachine::post(const TransferPtr& transfer, std::unique_ptr<Readine
     request.readiness = std::move(readiness);
     if (refusal_) return end(request, refusal_);
     arbitrate(request);
-    publish(request);
+    if (check_tags(request)) publish(request);
 }
 
 void SendStateMachine::advance(const Transfer& transfer, Advance change, FenceId fence) {
@@ -146,6 +154,7 @@ void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
     }
     *request.claim_of(receiver) = {&receiver, message, {}};
     arbitrate(request);
+    if (!check_tags(request)) return;
     renew(receiver, message.id);
     if (Claim* claim = request.claim_of(receiver)) offer(request, *claim);
 }
@@ -167,8 +176,7 @@ void SendStateMachine::abort(ReceiverConnection& receiver, const Abort& message)
     if (outcomes_.find(message.id)) return;
     Request& request = entry(message.id);
     if (!request.open_to(receiver.claimant)) return;
-    if (!request.fault_of(receiver.claimant)) request.quitters.emplace_back(receiver.claimant, message.fault);
-    refuse(request, message.fault, [&](const std::string& claimant) { return claimant == receiver.claimant; });
+    dismiss(request, receiver.claimant, message.fault);
     settle(request);
 }
 
@@ -279,6 +287,25 @@ void SendStateMachine::award(Request& request, const std::string& claimant) {
     request.quitters.clear();
     if (length(request.claims) == 1) return;
     refuse(request, offer_taken(request.id), [&](const std::string& other) { return other != request.winner; });
+}
+
+// A claimant with another tag is offered nothing, and counts as having given up. False if that has ended the request.
+bool SendStateMachine::check_tags(Request& request) {
+    if (!request.transfer || request.claims.empty()) return true;
+    const Blob& tag = request.readiness->terms().tag;
+    const auto differs = [&](const Claim& claim) { return !claim.ask.hold && claim.ask.tag.data != tag.data; };
+    while (!request.claims.empty()) {
+        const auto claim = std::find_if(request.claims.begin(), request.claims.end(), differs);
+        if (claim == request.claims.end()) return true;
+        dismiss(request, claim->receiver->claimant, tag_differs(request.id, tag, claim->ask.tag));
+    }
+    settle(request);
+    return false;
+}
+
+void SendStateMachine::dismiss(Request& request, const std::string& claimant, const Fault& why) {
+    if (!request.fault_of(claimant)) request.quitters.emplace_back(claimant, why);
+    refuse(request, why, [&](const std::string& each) { return each == claimant; });
 }
 
 // After a claimant has left. The request may be gone afterwards.

@@ -110,6 +110,8 @@ private:
     void offer(const Request& request, Claim& claim);
     void arbitrate(Request& request);
     void award(Request& request, const std::string& claimant);
+    bool check_tags(Request& request);
+    void dismiss(Request& request, const std::string& claimant, const Fault& why);
     void settle(Request& request);
     template <typename Predicate>
     void refuse(Request& request, const Fault& why, Predicate chosen);

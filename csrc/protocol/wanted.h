@@ -10,7 +10,8 @@ struct Wanted {
     Words excluded;
     Tables tables;
     Words lengths;  // by group, for those that have their own
-    KV_FIELDS(range, excluded, tables, lengths)
+    Blob tag;
+    KV_FIELDS(range, excluded, tables, lengths, tag)
 
     // The tokens that are wanted in group `n`. One with a length of its own comes whole.
     TokenRange range_in(const Layout& layout, i64 n) const;

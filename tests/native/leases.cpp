@@ -20,7 +20,7 @@ struct Clockwork : Environment {
     void post(const std::string& id) {
         const auto transfer = std::make_shared<Transfer>();
         transfer->id = id;
-        auto readiness = std::make_unique<Readiness>(layout, 1, Words{});
+        auto readiness = std::make_unique<Readiness>(layout, Terms{1});
         const Progress progress = readiness->begin({Words{0}}, {}, false);
         machine.post(transfer, std::move(readiness), progress, 0);
     }
@@ -44,7 +44,7 @@ void renewing_one_lease_does_not_shield_a_later_one() {
     rank.post("a");
     rank.time = 1;
     rank.post("b");
-    rank.machine.ask(rank.receiver, {"a", 0, true, false});
+    rank.machine.ask(rank.receiver, {"a", 0, true, false, {}});
     for (int now = 2; now < 50; now++) {
         rank.machine.renew(rank.receiver, "a");
         rank.tick_at(now);
@@ -58,7 +58,7 @@ void a_lease_lasts_as_long_on_any_clock() {
         rank.time = start;
         rank.post("r");
         rank.time = start + 5;
-        rank.machine.ask(rank.receiver, {"r", 0, true, false});
+        rank.machine.ask(rank.receiver, {"r", 0, true, false, {}});
         rank.tick_at(start + 14.9);
         require(rank.ended.empty(), "it ended early on a clock that began at ", start);
         rank.tick_at(start + 15);

@@ -52,6 +52,9 @@ FAULTS = {
     "has no arbiter": Planted(
         SENDER, "if (!request.winner.empty()) return;", "return;", "two claimants|before its readers committed"
     ),
+    "ignores the tag of an early receiver": Planted(
+        SENDER, "if (check_tags(request)) publish(", "publish(", "another tag|while its blocks are the caller's"
+    ),
     "never expires": Planted(SENDER, "leases_.lapsed(now)", "leases_.lapsed(0)", "outlived its timeout"),
     "ends at the first commit": Planted(
         SENDER, "length(request->reports) >= receiver.group_size", "true", "before its readers committed"

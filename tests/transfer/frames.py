@@ -36,7 +36,7 @@ KINDS = (  # a message's place is its type on the wire
     Beat := _struct("Beat", heartbeat_s=float),
     Bye := _struct("Bye", fault=Fault, idle=bool),
     Control := _struct("Control", body=bytes),
-    Ask := _struct("Ask", id=str, serial=int, hold=bool, wants_blocks=bool),
+    Ask := _struct("Ask", id=str, serial=int, hold=bool, wants_blocks=bool, tag=bytes),
     Blocks := _struct("Blocks", serial=int, group=int, first=int, slots=Words),
     Offer := _struct(
         "Offer",
@@ -46,7 +46,6 @@ KINDS = (  # a message's place is its type on the wire
         ready=list[Ready],
         excluded=Words,
         aux=bytes,
-        tag=bytes,
         lengths=Words,
     ),
     Commit := _struct("Commit", id=str, serial=int, confirm=bool, report=Report),

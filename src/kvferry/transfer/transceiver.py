@@ -30,6 +30,7 @@ from kvferry.transfer.transfer import Transfer, explain, merge_aux
 log = logging.getLogger("kvferry")
 
 MAX_ID_LENGTH = 512
+MAX_TAG_BYTES = 256
 
 
 class Transceiver:
@@ -105,6 +106,7 @@ class Transceiver:
         blocks: Mapping[str, Any],
         tokens: int,
         lengths: Mapping[str, int] | None = None,
+        tag: bytes = b"",
         aux: dict[str, Any] | None = None,
         exclude: Iterable[View] = (),
         streaming: bool = False,
@@ -120,6 +122,8 @@ class Transceiver:
                 one slot. Spare blocks may follow.
             tokens: The request's length. It must equal the receiver's.
             lengths: The number of tokens in each group with `own_length`. Each must equal the receiver's.
+            tag: Up to 256 bytes that must equal the receiver's, such as a hash of the prompt. If they differ, both
+                sides fail as soon as both have called, and nothing is offered.
             aux: A JSON-like dict of up to 1 MiB for the receivers, such as the first sampled token.
             exclude: The (group, role) views that are not offered. A receiver that wants one fails.
             streaming: If true, nothing is ready until `Transfer.advance` says so.
@@ -141,6 +145,7 @@ class Transceiver:
             transfer._num_tokens, transfer._advancing = num_tokens, threading.RLock()
         own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
+        terms = num_tokens, own_lengths, excluded, _valid_tag(tag)
         tables: list[list[Any] | None] = []
         logged = self._writes_timings or _logs_debug()
         after = None
@@ -150,10 +155,7 @@ class Transceiver:
             if aux is not None:
                 transfer._merged_aux = merge_aux({}, aux)
             after = shared.fences.after(stream, transfer)
-            encoded_aux = transfer._merged_aux[1]
-            self._core.send(
-                transfer, id, tables, num_tokens, own_lengths, excluded, encoded_aux, streaming, after, logged
-            )
+            self._core.send(transfer, id, terms, tables, transfer._merged_aux[1], streaming, after, logged)
             return transfer
         except BaseException as error:
             self._core.abandon(transfer)
@@ -169,6 +171,7 @@ class Transceiver:
         blocks: Mapping[str, Any],
         tokens: int,
         lengths: Mapping[str, int] | None = None,
+        tag: bytes = b"",
         start: int = 0,
         stop: int | None = None,
         exclude: Iterable[View] = (),
@@ -187,6 +190,7 @@ class Transceiver:
                 group has one slot. Spare blocks may follow.
             tokens: The request's whole length. It must equal the sender's.
             lengths: The number of tokens in each group with `own_length`. Such a group always comes whole.
+            tag: Up to 256 bytes that must equal the sender's.
             start: The first wanted token, as after a prefix-cache hit. Recurrent state always comes whole.
             stop: The end of the wanted tokens. By default `tokens`.
             exclude: The (group, role) views to leave alone.
@@ -218,7 +222,7 @@ class Transceiver:
         try:
             tables = shared.checker.tables(blocks)
             after = shared.fences.after(stream, transfer)
-            wanted = (start, stop, num_tokens), excluded, tables, own_lengths
+            wanted = (start, stop, num_tokens), excluded, tables, own_lengths, _valid_tag(tag)
             self._core.receive(transfer, name, wanted, hint, after, logged)
             return transfer
         except BaseException as error:
@@ -306,6 +310,13 @@ def _valid(request: str) -> str:
     if not isinstance(request, str) or not 0 < len(request) <= MAX_ID_LENGTH or not request.isprintable():
         raise UsageError(f"an id is a string of 1 to {MAX_ID_LENGTH} printable characters, not {request!r:.80}")
     return request
+
+
+def _valid_tag(tag: bytes) -> bytes:
+    _check_type("tag", tag, bytes)
+    if len(tag) > MAX_TAG_BYTES:
+        raise UsageError(f"a tag has at most {MAX_TAG_BYTES} bytes, not {len(tag)}: give a hash of it")
+    return tag
 
 
 def _logs_debug() -> bool:

@@ -26,7 +26,8 @@ public:
         const bool orderly = world.deployment.is_orderly();
         Call& call = begin(request, false);
         const i64 start = starts_[request.id] = random.chance(0.8) ? 0 : random.below(request.num_tokens);
-        Wanted wanted{{start, request.num_tokens, request.num_tokens}, {}, {call.table}, {}};
+        Wanted wanted{{start, request.num_tokens, request.num_tokens}, {}, {call.table}, {}, request.tag};
+        if (request.mistaken == this) wanted.tag = {"another"};
         wanted.check(endpoint_.layout());
         std::optional<i64> hint;
         if (!orderly && random.chance(0.4)) hint = random.below(world.deployment.num_groups);
@@ -93,6 +94,7 @@ private:
     // The rows of the last block that lie past the prompt are slack.
     void set_writable(const Call& call, bool writable) {
         const i64 stop = ceil_div(call.request->num_tokens, kRows) * kRows;
+        if (call.request->mistaken == this) return;
         for_each_wanted(call, stop, [&](i64 address, std::uint32_t) { writable_[cell_number(address)] = writable; });
     }
 
@@ -121,6 +123,7 @@ private:
 
     void check_done(const Call& call) override {
         Request& request = *call.request;
+        require(request.mistaken != this, request.id, " is DONE with another tag");
         for_each_wanted(call, request.num_tokens, [&](i64 address, std::uint32_t content) {
             const bool same = !std::memcmp(bytes_at(address), &content, kCellBytes);
             require(same, "promise 1: ", request.id, " is DONE with a wrong byte");

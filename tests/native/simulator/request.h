@@ -13,6 +13,8 @@ struct Request {
     i64 instance = 0;
     i64 group = 0;  // the DP group that holds it
     i64 num_tokens = 0;
+    Blob tag;
+    const Actor* mistaken = nullptr;  // a receiving rank that gives another tag
     std::vector<std::vector<const Actor*>> claimants;
 
     std::set<std::pair<const Actor*, const Actor*>> commits;  // from a receiving rank, to a sending one

@@ -26,7 +26,8 @@ public:
     void start_send(Request& request) {
         Call& call = begin(request, true);
         const bool streaming = !world.deployment.is_orderly() && world.random.chance(0.3);
-        auto readiness = std::make_unique<Readiness>(endpoint_.layout(), request.num_tokens, Words{});
+        auto readiness =
+            std::make_unique<Readiness>(endpoint_.layout(), Terms{request.num_tokens, {}, {}, request.tag});
         Progress progress = readiness->begin({call.table}, {aux_of(request, rank)}, streaming);
         const FenceId fence = compute(call, kLayers, streaming ? 0 : request.num_tokens);
         endpoint_.sender().post(call.transfer, std::move(readiness), std::move(progress), fence);
