@@ -1,0 +1,1 @@
+"""SGLang's transfer backend `kvferry`. SGLang finds `plugin.register` by its entry point."""

@@ -1,0 +1,63 @@
+"""A rank's settings, from SGLang's own and from KVFERRY_SGLANG_CONFIG."""
+
+import dataclasses
+import json
+import logging
+import os
+
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_serving
+
+from kvferry import TransceiverConfig, UsageError
+from kvferry.backends.fabric import is_loopback
+
+log = logging.getLogger("kvferry")
+
+VARIABLE = "KVFERRY_SGLANG_CONFIG"
+WILDCARDS = ("0.0.0.0", "::")
+_KEYS = {field.name for field in dataclasses.fields(TransceiverConfig)} - {"port"} | {"model_identity"}
+
+
+def check_server(is_prefill: bool) -> None:
+    parallel, disagg = get_parallel(), get_disagg()
+    refused = {
+        "--dp-size on prefill: use --attn-dp-size, or a server for each replica": is_prefill and parallel.dp_size > 1,
+        "context parallelism": parallel.attn_cp_size > 1 or parallel.dcp_size > 1,
+        "--max-ep-size: the ranks of an instance are fixed": parallel.max_ep_size,
+        "--enable-memory-saver: peers map the pool": get_exec().features.enable_memory_saver,
+        "--enable-pd-role-switch": disagg.enable_pd_role_switch,
+        f"--disaggregation-enable-kv-checksum: set checksums in {VARIABLE}": disagg.disaggregation_enable_kv_checksum,
+        "SGLANG_DISAGG_STAGING_BUFFER: it stages by itself": envs.SGLANG_DISAGG_STAGING_BUFFER.get(),
+    }
+    for what, is_set in refused.items():
+        if is_set:
+            raise UsageError(f"kvferry does not support {what}")
+    if disagg.disaggregation_ib_device:
+        log.warning("--disaggregation-ib-device has no effect on kvferry: set UCX_NET_DEVICES")
+
+
+def read_settings(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:
+    """The Transceiver's config, and the operator's `model_identity`."""
+    try:
+        given = {**json.loads(os.environ.get(VARIABLE) or "{}")}
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{VARIABLE} must be a JSON object: {error}") from None
+    if unknown := given.keys() - _KEYS:
+        raise UsageError(f"{VARIABLE} has no setting {', '.join(sorted(unknown))}; it takes {', '.join(sorted(_KEYS))}")
+    label = given.pop("model_identity", None)
+    if label is not None and not (label and isinstance(label, str)):
+        raise UsageError(f"model_identity must be a string that is not empty, not {label!r}")
+    own_address = os.environ.get("SGLANG_HOST_IP") or "auto"
+    host = given.get("host", own_address if get_parallel().node_rank else get_serving().host)
+    timeouts = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT
+    defaults = {
+        "host": host,
+        "advertise_host": own_address if host in WILDCARDS else None,
+        "port": get_disagg().disaggregation_bootstrap_port if takes_bootstrap_port else 0,
+        "timeout_s": max((timeout.get() for timeout in timeouts if timeout.is_set()), default=300),
+    }
+    config = TransceiverConfig(**defaults | given)
+    advertised = config.advertise_host or config.host
+    if get_parallel().nnodes > 1 and advertised != "auto" and is_loopback(advertised):
+        raise UsageError(f"this server is on several nodes, but kvferry would listen on {advertised}: change --host")
+    return config, label

@@ -1,0 +1,3 @@
+from tests.engines.vllm.conftest import model
+
+__all__ = ["model"]
