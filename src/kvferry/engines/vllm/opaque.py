@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from kvferry import Buffer
+from kvferry.engines.names import Place
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.kernel_blocks import kernel_pages
-from kvferry.engines.vllm.layout import Place
 from kvferry.errors import UsageError
 
 _FLAGS_FACT = "flags that must match, since the cache moves as opaque pages"

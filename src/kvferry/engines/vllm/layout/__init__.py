@@ -7,6 +7,5 @@ What lies inside `content`, and whether the shape can be believed at all, is up 
 from kvferry.engines.vllm.layout.backends import is_described
 from kvferry.engines.vllm.layout.describer import LayerDescriber
 from kvferry.engines.vllm.layout.layer import UnknownLayout
-from kvferry.engines.vllm.layout.names import Place
 
-__all__ = ["LayerDescriber", "Place", "UnknownLayout", "is_described"]
+__all__ = ["LayerDescriber", "UnknownLayout", "is_described"]

@@ -7,8 +7,9 @@ AITER calls itself FLASH_ATTN. Before adding one, read the kernel that writes it
 import re
 from collections.abc import Callable
 
+from kvferry.engines.names import View
 from kvferry.engines.vllm.layout import key_value, latent
-from kvferry.engines.vllm.layout.layer import Layer, View
+from kvferry.engines.vllm.layout.layer import Layer
 
 Layout = Callable[[Layer], list[View]]
 

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from kvferry import Buffer
+from kvferry.engines.names import Place, TensorParallel
 from kvferry.engines.vllm.layout.backends import Layout, layout_of
 from kvferry.engines.vllm.layout.layer import Layer, UnknownLayout
-from kvferry.engines.vllm.layout.names import Name, Numbering, Place
+from kvferry.engines.vllm.layout.numbering import Name, Numbering
 from kvferry.engines.vllm.layout.state import state
 
 
@@ -40,16 +41,12 @@ class LayerDescriber:
             module=self.modules[name],
             spec=spec,
             pages=cache.unflatten(0, (self.num_blocks, -1)),
-            tp_rank=self.tp_rank,
-            tp_size=self.tp_size,
+            tp=TensorParallel(self.tp_rank, self.tp_size),
             total_kv_heads=partial(self._total_kv_heads, name),
             conv_dim_first=self.conv_dim_first,
         )
-        place, prefix = self.place(name), self._role_prefix(name)
-        return [
-            Buffer(view.data, view.axes, place.layer, prefix + view.role, view.shards, view.dtype, place.is_draft)
-            for view in layout(layer)
-        ]
+        place = replace(self.place(name), prefix=self._role_prefix(name))
+        return [view.at(place) for view in layout(layer)]
 
     def _layout(self, name: str, spec: Any) -> Layout:
         module = self.modules.get(name)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kvferry.engines.vllm.layout.layer import Layer, View
+from kvferry.engines.names import View, key_value_views
+from kvferry.engines.vllm.layout.layer import Layer
 
 _HEAD = "block token head "
 _PER_TOKEN_SCALES = {"int8_per_token_head": 1, "fp8_per_token_head": 1, "int4_per_token_head": 2}  # numbers a byte
@@ -70,8 +71,7 @@ def cpu(layer: Layer) -> list[View]:
 
 def _split_rows(layer: Layer, widths: tuple[int, int], dtype: str | None) -> list[View]:
     keys, values = layer.pages.split(widths, -1)
-    axes, shards = _HEAD + "token dim", layer.head_shard()
-    return [View("key", keys, axes, shards, dtype), View("value", values, axes, shards, dtype)]
+    return key_value_views(keys, values, _HEAD + "token dim", layer.head_shard(), dtype)
 
 
 def _nvfp4_widths(layer: Layer) -> tuple[int, int]:

@@ -1,9 +1,10 @@
 """Caches without heads, of which every tensor-parallel rank holds the whole: MLA, indexers and compressors."""
 
-from kvferry.engines.vllm.layout.layer import Layer, View
+from kvferry.engines.names import PACKED_FP8_LATENT, View, scaled_views
+from kvferry.engines.vllm.layout.layer import Layer
 
 _ROWS = "block token token dim"
-_PACKED_ROWS = {"fp8_ds_mla": (656, 528), "nvfp4_ds_mla": (352,)}  # bytes; 528 for a model without RoPE
+_PACKED_ROWS = {PACKED_FP8_LATENT: (656, 528), "nvfp4_ds_mla": (352,)}  # bytes; 528 for a model without RoPE
 _V4_ROW = (576, 8)  # bytes: 448 FP8 numbers with 64 bfloat16 ones, and their scales
 _INDEXER_ROWS = {132: (128, 4), 68: (64, 4)}  # FP8 with a float32 scale; MXFP4 with a byte for 32 numbers
 _NVFP4_INDEXER_ROW = (64, 8)  # a byte of scale for 16 numbers
@@ -19,7 +20,7 @@ def mla(layer: Layer) -> list[View]:
 
 def deepseek_v4(layer: Layer) -> list[View]:
     """The window's latents, or the compressed ones. Packed, a page holds all its latents, then all their scales."""
-    if layer.cache_dtype != "fp8_ds_mla":
+    if layer.cache_dtype != PACKED_FP8_LATENT:
         return _rows(layer, "latent", layer.spec.head_size, layer.element_dtype(), compressed=True)
     return _rows_then_scales(layer, "latent", _V4_ROW, layer.cache_dtype)
 
@@ -59,5 +60,4 @@ def _rows_then_scales(layer: Layer, role: str, widths: tuple[int, int], dtype: s
     # vLLM may hand the kernel smaller pages than it shows the connector. The scales follow each of the kernel's.
     kernel_rows = layer.module.kv_cache.shape[-2]
     rows, scales = layer.planes(layer.pages[:, :, 0].unflatten(2, (-1, kernel_rows)), *widths)
-    axes = "block token token token dim"
-    return [View(role, rows, axes, dtype=dtype), View(f"{role}_scale", scales, axes, dtype=dtype)]
+    return scaled_views(role, rows, scales, "block token token token dim", dtype)

@@ -1,9 +1,10 @@
-"""One layer's cache on one rank, and the views into which a layout takes it apart."""
+"""One layer's cache on one rank."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from kvferry.engines.names import Shards, TensorParallel, planes
 from kvferry.errors import UsageError
 
 _FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
@@ -22,25 +23,13 @@ class UnknownLayout(UsageError):
 
 
 @dataclass(frozen=True)
-class View:
-    """A Buffer that lacks its place in the model."""
-
-    role: str
-    data: Any
-    axes: str
-    shards: dict[str, tuple[int, int]] = field(default_factory=dict)
-    dtype: str | None = None
-
-
-@dataclass(frozen=True)
 class Layer:
     name: str
     module: Any
     spec: Any
     pages: Any
     """[block, kernel block, head, token, content]. A block may be several of the kernel's: an outer token axis."""
-    tp_rank: int
-    tp_size: int
+    tp: TensorParallel
     total_kv_heads: Callable[[], int]
     conv_dim_first: bool
 
@@ -69,26 +58,21 @@ class Layer:
         if (own_heads, own_content) != (heads, content) or not whole_rows:
             raise self.unknown(f"its backend packs it as {tuple(self.pages.shape[2:])}, with {ratio} tokens a row")
 
-    def even_shard(self, num_local: int) -> tuple[int, int]:
-        """This rank's offset and the total, along an axis of which every rank has `num_local`."""
-        return self.tp_rank * num_local, self.tp_size * num_local
-
-    def head_shard(self) -> dict[str, tuple[int, int]]:
-        """This rank's first KV head and the total. With fewer heads than ranks, neighbouring ranks repeat a head."""
-        if self.spec.num_kv_heads > 1 or self.tp_size == 1:
-            return {"head": self.even_shard(self.spec.num_kv_heads)}
-        total = self.total_kv_heads()
-        if total < 1 or self.tp_size % total:
-            raise self.unknown(f"it has 1 KV head on each of {self.tp_size} ranks, but the model has {total}")
-        return {"head": (self.tp_rank * total // self.tp_size, total)}
+    def head_shard(self) -> Shards:
+        """This rank's first KV head and the total, which only the config can tell if each rank has one."""
+        num_local = self.spec.num_kv_heads
+        total = self.total_kv_heads() if num_local == 1 and self.tp.size > 1 else num_local * self.tp.size
+        shards = self.tp.head_shard(num_local, total)
+        if shards is None:
+            raise self.unknown(f"it has 1 KV head on each of {self.tp.size} ranks, but the model has {total}")
+        return shards
 
     def planes(self, rows: Any, *widths: int) -> list[Any]:
         """For [..., row, content] that in truth holds one part of all its rows, then the next: a view of each part."""
         *_, num_rows, content = rows.shape
         if num_rows > 1 and rows.stride(-2) != content:
             raise self.unknown("the rows of a head are not adjacent", "VLLM_KV_CACHE_LAYOUT=LBHNC")
-        parts = rows.view(*rows.shape[:-2], -1).split([num_rows * width for width in widths], -1)
-        return [part.unflatten(-1, (num_rows, -1)) for part in parts]
+        return planes(rows.view(*rows.shape[:-2], -1), num_rows, widths)
 
     def unknown(self, reason: str, hint: str = "") -> UnknownLayout:
         return UnknownLayout(self.name, reason, hint)

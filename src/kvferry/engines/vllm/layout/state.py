@@ -1,9 +1,10 @@
 """Recurrent state. A page holds a layer's states one after another: mostly a convolution's inputs, then a matrix."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
-from kvferry.engines.vllm.layout.layer import Layer, View
+from kvferry.engines.names import View, conv_views, delta_rule_views, mamba2_views, matrix_view
+from kvferry.engines.vllm.layout.layer import Layer
 
 
 def state(layer: Layer) -> list[View]:
@@ -15,16 +16,13 @@ def state(layer: Layer) -> list[View]:
 
 def _mamba1(layer: Layer) -> list[View]:
     conv, ssm = _states(layer, 2)
-    matrix = View("ssm", ssm, "block channel state", {"channel": layer.even_shard(ssm.shape[1])})
-    return [*_conv_views(layer, conv, layer.module.conv_kernel_size, {"x": ssm.shape[1]}), matrix]
+    matrix = View("ssm", ssm, "block channel state", {"channel": layer.tp.even_shard(ssm.shape[1])})
+    return [*conv_views(_taps(layer, conv, layer.module.conv_kernel_size), {"x": ssm.shape[1]}, layer.tp), matrix]
 
 
 def _mamba2(layer: Layer) -> list[View]:
     conv, ssm = _states(layer, 2)
-    inner, side = _channels(layer, conv, ssm)
-    repeated = ("b", "c") if layer.module.norm.n_groups == 1 else ()
-    sections = {"x": inner, "b": side, "c": side}
-    return [*_conv_views(layer, conv, layer.module.conv_kernel_size, sections, repeated), _matrix_view(layer, ssm)]
+    return mamba2_views(_taps(layer, conv, layer.module.conv_kernel_size), ssm, layer.tp, layer.module.norm.n_groups)
 
 
 def _gated_delta(layer: Layer) -> list[View]:
@@ -39,18 +37,18 @@ def _delta_rule(layer: Layer, kernel_size: int) -> list[View]:
     if layer.is_on_cpu:
         raise layer.unknown("the CPU's gated-delta kernels read the state in an order that its shape does not give")
     conv, ssm = _states(layer, 2)
-    inner, side = _channels(layer, conv, ssm)
-    return [*_conv_views(layer, conv, kernel_size, {"q": side, "k": side, "v": inner}), _matrix_view(layer, ssm)]
+    return delta_rule_views(_taps(layer, conv, kernel_size), ssm, layer.tp)
 
 
 def _short_conv(layer: Layer) -> list[View]:
     (conv,) = _states(layer, 1)
-    return _conv_views(layer, conv, layer.module.L_cache, {"x": _by_channel(layer, conv).shape[1]})
+    taps = _taps(layer, conv, layer.module.L_cache)
+    return conv_views(taps, {"x": taps.shape[1]}, layer.tp)
 
 
 def _linear_attention(layer: Layer) -> list[View]:
     (ssm,) = _states(layer, 1)
-    return [_matrix_view(layer, ssm)]
+    return [matrix_view(ssm, layer.tp)]
 
 
 # By the layer's exact class: `mamba_type` names only its scheduling, which layers with other states share.
@@ -79,29 +77,8 @@ def _states(layer: Layer, count: int) -> list[Any]:
     return states
 
 
-def _by_channel(layer: Layer, conv: Any) -> Any:
+def _taps(layer: Layer, conv: Any, kernel_size: int) -> Any:
     """As [block, channel, tap]."""
-    return conv if layer.conv_dim_first else conv.transpose(1, 2)
-
-
-def _channels(layer: Layer, conv: Any, ssm: Any) -> tuple[int, int]:
-    """The width of the projection that feeds the matrix's rows, and of each of the two others."""
-    inner = ssm.shape[1] * ssm.shape[2]
-    return inner, (_by_channel(layer, conv).shape[1] - inner) // 2
-
-
-def _conv_views(
-    layer: Layer, conv: Any, kernel_size: int, sections: dict[str, int], repeated: Collection[str] = ()
-) -> list[View]:
-    """The channels are up to three projections. Each is sharded by itself, or `repeated` on every rank."""
+    by_channel = conv if layer.conv_dim_first else conv.transpose(1, 2)
     # Speculation adds a tap for each draft token. Prefill writes the first taps, and a request's first step reads them.
-    taps = _by_channel(layer, conv)[:, :, : kernel_size - 1]
-    views = []
-    for (name, width), data in zip(sections.items(), taps.split(list(sections.values()), 1), strict=True):
-        shards = {} if name in repeated else {"channel": layer.even_shard(width)}
-        views.append(View(f"conv.{name}", data, "block channel tap", shards))
-    return views
-
-
-def _matrix_view(layer: Layer, ssm: Any) -> View:
-    return View("ssm", ssm, "block head dim state", {"head": layer.even_shard(ssm.shape[1])})
+    return by_channel[:, :, : kernel_size - 1]

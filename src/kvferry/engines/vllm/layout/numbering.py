@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kvferry.engines.names import Place
+
 _NUMBERED = re.compile(r"(?P<stack>(?:.*?\.)??)(?P<number>\d+)(?:\.(?P<part>.*))?")
 _DRAFT_STACK = re.compile(r"(^|\.)(draft_model|mtp)\.")
 _ENCODER_STACK = re.compile(r"_(encoder|tower)\.")  # not a plain `encoder`, which is what ChatGLM calls its decoder
@@ -27,15 +29,6 @@ class Name:
     def is_in_encoder(self) -> bool:
         """Whether its number counts the layers of an encoder of images or sound."""
         return bool(_ENCODER_STACK.search(self.stack))
-
-
-@dataclass(frozen=True)
-class Place:
-    layer: int
-    """The number in the whole model. Draft layers follow the model's own."""
-    prefix: str
-    """Tells apart all caches of that number, when put before a role."""
-    is_draft: bool
 
 
 class Numbering:
