@@ -156,7 +156,53 @@ struct Convert<std::vector<Item>> {
     static Object to(const std::vector<Item>& items) { return make_list(items); }
 };
 
-// From the bytes of an int64 array, or any sequence of whole numbers. To such bytes.
+// Reads a flat array of integers in place. numpy's own conversion would let go of the GIL.
+class IntegerArray {
+public:
+    explicit IntegerArray(PyObject* object) {
+        if (PyObject_CheckBuffer(object) && PyObject_GetBuffer(object, &view_, PyBUF_RECORDS_RO) < 0) PyErr_Clear();
+    }
+    IntegerArray(const IntegerArray&) = delete;
+    ~IntegerArray() { PyBuffer_Release(&view_); }
+
+    // Nothing if the object is no such array, or a number is too large.
+    std::optional<Words> read() const {
+        if (!view_.obj || view_.ndim != 1 || !view_.strides || !view_.format) return std::nullopt;
+        const std::string_view code = view_.format + std::strspn(view_.format, "@=^<");
+        if (code.size() != 1 || !contains(std::string_view("bhilqBHILQ"), code[0])) return std::nullopt;
+        if (view_.itemsize == 1) return read_as<std::int8_t>(code[0]);
+        if (view_.itemsize == 2) return read_as<std::int16_t>(code[0]);
+        if (view_.itemsize == 4) return read_as<std::int32_t>(code[0]);
+        return read_as<i64>(code[0]);
+    }
+
+private:
+    template <typename Signed>
+    std::optional<Words> read_as(char code) const {
+        if (code >= 'a') return widened<Signed>();
+        Words words = widened<std::make_unsigned_t<Signed>>();
+        if (std::any_of(words.begin(), words.end(), [](i64 word) { return word < 0; })) return std::nullopt;
+        return words;
+    }
+
+    template <typename Number>
+    Words widened() const {
+        Words words(view_.shape[0]);
+        const char* item = static_cast<const char*>(view_.buf);
+        const i64 stride = view_.strides[0];
+        for (i64& word : words) {
+            Number number;
+            std::memcpy(&number, item, sizeof number);  // it need not be aligned
+            word = static_cast<i64>(number);
+            item += stride;
+        }
+        return words;
+    }
+
+    Py_buffer view_{};
+};
+
+// From the bytes of an int64 array, or any array or sequence of whole numbers. To such bytes.
 template <>
 struct Convert<Words> {
     static Words from(PyObject* object) {
@@ -165,6 +211,7 @@ struct Convert<Words> {
             if (!words.empty()) std::memcpy(words.data(), PyBytes_AsString(object), words.size() * sizeof(i64));
             return words;
         }
+        if (std::optional<Words> words = IntegerArray(object).read()) return std::move(*words);
         const Object list = PyList_CheckExact(object) ? Object::borrow(object) : Object(PySequence_List(object));
         Words words(PyList_Size(list.get()));
         for (i64 n = 0; n < length(words); n++) {

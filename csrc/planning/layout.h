@@ -55,19 +55,19 @@ struct Group {
     }
 
     // Why these cannot be slots of this group; empty if they can.
-    std::string stray_slot(const Words& slots) const {
+    std::string stray_slot(const Words& slots, const char* argument = "blocks") const {
         for (i64 slot : slots) {
             if (slot >= -1 && slot < num_slots) continue;
-            return text("blocks['", name, "'] has slot ", slot, ", but the group's slots are 0 to ", num_slots - 1);
+            return text(argument, "['", name, "'] has slot ", slot, ", but the group's slots are 0 to ", num_slots - 1);
         }
         return {};
     }
 
     // The number of blocks that `num_tokens` take. Throws Fault if a caller's table is shorter.
-    i64 covered_by(const Words& slots, i64 num_tokens) const {
+    i64 covered_by(i64 table_length, i64 num_tokens) const {
         const i64 needed = num_blocks(num_tokens);
-        if (length(slots) >= needed) return needed;
-        throw fault("UsageError", "blocks['", name, "'] has ", slots.size(), " blocks, but ", num_tokens,
+        if (table_length >= needed) return needed;
+        throw fault("UsageError", "blocks['", name, "'] has ", table_length, " blocks, but ", num_tokens,
                     " tokens need ", needed);
     }
 };
@@ -93,9 +93,9 @@ struct Layout {
 using Tables = std::vector<std::optional<Words>>;
 
 // Throws Fault for a slot that its group does not have.
-inline void check_slots(const Layout& layout, const Tables& tables) {
+inline void check_slots(const Layout& layout, const Tables& tables, const char* argument = "blocks") {
     for (i64 n = 0; n < length(tables); n++) {
-        std::string stray = tables[n] ? layout.groups.at(n).stray_slot(*tables[n]) : "";
+        std::string stray = tables[n] ? layout.groups.at(n).stray_slot(*tables[n], argument) : "";
         if (!stray.empty()) throw Fault{"UsageError", stray};
     }
 }

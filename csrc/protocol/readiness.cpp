@@ -1,6 +1,13 @@
 #include "protocol/readiness.h"
 
 namespace kvferry {
+namespace {
+
+constexpr i64 kMaxReservedBlocks = 4 * MiB;  // a caller may state any number of tokens
+
+i64 length_of(const std::optional<Words>& table) { return table ? length(*table) : 0; }
+
+}  // namespace
 
 Readiness::Readiness(const Layout& layout, Terms terms)
     : layout_(layout),
@@ -10,7 +17,7 @@ Readiness::Readiness(const Layout& layout, Terms terms)
       ready_(layout.layers.size()) {}
 
 Progress Readiness::begin(Tables tables, Blob aux, bool streaming) {
-    return update(ready_, !streaming, std::move(tables), std::move(aux));
+    return update(ready_, !streaming, std::move(tables), {}, std::move(aux));
 }
 
 std::optional<Progress> Readiness::advance(Advance change) {
@@ -29,7 +36,8 @@ std::optional<Progress> Readiness::advance(Advance change) {
     const i64 num_tokens = terms_.num_tokens;
     const bool all_ready = std::all_of(ready.begin(), ready.end(), [&](i64 count) { return count == num_tokens; });
     const bool complete = change.marks && change.num_tokens == num_tokens && all_ready;
-    return update(std::move(ready), complete, std::move(change.tables), std::move(change.aux));
+    return update(std::move(ready), complete, std::move(change.tables), std::move(change.appended),
+                  std::move(change.aux));
 }
 
 Offer Readiness::offer(i64 serial, const Progress& progress) const {
@@ -38,17 +46,20 @@ Offer Readiness::offer(i64 serial, const Progress& progress) const {
             terms_.excluded, std::move(aux),    terms_.lengths};
 }
 
-Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) {
+Progress Readiness::update(Words ready, bool complete, Tables tables, Tables appended, Blob aux) {
     tables.resize(tables_.size());
+    appended.resize(tables_.size());
     check_slots(layout_, tables);
+    check_slots(layout_, appended, "append");
     Progress progress{complete, {}, Words(tables_.size())};
     for (i64 n = 0; n < length(tables_); n++) {
         const Group& group = layout_.groups[n];
         if (group.is_excluded(terms_.excluded)) continue;
-        const i64 num_tokens = group.own_length ? layout_.own_length(n, terms_.lengths) : terms_.num_tokens;
+        const i64 num_tokens = tokens_in(n);
         if (!complete && !group.streams()) continue;
         const Words& slots = tables[n] ? *tables[n] : tables_[n];
-        progress.num_blocks[n] = group.covered_by(slots, complete ? num_tokens : ready_in(group, ready));
+        const i64 table_length = length(slots) + length_of(appended[n]);
+        progress.num_blocks[n] = group.covered_by(table_length, complete ? num_tokens : ready_in(group, ready));
         if (tables[n] && !std::equal(tables_[n].begin(), tables_[n].begin() + num_offered_[n], slots.begin())) {
             throw fault("UsageError", "blocks['", group.name, "'] must be the whole table, ",
                         "with its ready blocks unchanged");
@@ -58,14 +69,38 @@ Progress Readiness::update(Words ready, bool complete, Tables tables, Blob aux) 
         if (n == 0 || ready[n] != ready[n - 1]) progress.ready.push_back({layout_.layers[n], 0, ready[n]});
         progress.ready.back().last = layout_.layers[n];
     }
+    store(std::move(tables), appended, complete);
     num_offered_ = progress.num_blocks;
-    for (i64 n = 0; n < length(tables_); n++) {
-        if (tables[n]) tables_[n] = std::move(*tables[n]);
-    }
     ready_ = std::move(ready);
     complete_ = complete;
     aux_ = std::move(aux);
     return progress;
+}
+
+// A table that may still grow gets room for the whole request, so that appending never moves it.
+void Readiness::store(Tables tables, const Tables& appended, bool complete) {
+    Words limits(tables_.size());
+    for (i64 n = 0; n < length(tables_); n++) {
+        if (layout_.groups[n].is_excluded(terms_.excluded)) continue;
+        limits[n] = layout_.groups[n].num_blocks(tokens_in(n));
+        Words& table = tables[n] ? *tables[n] : tables_[n];
+        if (length(table) > limits[n]) table.resize(limits[n]);
+        const i64 grown = std::min(length(table) + length_of(appended[n]), limits[n]);
+        const bool reserves_all = !complete && limits[n] <= kMaxReservedBlocks;
+        const i64 needed = reserves_all ? limits[n] : grown;
+        if (static_cast<i64>(table.capacity()) < needed) table.reserve(std::min(2 * needed, limits[n]));
+    }
+    for (i64 n = 0; n < length(tables_); n++) {
+        if (!limits[n]) continue;
+        Words& table = tables_[n];
+        if (tables[n]) table = std::move(*tables[n]);
+        const i64 num_new = std::min(length_of(appended[n]), limits[n] - length(table));
+        if (num_new) table.insert(table.end(), appended[n]->begin(), appended[n]->begin() + num_new);
+    }
+}
+
+i64 Readiness::tokens_in(i64 group) const {
+    return layout_.groups[group].own_length ? layout_.own_length(group, terms_.lengths) : terms_.num_tokens;
 }
 
 i64 Readiness::ready_in(const Group& group, const Words& ready) const {

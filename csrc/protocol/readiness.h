@@ -29,8 +29,9 @@ struct Advance {
     std::optional<Words> layers;
     std::optional<i64> layers_below;
     Tables tables;
-    Blob aux;  // all of it so far
-    KV_FIELDS(marks, num_tokens, layers, layers_below, tables, aux)
+    Tables appended;  // to the tables
+    Blob aux;         // all of it so far
+    KV_FIELDS(marks, num_tokens, layers, layers_below, tables, appended, aux)
 };
 
 class Readiness {
@@ -47,14 +48,16 @@ public:
     Offer offer(i64 serial, const Progress& progress) const;
 
 private:
-    Progress update(Words ready, bool complete, Tables tables, Blob aux);
+    Progress update(Words ready, bool complete, Tables tables, Tables appended, Blob aux);
+    void store(Tables tables, const Tables& appended, bool complete);
+    i64 tokens_in(i64 group) const;
     i64 ready_in(const Group& group, const Words& ready) const;
 
     const Layout& layout_;
     const Terms terms_;
-    std::vector<Words> tables_;
-    Words num_offered_;  // blocks by group
-    Words ready_;        // tokens, in the order of the layout's layers
+    std::vector<Words> tables_;  // without spare blocks
+    Words num_offered_;          // blocks by group
+    Words ready_;                // tokens, in the order of the layout's layers
     bool complete_ = false;
     Blob aux_;
 };

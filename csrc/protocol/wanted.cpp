@@ -103,7 +103,7 @@ void Wanted::check(const Layout& layout) {
             continue;
         }
         if (!tables[n]) tables[n].emplace();
-        tables[n]->resize(layout.groups[n].covered_by(*tables[n], range_in(layout, n).stop));
+        tables[n]->resize(layout.groups[n].covered_by(length(*tables[n]), range_in(layout, n).stop));
     }
     for (const Words& sharing : layout.sharing) refuse_repeats(layout, sharing, *this);
 }

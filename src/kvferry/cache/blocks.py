@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import sys
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -18,6 +19,9 @@ log = logging.getLogger("kvferry")
 Int64s = NDArray[np.int64]
 Tables = dict[str, Int64s]
 """For each group, the slot of the rank's i-th block, or -1."""
+
+GivenTables = list[list[Any] | NDArray[np.integer] | None]
+"""A caller's table or None for each group, by group number."""
 
 NO_SLOTS: Int64s = np.empty(0, np.int64)
 
@@ -72,19 +76,19 @@ class BlockChecker:
                 log.warning("exclude names %s, which this pipeline stage lacks: it has %s", view, sorted(self._views))
         return sorted(numbers)
 
-    def tables(self, blocks: Mapping[str, Any]) -> list[list[Any] | None]:
-        """Each group's block table or None, by group number. The core checks the items: see `explain`."""
+    def tables(self, blocks: Mapping[str, Any], argument: str = "blocks") -> GivenTables:
+        """Integer arrays are passed on uncopied. The core checks the items: see `explain`."""
         if type(blocks) is not dict and not isinstance(blocks, Mapping):
-            raise UsageError(f"blocks maps group names to slots; it cannot be a {type(blocks).__name__}")
-        tables: list[list[Any] | None] = [None] * len(self._groups)
+            raise UsageError(f"{argument} maps group names to slots; it cannot be a {type(blocks).__name__}")
+        tables: GivenTables = [None] * len(self._groups)
         for name, given in blocks.items():
             if name in self._groups:
-                slots = given if type(given) is list else _as_list(name, given)
-                if slots and type(slots[0]) is bool:
-                    raise _not_slots(name, "it is a mask")
+                slots = given if type(given) is list else _as_slots(argument, name, given)
+                if type(slots) is list and slots and type(slots[0]) is bool:
+                    raise _not_slots(argument, name, "it is a mask")
                 tables[self._groups[name]] = slots
             elif self._strict and name not in self._names:
-                raise UsageError(f"blocks names group {name!r}, but the groups are {sorted(self._names)}")
+                raise UsageError(f"{argument} names group {name!r}, but the groups are {sorted(self._names)}")
         return tables
 
     def lengths(self, lengths: Mapping[str, int]) -> list[int]:
@@ -102,23 +106,32 @@ class BlockChecker:
                 numbers[self._groups[name]] = num_tokens
         return numbers
 
-    def explain(self, tables: list[list[Any] | None]) -> None:
+    def explain(self, tables: GivenTables, argument: str = "blocks") -> None:
         """For tables that the core could not read: raises UsageError if an item is no slot."""
         for name, slots in zip(self._groups, tables, strict=False):
-            for slot in slots or ():
+            for slot in () if slots is None else slots:
                 try:
                     np.int64(operator.index(slot))
                 except (TypeError, OverflowError) as error:
-                    raise _not_slots(name, error) from None
+                    raise _not_slots(argument, name, error) from None
 
 
-def _as_list(name: str, given: Any) -> list[Any]:
+def _as_slots(argument: str, name: str, given: Any) -> list[Any] | NDArray[np.integer]:
     """A lone number is a table of one slot."""
+    if _is_integer_tensor(given):
+        given = np.from_dlpack(given)  # `numpy()` would leave the tensor unable to resize
+    if type(given) is np.ndarray and given.ndim == 1 and given.dtype.kind in "iu":
+        return given
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, Set | Mapping | bytes):
-        raise _not_slots(name, f"it is a {type(given).__name__}")
+        raise _not_slots(argument, name, f"it is a {type(given).__name__}")
     return list(given) if isinstance(given, Iterable) else [given]
 
 
-def _not_slots(name: str, why: object) -> UsageError:
-    return UsageError(f"blocks[{name!r}] must be a flat list of whole numbers: {why}")
+def _is_integer_tensor(given: Any) -> bool:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return type(given) is tensor and given.is_cpu and str(given.dtype).startswith(("torch.int", "torch.uint"))
+
+
+def _not_slots(argument: str, name: str, why: object) -> UsageError:
+    return UsageError(f"{argument}[{name!r}] must be a flat list of whole numbers: {why}")

@@ -4,9 +4,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from numpy.typing import NDArray
+
 Struct: TypeAlias = Sequence[Any]
 Words: TypeAlias = bytes | Sequence[int]
-Tables: TypeAlias = Sequence[Words | None]
+Tables: TypeAlias = Sequence[Words | NDArray[Any] | None]
 Fault: TypeAlias = tuple[str, str]
 _Metrics: TypeAlias = tuple[int, list[tuple[tuple[int, str], int]], list[tuple[str, tuple[int, int]]], bytes, float]
 _Pairs: TypeAlias = list[tuple[str, Any]]

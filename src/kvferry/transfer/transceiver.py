@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from kvferry.cache.blocks import check_count
+from kvferry.cache.blocks import GivenTables, check_count
 from kvferry.cache.layout import View
 from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
@@ -119,7 +119,7 @@ class Transceiver:
         Args:
             id: The request's name on both sides: 1 to 512 printable characters. A retry takes a new one.
             blocks: `blocks[group][i]` is the slot of this rank's i-th block, or -1 where it has none. A state group has
-                one slot. Spare blocks may follow.
+                one slot. Spare blocks may follow. Give a long table as an integer array, of numpy or torch.
             tokens: The request's length. It must equal the receiver's.
             lengths: The number of tokens in each group with `own_length`. Each must equal the receiver's.
             tag: Up to 256 bytes that must equal the receiver's, such as a hash of the prompt. If they differ, both
@@ -146,7 +146,7 @@ class Transceiver:
         own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
         terms = num_tokens, own_lengths, excluded, _valid_tag(tag)
-        tables: list[list[Any] | None] = []
+        tables: GivenTables = []
         logged = self._writes_timings or _logs_debug()
         after = None
         try:
@@ -213,7 +213,7 @@ class Transceiver:
         start = check_count("start", start, stop)
         own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
-        tables: list[list[Any] | None] = []
+        tables: GivenTables = []
         hint = None if source_dp_rank is None else check_count("source_dp_rank", source_dp_rank)
         logged = self._writes_timings or _logs_debug()
         after = None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from kvferry.cache.blocks import BlockChecker, check_count, is_from_builtin
+from kvferry.cache.blocks import BlockChecker, GivenTables, check_count, is_from_builtin
 from kvferry.errors import BusyError, KVFerryError, ProtocolError, UsageError
 from kvferry.native import _native
 from kvferry.native.faults import to_error
@@ -170,6 +170,7 @@ class Transfer(_native.Handle):
         tokens: int | None = None,
         layers: int | Iterable[int] | None = None,
         blocks: Mapping[str, Any] | None = None,
+        append: Mapping[str, Any] | None = None,
         aux: dict[str, Any] | None = None,
         stream: Any = None,
     ) -> None:
@@ -182,6 +183,8 @@ class Transfer(_native.Handle):
             tokens: How many tokens, from the first, are ready in `layers`. By default all.
             layers: The numbers of the layers in which they are ready, or a count of layers from 0. By default all.
             blocks: The whole block table so far, for each group whose table has grown.
+            append: More slots for the end of each group's table. Unlike `blocks`, it costs no more as a table grows. A
+                call names a group in only one of the two.
             aux: More `aux`. Give it no later than the call that makes all of this rank's layers ready.
             stream: The copy follows the work that is queued on it. As for `Transceiver.send`.
 
@@ -194,22 +197,27 @@ class Transfer(_native.Handle):
             self._refuse_late_aux(aux)
             return
         marks = tokens is not None or layers is not None
-        if not marks and blocks is None and aux is None:
-            raise UsageError("advance() needs tokens, layers, blocks or aux")
+        if not marks and blocks is None and append is None and aux is None:
+            raise UsageError("advance() needs tokens, layers, blocks, append or aux")
         checker, fences, _, _ = self._shared
         num_tokens = self._num_tokens if tokens is None else check_count("tokens", tokens, self._num_tokens)
         listed, below = (None, None) if layers is None else _chosen_layers(layers)
-        tables: list[list[Any] | None] = []
+        tables: GivenTables = []
+        appended: GivenTables = []
         try:
             if blocks is not None:
                 tables = checker.tables(blocks)
+            if append is not None:
+                appended = checker.tables(append, "append")
+            if blocks and append and (both := blocks.keys() & append.keys()):
+                raise UsageError(f"blocks and append both name {sorted(both)}: give a group's slots in one of them")
             with self._advancing:
                 before = self._merged_aux
                 merged = before if aux is None else merge_aux(before[0], aux)
                 after = fences.after(stream, self)
                 try:
                     self._merged_aux = merged  # first, since a handler may raise once the core has it
-                    self._advance((marks, num_tokens, listed, below, tables, merged[1]), after)
+                    self._advance((marks, num_tokens, listed, below, tables, appended, merged[1]), after)
                 except Exception as refusal:
                     if is_from_builtin(refusal):
                         self._merged_aux = before
@@ -217,6 +225,7 @@ class Transfer(_native.Handle):
                     raise
         except Exception as error:
             explain(error, checker, tables)
+            explain(error, checker, appended, "append")
             raise
 
     def __await__(self) -> Generator[Any, None, Status]:
@@ -280,12 +289,12 @@ def merge_aux(given: dict[str, Any], more: object) -> tuple[dict[str, Any], byte
     return merged, encode_small("aux", merged) if merged else b""
 
 
-def explain(error: BaseException, checker: BlockChecker, tables: list[list[Any] | None]) -> None:
+def explain(error: BaseException, checker: BlockChecker, tables: GivenTables, argument: str = "blocks") -> None:
     """Raise a KVFerryError in place of an error of the core's binding. Any other error is left to the caller."""
     if isinstance(error, MemoryError):
         raise BusyError("this rank is out of memory") from error
     if isinstance(error, TypeError | OverflowError):
-        checker.explain(tables)
+        checker.explain(tables, argument)
 
 
 def _chosen_layers(layers: int | Iterable[int]) -> tuple[list[int] | None, int | None]:

@@ -28,10 +28,11 @@ public:
         const bool streaming = !world.deployment.is_orderly() && world.random.chance(0.3);
         auto readiness =
             std::make_unique<Readiness>(endpoint_.layout(), Terms{request.num_tokens, {}, {}, request.tag});
-        Progress progress = readiness->begin({call.table}, {aux_of(request, rank)}, streaming);
+        const i64 num_given = streaming ? world.random.below(kMaxBlocks + 1) : kMaxBlocks;
+        Progress progress = readiness->begin({part_of(call, 0, num_given)}, {aux_of(request, rank)}, streaming);
         const FenceId fence = compute(call, kLayers, streaming ? 0 : request.num_tokens);
         endpoint_.sender().post(call.transfer, std::move(readiness), std::move(progress), fence);
-        if (streaming) later([this, &call] { advance(call, 0); });
+        if (streaming) later([this, &call, num_given] { advance(call, 0, num_given); });
     }
 
     void cancel(Request& request) override {
@@ -51,18 +52,30 @@ public:
     }
 
 private:
-    // More tokens become ready, in the first layer or in both.
-    void advance(Call& call, i64 num_ready) {
+    static Words part_of(const Call& call, i64 first, i64 stop) {
+        return {call.table.begin() + first, call.table.begin() + stop};
+    }
+
+    // More tokens become ready, in the first layer or in both. Their blocks are appended, or else given with all
+    // others.
+    void advance(Call& call, i64 num_ready, i64 num_given) {
         if (call.transfer->ended) return;
         const Request& request = *call.request;
         const i64 num_tokens = std::min(request.num_tokens, num_ready + 1 + world.random.below(kMaxTokens));
         const i64 num_layers = world.random.chance(0.3) ? 1 : kLayers;
         touch(request.id);
         const FenceId fence = compute(call, num_layers, num_tokens);
-        Advance change{true, num_tokens, std::nullopt, num_layers, {call.table}, {aux_of(request, rank)}};
+        Advance change{true, num_tokens, std::nullopt, num_layers, {}, {}, {aux_of(request, rank)}};
+        const i64 num_blocks = std::max(num_given, ceil_div(num_tokens, kRows));
+        if (world.random.chance(0.7)) {
+            change.appended = {part_of(call, num_given, num_blocks)};
+            world.counts["call: append"]++;
+        } else {
+            change.tables = {part_of(call, 0, num_blocks)};
+        }
         endpoint_.sender().advance(*call.transfer, std::move(change), fence);
         if (num_layers == kLayers && num_tokens == request.num_tokens) return;
-        later([this, &call, num_tokens] { advance(call, num_tokens); });
+        later([this, &call, num_tokens, num_blocks] { advance(call, num_tokens, num_blocks); });
     }
 
     // Fills the blocks now, or else just before the fence that it returns has passed.

@@ -25,7 +25,7 @@ public:
 
     void send(bool streaming) { out = sender_.core().send(id_, {num_tokens}, {src_}, {}, streaming, {}, false); }
 
-    void advance(i64 ready) { sender_.core().advance(out, {true, ready, {}, {}, {src_}, {}}, {}); }
+    void advance(i64 ready) { sender_.core().advance(out, {true, ready, {}, {}, {src_}, {}, {}}, {}); }
 
     void receive() {
         const Wanted wanted{{0, num_tokens, num_tokens}, {}, {dst_}, {}, {}};
