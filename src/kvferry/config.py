@@ -5,10 +5,12 @@ import math
 import os
 import secrets
 import tempfile
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from pathlib import Path
 
+from kvferry.allowed_sources import AllowedSources
 from kvferry.errors import UsageError
 
 _WHOLE_NUMBERS = {
@@ -49,6 +51,8 @@ class TransceiverConfig:
         direct: Let `nixl` read straight into the pool. Such a read cannot be cancelled.
         nixl_plugin: The NIXL plug-in, such as `LIBFABRIC`.
         bounded_replay_on_generation: Whether the decode side recomputes the tail of each prompt. Both sides must agree.
+        allowed_sources: The networks, IP addresses and host names that a `source` may name, each with a port or
+            without. By default any.
 
     Raises:
         UsageError: A value is out of range, or two settings contradict each other.
@@ -74,6 +78,7 @@ class TransceiverConfig:
     direct: bool = False
     nixl_plugin: str = "UCX"
     bounded_replay_on_generation: bool = False
+    allowed_sources: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -85,6 +90,11 @@ class TransceiverConfig:
             elif name in _FLAGS:
                 if not isinstance(value, bool):
                     raise UsageError(f"{name} must be True or False, not {value!r}")
+            elif name == "allowed_sources":
+                if not isinstance(value, list | tuple):
+                    raise UsageError(f'allowed_sources must be a list, such as ["10.0.0.0/8"], not {value!r}')
+                AllowedSources(value)
+                object.__setattr__(self, name, tuple(value))
             elif name in _WHOLE_NUMBERS:
                 low, high = _WHOLE_NUMBERS[name]
                 if not isinstance(value, Integral) or isinstance(value, bool) or not low <= int(value) <= high:

@@ -66,7 +66,7 @@ def test_a_port_that_is_taken_is_an_error_that_names_it(rank):
         rank(port=taken)
 
 
-@pytest.mark.parametrize("source", ["", "127.0.0.1:5000", "kvferry://127.0.0.1:0/" + "-".join(["0" * 16] * 2), None])
+@pytest.mark.parametrize("source", ["", "127.0.0.1", "kvferry://127.0.0.1:0/" + "-".join(["0" * 16] * 2), None])
 def test_a_source_that_is_no_address_raises(rank, source):
     with pytest.raises(kf.UsageError, match="not the `address`"):
         rank().receive("r", source)

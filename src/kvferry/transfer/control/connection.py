@@ -10,6 +10,7 @@ from kvferry.native import _native
 from kvferry.native.faults import to_fault
 from kvferry.reactor import Reactor, Timer
 from kvferry.transfer.control import messages
+from kvferry.transfer.control.dialer import Dial
 from kvferry.transfer.control.handshake import Handshake
 from kvferry.transfer.control.messages import Message
 
@@ -36,6 +37,8 @@ class Connection:
     def __init__(self, core: _native.Core, reactor: Reactor, name: str, handler: Handler) -> None:
         self.name, self.handler = name, handler
         self.number, self.closed = 0, False
+        self.dial: Dial | None = None  # until the peer has proved the key
+        self.ip = ""  # that was dialled
         self._core, self._reactor = core, reactor
         self._socket: socket.socket | None = None
         self._untold: list[Message] = []
@@ -66,6 +69,7 @@ class Connection:
             self._fail(error)
 
     def lend(self) -> None:
+        self._end_dial(proven=True)
         if self._socket:
             self.number = self._core.adopt(self._socket.fileno(), self.name)
         while self._untold:
@@ -101,6 +105,7 @@ class Connection:
         if self.closed:
             return
         self.closed = True
+        self._end_dial(proven=False)
         if self.number:
             self._core.hang_up(self.number, (to_fault(error), idle))
             return
@@ -118,8 +123,15 @@ class Connection:
         self.handler.lost(error)
 
     def disown(self) -> None:
+        if self.dial:
+            self.dial.disown()
         if self._socket:
             self._socket.close()
+
+    def _end_dial(self, proven: bool) -> None:
+        dial, self.dial = self.dial, None
+        if dial:
+            dial.end(proven)
 
     def _continue_handshake(self, connection: socket.socket, handshake: Handshake, patience_s: float) -> None:
         """It reads no byte beyond the handshake, since those are the core's."""
@@ -130,6 +142,7 @@ class Connection:
         if not data:
             raise ConnectionResetError("it has exited")
         self._inbox += data
+        handshake.check_start(self._inbox)
         if len(self._inbox) == handshake.wanted:
             piece, self._inbox = self._inbox, b""
             try:

@@ -16,6 +16,7 @@ VERSION = 2
 
 SECRET_BYTES = 32
 _MAGIC = b"kvferry\0"
+_NOT_KVFERRY = "the other end does not speak kvferry"
 _OPENING = struct.Struct(f"!8sH?{SECRET_BYTES}s")
 
 
@@ -37,6 +38,11 @@ class Handshake:
         output, self._output = self._output, b""
         return output
 
+    def check_start(self, data: bytes) -> None:
+        """Of a piece that is not whole yet. Another protocol's greeting may be shorter than an opening."""
+        if self._calling and not self._theirs and not _MAGIC.startswith(data[: len(_MAGIC)]):
+            raise ProtocolError(_NOT_KVFERRY)
+
     def feed(self, data: bytes) -> None:
         if not self._theirs:
             self._open(data)
@@ -51,7 +57,7 @@ class Handshake:
     def _open(self, data: bytes) -> None:
         magic, version, is_ticket, self._theirs = _OPENING.unpack(data)
         if magic != _MAGIC or (is_ticket and self._calling):
-            raise ProtocolError("the other end does not speak kvferry")
+            raise ProtocolError(_NOT_KVFERRY)
         if is_ticket:
             self.ticket, self.wanted = self._theirs, 0
             return

@@ -14,8 +14,9 @@ from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
 from kvferry.native import _native, events
 from kvferry.native.faults import is_shortage, to_error
 from kvferry.reactor import Reactor
-from kvferry.transfer.control.address import Address
+from kvferry.transfer.control.address import Address, HostPort
 from kvferry.transfer.control.connection import Connection, Handler
+from kvferry.transfer.control.dialer import Dial, Dialer
 from kvferry.transfer.control.handshake import SECRET_BYTES, Handshake, opening
 from kvferry.transfer.control.messages import Message
 
@@ -34,6 +35,7 @@ class Network:
     ) -> None:
         self._core, self._reactor, self._greet = core, reactor, greet
         self._heartbeat_s, self._key = config.heartbeat_s, resolve_key(config.key)
+        self._dialer = Dialer(reactor, config)
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
         self._unidentified: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
@@ -49,21 +51,18 @@ class Network:
         self._resume()
         _networks.add(self)
 
-    def dial(self, address: Address, handler: Handler) -> Connection:
+    def dial(self, address: Address | HostPort, handler: Handler, is_source: bool = False) -> Connection:
+        """`is_source` says that the address came from a caller, and not from a peer with the key."""
         connection = self._connection(str(address), handler)
 
-        def connected(result: socket.socket | Exception) -> None:
-            if isinstance(result, Exception):
-                connection.close(PeerLostError(f"cannot reach {address}: {result}"))
-            elif connection.closed or self.closed:
-                result.close()
-            else:
-                handshake = Handshake(self._key, calling=True)
-                connection.shake_hands(result, handshake, self._heartbeat_s, partial(self._lend, connection))
+        def connected(result: socket.socket, ip: str) -> None:
+            connection.ip = ip
+            handshake = Handshake(self._key, calling=True)
+            connection.shake_hands(result, handshake, self._heartbeat_s, partial(self._lend, connection))
 
         if not self.closed:
-            connect = partial(socket.create_connection, address[:2], self._heartbeat_s)
-            self._reactor.run_in_thread(connect, connected, join=False)
+            connection.dial = Dial(self._dialer, address, is_source, connected, connection.close)
+            connection.dial.start()
         return connection
 
     def expect(self, arrived: Callable[[socket.socket], None]) -> bytes:

@@ -1,5 +1,6 @@
 """Who a rank is, and whether it can work with a peer."""
 
+from collections import Counter
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -76,6 +77,7 @@ class Identity:
     def __init__(self, info: RankInfo, describer: CacheDescriber, config: TransceiverConfig) -> None:
         self.info, self.describer = info, describer
         self.planners = candidates(info, config.planner)
+        self._num_connections: Counter[str] = Counter()  # by peer
         self.profile = Profile(
             address=info.name,
             model=info.model,
@@ -95,6 +97,7 @@ class Identity:
     def accept(self, profile: Profile, peer: RankInfo) -> list[str]:
         """The planners that can serve this peer. Raises PeerIncompatibleError if there is none."""
         ours = self.profile
+        self._num_connections[peer.name] += 1
         if unknown := profile.requires - FEATURES:
             raise PeerIncompatibleError(
                 f"{peer.name} needs {', '.join(sorted(unknown))}: upgrade kvferry on {ours.address}"
@@ -115,5 +118,10 @@ class Identity:
         return structs.replace(self.profile, planners={name: self.profile.planners[name] for name in planners})
 
     def forget(self, peer: RankInfo) -> None:
+        """A connection to `peer` has ended. Planners hear of it once the last one has."""
+        self._num_connections[peer.name] -= 1
+        if self._num_connections[peer.name] > 0:
+            return
+        del self._num_connections[peer.name]
         for planner in self.planners.values():
             planner.forget_peer(peer)

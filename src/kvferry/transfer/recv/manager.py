@@ -3,27 +3,54 @@
 from functools import partial
 
 from kvferry.backends.registry import Backends
-from kvferry.errors import PeerLostError
+from kvferry.errors import BusyError, PeerIncompatibleError, PeerLostError
 from kvferry.native import events
+from kvferry.transfer.control.address import HostPort, parse, parse_source
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
+from kvferry.transfer.recv.at_port import InstanceAtPort
+from kvferry.transfer.recv.peer import SenderConnection
 from kvferry.transfer.recv.routes import RemoteInstance
 from kvferry.transfer.recv.target import no_plan
+
+_MAX_ALIASES = 16  # of one instance. Each has connections of its own, and one DNS record can give a host endless names.
 
 
 class RecvManager:
     def __init__(self, identity: Identity, backends: Backends, network: Network, queue: events.Events) -> None:
         self._identity, self._backends, self._network = identity, backends, network
         self.instances: dict[str, RemoteInstance] = {}
-        queue.subscribe(events.NeedRoutes, lambda need: self._instance(need.instance).need_routes(need))
-        queue.subscribe(events.NeedAborts, lambda need: self._instance(need.instance).need_aborts(need))
+        self._aliases: dict[str, tuple[str, InstanceAtPort]] = {}  # with the instance that each reaches, oldest first
+        queue.subscribe(events.NeedRoutes, lambda need: self._instance(need.instance, need.entry).need_routes(need))
+        queue.subscribe(events.NeedAborts, lambda need: self._instance(need.instance, need.entry).need_aborts(need))
         queue.subscribe(events.NeedPlan, self._plan)
 
-    def _instance(self, name: str) -> RemoteInstance:
+    def _instance(self, name: str, entry: str) -> RemoteInstance:
         if name not in self.instances:
-            retired = partial(self.instances.pop, name)
-            self.instances[name] = RemoteInstance(name, self._identity, self._backends, self._network, retired)
+            source = parse_source(entry)
+            shared = self._identity, self._backends, self._network, partial(self._retired, name)
+            if isinstance(source, HostPort):
+                self.instances[name] = InstanceAtPort(source, *shared, self._admit)
+            else:
+                self.instances[name] = RemoteInstance(name, *shared)
         return self.instances[name]
+
+    def _retired(self, name: str) -> None:
+        del self.instances[name]
+        self._aliases.pop(name, None)
+
+    def _admit(self, at_port: InstanceAtPort, answer: SenderConnection) -> None:
+        """An alias is a `host:port` other than the one in the address of the rank that listens there."""
+        source, found = at_port.address, parse(answer.name)
+        if found.instance == parse(self._identity.info.name).instance:
+            raise PeerIncompatibleError(f"source {source} is a port of the receiving instance itself")
+        self._aliases.pop(source.instance, None)
+        if source == (found.host.lower(), found.port):
+            return
+        others = [alias for instance, alias in self._aliases.values() if instance == found.instance]
+        if len(others) >= _MAX_ALIASES and not any(alias.close_if_unused() for alias in others):
+            raise BusyError(f"source {source}: {found} is already in use under {_MAX_ALIASES} other names")
+        self._aliases[source.instance] = found.instance, at_port
 
     def _plan(self, need: events.NeedPlan) -> None:
         core = self._backends.context._core

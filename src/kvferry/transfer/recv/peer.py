@@ -14,7 +14,7 @@ from kvferry.cache.layout import CacheLayout
 from kvferry.errors import BackendError, KVFerryError, PeerIncompatibleError, ProtocolError
 from kvferry.native.faults import to_error
 from kvferry.planning.rank_info import RankInfo
-from kvferry.transfer.control.address import Address, parse
+from kvferry.transfer.control.address import Address, HostPort, parse
 from kvferry.transfer.control.connection import Handler
 from kvferry.transfer.control.messages import Hello, Message, Open, Opened, Roster, Welcome
 from kvferry.transfer.control.network import Network
@@ -45,15 +45,24 @@ class Observer(Protocol):
 
 
 class SenderConnection(Handler):
+    address: Address  # of a `host:port`, only once it is welcomed
     profile: Profile  # these two once it is welcomed
     info: RankInfo
 
     def __init__(
-        self, identity: Identity, backends: Backends, network: Network, address: Address, observer: Observer
+        self,
+        identity: Identity,
+        backends: Backends,
+        network: Network,
+        dialled: Address | HostPort,
+        is_source: bool,
+        observer: Observer,
     ) -> None:
         self._identity, self._backends, self._network, self._observer = identity, backends, network, observer
         self._context = backends.context
-        self.address, self.name = address, str(address)
+        self._dialled, self.name = dialled, str(dialled)
+        if isinstance(dialled, Address):
+            self.address = dialled
         self.welcomed = False
         self.roster = Roster(-1, {})
         self.accepted: list[str] = []
@@ -65,8 +74,8 @@ class SenderConnection(Handler):
         self._offered: _Candidate | None = None  # awaits the sender's reply
         self._passed_over: list[str] = []
         self._given_up: set[str] = set()
-        self.connection = network.dial(address, self)
-        self.connection.tell(Hello(address.incarnation, identity.profile))
+        self.connection = network.dial(dialled, self, is_source)
+        self.connection.tell(Hello(dialled.incarnation if isinstance(dialled, Address) else "", identity.profile))
 
     def open_link(self) -> None:
         if not self.link and not self._candidates:
@@ -115,6 +124,9 @@ class SenderConnection(Handler):
 
     def _welcome(self, welcome: Welcome) -> None:
         profile = self.profile = welcome.profile
+        if isinstance(self._dialled, HostPort):
+            self.address, self.name = parse(profile.address), profile.address
+            self.connection.rename(self.name)
         self.roster = self._checked(welcome.roster)
         if profile.address != self.name:
             raise ProtocolError(f"{self.name} calls itself {profile.address}")
@@ -156,12 +168,13 @@ class SenderConnection(Handler):
         backend, route, inlet = candidate
         if opened.refusal:
             raise to_error(opened.refusal)
+        peer = self.connection.ip, self._dialled.port  # a name might now resolve to a host that has proved nothing
         if not isinstance(inlet, FabricInlet):
-            inlet.attach(opened.reply, self.address[:2])
+            inlet.attach(opened.reply, peer)
         elif route == ACCEPTED:
             inlet.complete(opened.reply)
         else:
-            inlet.attach(opened.reply, self.address[:2])
+            inlet.attach(opened.reply, peer)
             return None
         layout = self.profile.layout
         return Link(backend, inlet, layout if inlet.staged else layout.moved(inlet.locate))

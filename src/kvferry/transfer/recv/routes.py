@@ -13,7 +13,8 @@ from kvferry.errors import KVFerryError, PeerIncompatibleError, PeerLostError, P
 from kvferry.native import events
 from kvferry.native.faults import to_fault
 from kvferry.planning.selection import Selection, select
-from kvferry.transfer.control.address import Address, parse
+from kvferry.reactor import Timer
+from kvferry.transfer.control.address import Address, HostPort, parse
 from kvferry.transfer.control.messages import Roster
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
@@ -58,11 +59,11 @@ class RemoteInstance:
         timeout_s = identity.profile.timeout_s
         self._aborts = Aborts(self._core, self._reactor, timeout_s)
         self._idle_s = _IDLE_TIMEOUTS * timeout_s
-        self._idle_timer = self._reactor.call_later(self._idle_s, self._check_idle)
+        self._idle_timer: Timer | None = None  # once a rank has answered, so that a bad address leaves nothing behind
 
     def need_routes(self, need: events.NeedRoutes) -> None:
         self._last_serial = max(self._last_serial, need.serial)
-        entry = self._sender(parse(need.entry))
+        entry = self._sender(parse(need.entry), is_source=True)
         groups: list[int | None] = [*events.numbers(need.groups)] or [None]
         if entry.welcomed:
             self._search(entry.profile.topology, groups)
@@ -71,13 +72,15 @@ class RemoteInstance:
 
     def need_aborts(self, need: events.NeedAborts) -> None:
         """Each rank is told as soon as it is known, so a frozen or missing one delays no other."""
-        self._sender(parse(need.entry))
+        self._sender(parse(need.entry), is_source=True)
         self._aborts.add(need, self.senders.values())
         self._dial_roster()
 
     def on_change(self, sender: SenderConnection) -> None:
         if not self._on_retire:
             return
+        if not self._idle_timer:
+            self._idle_timer = self._reactor.call_later(self._idle_s, self._check_idle)
         self._aborts.tell(sender)
         is_news = sender.roster.version > self._roster.version or not self._roster.version
         if is_news:
@@ -97,16 +100,30 @@ class RemoteInstance:
         self._kept = {group: members for group, members in self._kept.items() if sender not in members}
         self._entries.pop(sender.address, None)
         if self._on_retire:
-            reachable = [other.connection.number for other in self.senders.values() if other.welcomed]
-            self._core.fail_entry(self._name, sender.name, self._last_serial, to_fault(error), reachable)
+            self._core.fail_entry(self._name, sender.name, self._last_serial, to_fault(error), self._reachable())
         for search in self._searches_through(sender):
             self._pursue(search)
         self._retire_if_unreachable()
 
-    def _sender(self, address: Address) -> SenderConnection:
+    def close_if_unused(self) -> bool:
+        if self._core.retire(self._name, 0):
+            return False
+        self._close("was not in use")
+        return True
+
+    def _sender(self, address: Address, is_source: bool = False) -> SenderConnection:
         if address not in self.senders:
-            self.senders[address] = SenderConnection(self._identity, self._backends, self._network, address, self)
+            self.senders[address] = self._dial(address, is_source)
         return self.senders[address]
+
+    def _dial(self, address: Address | HostPort, is_source: bool) -> SenderConnection:
+        return SenderConnection(self._identity, self._backends, self._network, address, is_source, self)
+
+    def _connections(self) -> list[SenderConnection]:
+        return list(self.senders.values())
+
+    def _reachable(self) -> list[int]:
+        return [sender.connection.number for sender in self.senders.values() if sender.welcomed]
 
     def _searches_through(self, sender: SenderConnection) -> list[_Search]:
         return [search for search in self._searches.values() if search.senders.get(sender.address) is sender]
@@ -208,22 +225,24 @@ class RemoteInstance:
                 self._kept[search.group] = list(search.senders.values())
 
     def _retire_if_unreachable(self) -> None:
-        if self._on_retire and not self.senders and not self._core.retire(self._name, 0):
+        if self._on_retire and not self._connections() and not self._core.retire(self._name, 0):
             self._retire()
 
     def _check_idle(self) -> None:
         if left_s := self._core.retire(self._name, self._idle_s):
             self._idle_timer = self._reactor.call_later(left_s, self._check_idle)
             return
+        self._close(f"was idle for {self._idle_s:g} s")
+
+    def _close(self, reason: str) -> None:
         self._retire()
-        for sender in self.senders.values():
-            sender.connection.close(
-                PeerLostError(f"the link to {sender.name} was idle for {self._idle_s:g} s"), idle=True
-            )
+        for sender in self._connections():
+            sender.connection.close(PeerLostError(f"the link to {sender.name} {reason}"), idle=True)
 
     def _retire(self) -> None:
         """The next request to the instance gets a new object, so this one must no longer speak for it."""
-        self._idle_timer.cancel()
+        if self._idle_timer:
+            self._idle_timer.cancel()
         self._searches.clear()
         self._entries.clear()
         if self._on_retire:

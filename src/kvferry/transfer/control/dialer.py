@@ -1,0 +1,181 @@
+"""From a host and a port to a connected socket, without blocking, and at a bounded cost whatever a caller names."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from kvferry.allowed_sources import AllowedSources
+from kvferry.config import TransceiverConfig
+from kvferry.errors import BusyError, KVFerryError, PeerLostError
+from kvferry.host_port import as_ip
+from kvferry.reactor import Reactor, Timer
+from kvferry.transfer.control.address import Address, HostPort
+from kvferry.transfer.control.turns import Turns
+
+_MAX_LOOKUPS, _MAX_SOCKETS = 32, 256  # for a `host:port` that has never proved the key
+_MAX_PROVEN = 1024
+
+
+class Dialer:
+    """What all the dials of a rank share."""
+
+    def __init__(self, reactor: Reactor, config: TransceiverConfig) -> None:
+        self.reactor, self.patience_s = reactor, config.heartbeat_s
+        self.allowed = None if config.allowed_sources is None else AllowedSources(config.allowed_sources)
+        self.lookups, self.sockets = Turns(reactor, _MAX_LOOKUPS, evicts=False), Turns(reactor, _MAX_SOCKETS)
+        self.proven: dict[HostPort, None] = {}  # oldest first
+
+    def remember(self, address: HostPort) -> None:
+        self.proven.pop(address, None)
+        self.proven[address] = None
+        if len(self.proven) > _MAX_PROVEN:
+            del self.proven[next(iter(self.proven))]
+
+
+class Dial:
+    """It lasts until `end`, which is due when the peer has proved the key or the connection has failed.
+
+    `connected` takes over the socket, and gets the IP address that was dialled. `failed` must call `end`.
+    """
+
+    def __init__(
+        self,
+        dialer: Dialer,
+        address: Address | HostPort,
+        is_source: bool,
+        connected: Callable[[socket.socket, str], None],
+        failed: Callable[[KVFerryError], None],
+    ) -> None:
+        self._dialer, self._reactor, self._address = dialer, dialer.reactor, address
+        self._connected, self._failed = connected, failed
+        self._allowed = dialer.allowed if is_source else None
+        self._takes_turns = isinstance(address, HostPort) and address not in dialer.proven
+        self._untried: list[str] = []
+        self._socket: socket.socket | None = None
+        self._timer: Timer | None = None
+        self._looking_up = self._ended = False
+
+    def start(self) -> None:
+        host, port = self._address[:2]
+        if ip := as_ip(host):
+            self._found([str(ip)])
+        elif self._allowed and not self._allowed.may_look_up(host, port):
+            self._fail("allowed_sources does not list it")
+        else:
+            self._in_turn(self._dialer.lookups, self._look_up, "its name was not resolved")
+
+    def end(self, proven: bool) -> None:
+        self._ended = True
+        self._drop_socket()
+        self._dialer.sockets.leave(self)
+        if not self._looking_up:  # a thread cannot be stopped, so it keeps its turn
+            self._dialer.lookups.leave(self)
+        if proven and isinstance(self._address, HostPort):
+            self._dialer.remember(self._address)
+
+    def disown(self) -> None:
+        if self._socket:
+            self._socket.close()
+
+    def _in_turn(self, turns: Turns, step: Callable[[], None], too_late: str) -> None:
+        if not self._takes_turns:
+            step()
+            return
+        self._set_timer(partial(self._fail, f"{too_late} within {self._dialer.patience_s:g} s"))
+        turns.join(self, step, self._crowded_out)
+
+    def _look_up(self) -> None:
+        self._looking_up = True
+        look_up = partial(socket.getaddrinfo, *self._address[:2], type=socket.SOCK_STREAM)
+        self._reactor.run_in_thread(look_up, self._looked_up, join=False)
+
+    def _looked_up(self, found: list[Any] | Exception) -> None:
+        self._looking_up = False
+        self._dialer.lookups.leave(self)
+        if self._ended:
+            return
+        if isinstance(found, Exception):
+            self._fail(found)
+        else:
+            self._found([_ip_of(address) for *_, address in found])
+
+    def _found(self, ips: list[str]) -> None:
+        """The addresses that are checked are the very ones that are dialled."""
+        host, port = self._address[:2]
+        self._untried = [ip for ip in ips if not self._allowed or self._allowed.may_dial(host, ip, port)]
+        if self._untried:
+            self._in_turn(self._dialer.sockets, self._connect, "other new sources left it no turn")
+        else:
+            self._fail("allowed_sources does not list it")
+
+    def _connect(self) -> None:
+        ip = self._untried.pop(0)
+        try:
+            family, kind, _, _, target = socket.getaddrinfo(
+                ip, self._address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+            )[0]
+            attempt = self._socket = socket.socket(family, kind)
+            attempt.setblocking(False)
+            with suppress(BlockingIOError):
+                attempt.connect(target)
+            self._reactor.register(attempt.fileno(), lambda _: self._answered(attempt, ip))
+            self._reactor.want_writable(attempt.fileno(), True)
+        except (OSError, ValueError, MemoryError) as error:
+            self._try_next(error)
+        else:
+            self._set_timer(partial(self._try_next, "timed out"))
+
+    def _answered(self, attempt: socket.socket, ip: str) -> None:
+        code = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            self._try_next(OSError(code, os.strerror(code)))
+        elif _is_connected(attempt):  # the event may have been for an earlier socket with this descriptor
+            self._reactor.unregister(attempt.fileno())
+            self._socket = None
+            self._cancel_timer()
+            self._connected(attempt, ip)
+
+    def _try_next(self, reason: object) -> None:
+        self._drop_socket()
+        if self._untried:
+            self._connect()
+        else:
+            self._fail(reason)
+
+    def _fail(self, reason: object) -> None:
+        self._failed(PeerLostError(f"cannot reach {self._address}: {reason}"))
+
+    def _crowded_out(self) -> None:
+        self._failed(BusyError(f"gave up on {self._address}: too many new sources are being dialled at once"))
+
+    def _set_timer(self, callback: Callable[[], None]) -> None:
+        self._cancel_timer()
+        self._timer = self._reactor.call_later(self._dialer.patience_s, callback)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _drop_socket(self) -> None:
+        self._cancel_timer()
+        if self._socket:
+            self._reactor.unregister(self._socket.fileno())
+            self._socket.close()
+            self._socket = None
+
+
+def _ip_of(address: tuple[Any, ...]) -> str:
+    """A link-local IPv6 address keeps its interface."""
+    ip, _, *ipv6 = address
+    return f"{ip}%{ipv6[1]}" if ipv6 and ipv6[1] else str(ip)
+
+
+def _is_connected(attempt: socket.socket) -> bool:
+    try:
+        attempt.getpeername()
+    except OSError:
+        return False
+    return True
