@@ -5,14 +5,14 @@ Only the scheduler and the model around them are stand-ins.
 
 import math
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 from sglang.srt.configs.falcon_h1 import FalconH1Config
 from sglang.srt.configs.kimi_linear import KimiLinearConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
-from sglang.srt.disaggregation.base.conn import KVArgs
+from sglang.srt.disaggregation.base.conn import KVArgs, StateType
 from sglang.srt.disaggregation.utils import setup_state_kv_args
+from sglang.srt.layers.amx_utils import _init_amx_conv_state
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
@@ -21,7 +21,7 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from kvferry.engines.sglang.pools import PAGED, STATE, WINDOW, Pools, list_buffers_in_any_layout
+from kvferry.engines.sglang.pools import PAGED, STATE, WINDOW, Pools, allow_hnd
 from tests.engines.sglang.pool_models import DRAFT_PREFIX, ROPE, STATE_DIM, STATE_HEADS, STATE_SIZE, TAPS, TOKENS
 
 SIZE = 1024
@@ -33,12 +33,6 @@ def parallel(tp_rank=0, tp_size=1):
     sizes = {"tp_size": tp_size, "attn_tp_size": tp_size, "attn_cp_size": 1, "attn_dp_size": 1, "attn_dcp_size": 1}
     ranks = {"tp_rank": tp_rank, "attn_tp_rank": tp_rank, "attn_dcp_rank": 0}
     return get_parallel().override(**sizes, **ranks, dcp_enabled=False, enable_cp_tp_group_sharing=False)
-
-
-def hnd_allowed():
-    pool_class, name = memory_pool.MHATokenToKVPool, "get_contiguous_buf_infos"
-    original = getattr(pool_class, name)
-    return mock.patch.object(pool_class, name, lambda pool: list_buffers_in_any_layout(original, pool))
 
 
 def hf_config(model):
@@ -129,7 +123,7 @@ class Cache:
         heads = {"swa_head_num": max(1, self.model.window_heads // self.side.tp)} if self.model.window_heads else {}
         return SWAKVPool(
             **common,
-            size_swa=WINDOW_SIZE,
+            size_swa=WINDOW_SIZE * common["size"] // SIZE,
             head_num=0,
             head_dim=0,
             swa_attention_layer_ids=self.window_layers,
@@ -168,7 +162,7 @@ class Cache:
     def _slots(self, layer, blocks):
         """The tokens that a layer keeps, and their slots."""
         is_window = layer in self.window_layers
-        first = TOKENS - self.model.window if is_window else 0
+        first = max(0, TOKENS - self.model.window) if is_window else 0
         tokens = torch.arange(first, TOKENS, device=self.device)
         pages = torch.tensor(blocks[WINDOW if is_window else PAGED], device=self.device)
         return slice(first, TOKENS), pages[tokens // self.side.page] * self.side.page + tokens % self.side.page
@@ -220,6 +214,7 @@ class Rank:
                 self.draft = Cache(
                     model.draft, side, self.tp_rank, range(len(model.draft.layers)), device, size=2 * SIZE
                 )
+            self.queue = self._queue()
 
     def _request_pool(self):
         common = {"size": 4, "row_width": TOKENS, "device": self.device, "enable_memory_saver": False}
@@ -234,8 +229,8 @@ class Rank:
             enable_mamba_extra_buffer=False,
         )
 
-    def queue(self):
-        """The arguments of `Pools`. SGLang's own code lists the state types."""
+    def _queue(self):
+        """SGLang's own code lists the state types."""
         pool, draft_pool = self.cache.pool, self.draft and self.draft.pool
         has_window = isinstance(pool, SWAKVPool)
         arguments = (self.side.page, pool.dtype, self.device, pool, False)
@@ -246,9 +241,9 @@ class Rank:
         self.allocator, self.storage = allocator, kv_storage_of(self.requests, allocator)
         self.storage.bind_window_retention(self.model.window if has_window else None, None)
         self.kv_args = KVArgs()
-        with hnd_allowed():
-            pool.get_contiguous_buf_infos()
-            setup_state_kv_args(self.kv_args, self.storage, window_tails=self.storage.retained_window_lengths())
+        allow_hnd()
+        pool.get_contiguous_buf_infos()  # as a queue does
+        setup_state_kv_args(self.kv_args, self.storage, window_tails=self.storage.retained_window_lengths())
         scheduler = SimpleNamespace(
             model_config=self.runner.model_config,
             tp_worker=SimpleNamespace(model_runner=self.runner),
@@ -258,13 +253,17 @@ class Rank:
             req_to_token_pool=self.requests,
             token_to_kv_pool_allocator=allocator,
         )
-        return SimpleNamespace(
-            scheduler=scheduler, token_to_kv_pool=pool, draft_token_to_kv_pool=draft_pool
-        ), self.kv_args
+        return SimpleNamespace(scheduler=scheduler, token_to_kv_pool=pool, draft_token_to_kv_pool=draft_pool)
 
     def describe(self):
         with parallel(self.tp_rank, self.side.tp):
-            return Pools(*self.queue())
+            return Pools(self.queue, self.kv_args)
+
+    def add_state_type(self, name):
+        self.kv_args.state_types.append(StateType(name))
+
+    def pack_for_amx(self):
+        _init_amx_conv_state(self.requests.mamba_pool.mamba_cache.conv)
 
     def admit(self, first_page, num_cached=0):
         """Give a request its slots. Returns its true `blocks`, and the `state_indices` that SGLang would pass."""
@@ -286,6 +285,11 @@ class Rank:
             else:
                 state_indices.append(pages[num_cached // page :].numpy())
         return blocks, state_indices
+
+    def random_values(self, role, shape):
+        """Whole numbers from 1 to 99, which every dtype here holds exactly, and which no fresh pool holds."""
+        dtype = torch.uint8 if "indexer" in role else torch.float32 if role == "ssm" else torch.bfloat16
+        return torch.randint(1, 100, tuple(shape.values()), device=self.device).to(dtype)
 
     def write(self, layer, role, blocks, values):
         self._access("write", layer, role, blocks, values)

@@ -21,13 +21,11 @@ def unknown(what: object, reason: str) -> UsageError:
     return UsageError(f"kvferry does not know the layout of SGLang's {type(what).__name__}: {reason}")
 
 
-def attention_views(
-    pool: Any, index: int, num_pages: int, tp: TensorParallel, num_heads: int, model: Any
-) -> list[View]:
-    """The first `num_pages` pages of a pool's `index`-th layer. `num_heads` counts the whole model's KV heads."""
+def attention_views(pool: Any, index: int, num_pages: int, tp: TensorParallel, heads: int, model: Any) -> list[View]:
+    """The first `num_pages` pages of a pool's `index`-th layer. `heads` counts the whole model's KV heads."""
     kind = type(pool).__name__
     if kind == "MHATokenToKVPool":
-        return _keys_and_values(pool, index, num_pages, tp, num_heads)
+        return _keys_and_values(pool, index, num_pages, tp, heads)
     if kind == "MLATokenToKVPool":
         return _latent(pool, index, num_pages)
     if kind == "DSATokenToKVPool":
@@ -56,7 +54,7 @@ def state_views(pool: Any, index: int, tp: TensorParallel, config: Any) -> list[
 
 def _keys_and_values(pool: Any, index: int, num_pages: int, tp: TensorParallel, num_heads: int) -> list[View]:
     if pool.is_quantized_kv_cache:
-        raise unknown(pool, f"it is quantised by {type(pool.quant_method).__name__}; try --kv-cache-dtype fp8_e4m3")
+        raise unknown(pool, f"it is quantised by {type(pool.quant_method).__name__}; try another --kv-cache-dtype")
     shards = tp.head_shard(pool.head_num, num_heads)
     if shards is None:
         raise unknown(pool, f"each of {tp.size} ranks has {pool.head_num} of its {num_heads} KV heads")

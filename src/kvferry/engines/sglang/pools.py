@@ -1,6 +1,7 @@
 """A rank's KV pools as a PageTable, with a group for each kind of slot that SGLang hands out."""
 
 import copy
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -78,11 +79,19 @@ class Pools:
             self._buffers[STATE] += [view.at(Place(layer)) for view in views]
 
 
-def list_buffers_in_any_layout(original: Any, pool: Any) -> Any:
-    """Goes around MHATokenToKVPool.get_contiguous_buf_infos, which refuses HND for the sake of SGLang's backends."""
-    as_nhd = copy.copy(pool)
-    as_nhd.use_hnd = False
-    return original(as_nhd)
+@functools.cache
+def allow_hnd() -> None:
+    """A queue lists its pools' addresses before it builds a manager, and refuses HND there for SGLang's backends."""
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+    list_addresses = MHATokenToKVPool.get_contiguous_buf_infos
+
+    def list_in_any_layout(pool: Any) -> Any:
+        as_nhd = copy.copy(pool)
+        as_nhd.use_hnd = False
+        return list_addresses(as_nhd)
+
+    MHATokenToKVPool.get_contiguous_buf_infos = list_in_any_layout
 
 
 def _parts(pool: Any) -> Iterator[tuple[str, Any, dict[int, int]]]:
