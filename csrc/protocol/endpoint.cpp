@@ -113,7 +113,7 @@ void Endpoint::handle_receiver(ReceiverConnection& receiver, Message& message) {
             throw fault("ProtocolError", "malformed message: its tag is too long");
         sender_.ask(receiver, *ask);
     } else if (auto* commit = std::get_if<Commit>(&message)) {
-        if (commit->confirm && !std::exchange(receiver.announced, true)) {
+        if (commit->report.nbytes && !std::exchange(receiver.announced, true)) {
             const Report& report = commit->report;
             environment_.emit(event::Log{event::Log::kInfo, text(receiver.name, " reads by ", report.backend, " (",
                                                                  report.transport, "), planner ", report.planner)});

@@ -56,6 +56,8 @@ struct Ready {
 
 // All that the sender has ready. `excluded` numbers the sender's views.
 // `lengths` is by the sender's group, and counts only for those with a length of their own.
+// With `commit_last`, the receiver needs Held from every rank, read or not, and commits to this one only once it has
+// all the others'. So this rank's send is the last of its DP group to be DONE.
 struct Offer {
     i64 serial = 0;
     i64 num_tokens = 0;
@@ -64,7 +66,8 @@ struct Offer {
     Words excluded;
     Blob aux;
     Words lengths;
-    KV_FIELDS(serial, num_tokens, complete, ready, excluded, aux, lengths)
+    bool commit_last = false;
+    KV_FIELDS(serial, num_tokens, complete, ready, excluded, aux, lengths, commit_last)
 };
 
 // What a receiver read from one sender, for the sender's statistics.

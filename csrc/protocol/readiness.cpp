@@ -43,7 +43,7 @@ std::optional<Progress> Readiness::advance(Advance change) {
 Offer Readiness::offer(i64 serial, const Progress& progress) const {
     Blob aux = progress.complete ? aux_ : Blob{};
     return {serial,          terms_.num_tokens, progress.complete, progress.ready,
-            terms_.excluded, std::move(aux),    terms_.lengths};
+            terms_.excluded, std::move(aux),    terms_.lengths,    terms_.commit_last};
 }
 
 Progress Readiness::update(Words ready, bool complete, Tables tables, Tables appended, Blob aux) {

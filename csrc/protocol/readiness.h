@@ -12,7 +12,8 @@ struct Terms {
     Words lengths = {};  // of the groups that have their own
     Words excluded = {};
     Blob tag = {};
-    KV_FIELDS(num_tokens, lengths, excluded, tag)
+    bool commit_last = false;
+    KV_FIELDS(num_tokens, lengths, excluded, tag, commit_last)
 };
 
 // What one call made ready. The tables themselves stay with the Readiness, since their ready blocks never change.

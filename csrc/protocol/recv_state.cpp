@@ -100,6 +100,7 @@ void RecvStateMachine::offered(ConnectionId sender, Offer& message) {
         if (!request->route) choose(*request, leg->route);
         read_offer(*request, *leg, message);
         leg->final = message.complete;
+        if (message.commit_last) request->last = sender;
         if (leg->final && --request->num_offering == 0) {
             for (auto& [each, its_leg] : request->legs) commit_if_read(*request, each, its_leg);
         }
@@ -113,6 +114,9 @@ void RecvStateMachine::held(ConnectionId sender, const Held& message) {
     if (!leg || !leg->committed || !leg->unconfirmed) return;
     leg->unconfirmed = false;
     request->num_unsettled--;
+    if (const std::optional<ConnectionId> last = request->last; last && last != sender) {
+        commit_if_read(*request, *last, request->legs.at(*last));
+    }
     advance(*request);
 }
 
@@ -234,6 +238,8 @@ void RecvStateMachine::choose(Request& request, RoutePtr route) {
 // Each leg as soon as its own reads have ended, so that its round trip overlaps the others' copies.
 void RecvStateMachine::commit_if_read(Request& request, ConnectionId sender, Leg& leg) {
     if (request.num_offering || leg.num_running) return;
+    if (request.last == sender && request.num_unsettled > 1) return;
+    if (request.last) leg.unconfirmed = true;
     leg.committed = true;
     if (!leg.unconfirmed) request.num_unsettled--;
     environment_.send(sender, Commit{request.name.id, request.serial, leg.unconfirmed, report(request, leg)});

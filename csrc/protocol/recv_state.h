@@ -84,7 +84,7 @@ private:
         i64 fragments = 0;
         bool final = false;
         bool committed = false;
-        bool unconfirmed = false;  // it was read from, and has not said Held
+        bool unconfirmed = false;  // it has yet to say Held, and must
 
         bool is_needed() const { return unconfirmed || !committed; }
     };
@@ -101,9 +101,10 @@ private:
         std::set<i64> routed;
         std::map<i64, Fault> broken;
         std::map<ConnectionId, Leg> legs;
-        RoutePtr route;         // of the DP group that holds the request, once that is known
-        i64 num_offering = 0;   // legs of that route whose last offer has not come
-        i64 num_unsettled = 0;  // and those that are uncommitted or unconfirmed
+        RoutePtr route;                    // of the DP group that holds the request, once that is known
+        i64 num_offering = 0;              // legs of that route whose last offer has not come
+        i64 num_unsettled = 0;             // and those that are uncommitted or unconfirmed
+        std::optional<ConnectionId> last;  // the sender that wants its commit after all others have confirmed
         i64 num_copies = 0;
         double copying_since = 0;
         bool ended = false;

@@ -28,6 +28,15 @@ FAULTS = {
         "if (request.num_offering || leg.committed)",
         "wrong byte",
     ),
+    "commits to the first rank at once": Planted(
+        RECEIVER, "request.num_unsettled > 1) return;", "leg.committed) return;", "on the first rank too soon"
+    ),
+    "waits only for the ranks that it read": Planted(
+        RECEIVER,
+        "if (request.last) leg.unconfirmed = true;",
+        "if (request.last && !leg.unconfirmed) request.last.reset();",
+        "on the first rank too soon",
+    ),
     "asks before its stream has passed": Planted(
         RECEIVER, "if (!fence) pass_fence(", "pass_fence(", "while its blocks are the caller's"
     ),

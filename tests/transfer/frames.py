@@ -47,6 +47,7 @@ KINDS = (  # a message's place is its type on the wire
         excluded=Words,
         aux=bytes,
         lengths=Words,
+        commit_last=bool,
     ),
     Commit := _struct("Commit", id=str, serial=int, confirm=bool, report=Report),
     Held := _struct("Held", serial=int),

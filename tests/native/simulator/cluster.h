@@ -77,6 +77,7 @@ private:
         request.num_tokens = world.deployment.is_orderly() ? kMaxTokens : 1 + world.random.below(kMaxTokens);
         for (const auto& group : claimants) request.claimants.emplace_back(group.begin(), group.end());
         if (world.random.chance(0.5)) request.tag = {text("tag of ", request.id)};
+        request.tracks_group = world.random.chance(0.3);
         const bool may_fail = world.deployment.mood == Mood::kPolite || world.deployment.mood == Mood::kHostile;
         if (may_fail && world.random.chance(0.05)) request.mistaken = world.random.among(world.random.among(claimants));
     }

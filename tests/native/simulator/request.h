@@ -14,11 +14,13 @@ struct Request {
     i64 group = 0;  // the DP group that holds it
     i64 num_tokens = 0;
     Blob tag;
+    bool tracks_group = false;
     const Actor* mistaken = nullptr;  // a receiving rank that gives another tag
     std::vector<std::vector<const Actor*>> claimants;
 
     std::set<std::pair<const Actor*, const Actor*>> commits;  // from a receiving rank, to a sending one
     std::optional<i64> winner;
+    i64 num_sent = 0;  // sending ranks on which it is DONE
 
     // The bytes of one cell, which no other has.
     std::uint32_t content(i64 rank, i64 layer, i64 token) const {

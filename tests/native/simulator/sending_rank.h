@@ -26,8 +26,8 @@ public:
     void start_send(Request& request) {
         Call& call = begin(request, true);
         const bool streaming = !world.deployment.is_orderly() && world.random.chance(0.3);
-        auto readiness =
-            std::make_unique<Readiness>(endpoint_.layout(), Terms{request.num_tokens, {}, {}, request.tag});
+        const Terms terms{request.num_tokens, {}, {}, request.tag, request.tracks_group && rank == 0};
+        auto readiness = std::make_unique<Readiness>(endpoint_.layout(), terms);
         const i64 num_given = streaming ? world.random.below(kMaxBlocks + 1) : kMaxBlocks;
         Progress progress = readiness->begin({part_of(call, 0, num_given)}, {aux_of(request, rank)}, streaming);
         const FenceId fence = compute(call, kLayers, streaming ? 0 : request.num_tokens);
@@ -118,6 +118,11 @@ private:
     void check_done(const Call& call) override {
         require(call.request->is_committed_to(*this), "promise 1: the send of ", call.request->id,
                 " is DONE before its readers committed");
+        Request& request = *call.request;
+        request.num_sent++;
+        if (!request.tracks_group || rank != 0) return;
+        require(request.num_sent == world.deployment.group_size, request.id, " is DONE on the first rank too soon");
+        if (world.deployment.group_size > 1) world.counts["outcome: DONE on a whole group"]++;
     }
 
     FenceId next_fence_ = 1;
