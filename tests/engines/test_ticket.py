@@ -3,9 +3,11 @@ import json
 import pytest
 
 from kvferry.engines import ticket as module
+from kvferry.engines.rooms import prompt_tag
 from kvferry.engines.ticket import CLOCK_SLACK_S, FIELD, TicketError, TicketIssuer
 
 PROMPT = [5, 6, 7, 8]
+TAG = prompt_tag(PROMPT)
 
 
 class Clock:
@@ -17,7 +19,7 @@ class Clock:
 
 @pytest.mark.parametrize("source", ["127.0.0.1:7000/ab", "[::1]:7000/ab", "prefill-0.example:7000/ab"])
 def test_a_ticket_survives_a_proxy(source):
-    params = json.loads(json.dumps(TicketIssuer("k", 60).issue("r", source, PROMPT, dp_rank=2)))
+    params = json.loads(json.dumps(TicketIssuer("k", 60).issue("r", source, 4, TAG, dp_rank=2)))
     ticket = TicketIssuer("k", 60).redeem(params | {"remote_host": "added by a proxy"})
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
     assert (ticket.id, ticket.source, ticket.num_tokens, ticket.dp_rank) == ("r", source, 4, 2)
@@ -25,7 +27,7 @@ def test_a_ticket_survives_a_proxy(source):
 
 def test_every_altered_character_is_refused():
     office = TicketIssuer("k", 60)
-    text = office.issue("r", "here", PROMPT)[FIELD]
+    text = office.issue("r", "here", 4, TAG)[FIELD]
     for i, old in enumerate(text):
         with pytest.raises(TicketError, match="signature"):
             office.read({FIELD: text[:i] + ("B" if old == "A" else "A") + text[i + 1 :]})
@@ -39,13 +41,13 @@ def test_junk_is_refused(text):
 
 def test_another_key_is_refused():
     with pytest.raises(TicketError, match="another key"):
-        TicketIssuer("a", 60).redeem(TicketIssuer("b", 60).issue("r", "here", PROMPT))
+        TicketIssuer("a", 60).redeem(TicketIssuer("b", 60).issue("r", "here", 4, TAG))
 
 
 def test_another_format_is_named(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(module, "_FORMAT", "v9")
-        params = TicketIssuer("k", 60).issue("r", "here", PROMPT)
+        params = TicketIssuer("k", 60).issue("r", "here", 4, TAG)
     with pytest.raises(TicketError, match="format v9"):
         TicketIssuer("k", 60).redeem(params)
 
@@ -54,7 +56,7 @@ def test_another_format_is_named(monkeypatch):
 def test_a_ticket_works_once_and_is_forgotten_only_when_stale(ttl_s, slack_s):
     clock = Clock()
     office = TicketIssuer("k", ttl_s, clock)
-    params = office.issue("r", "here", PROMPT)
+    params = office.issue("r", "here", 4, TAG)
     office.redeem(params)
     clock.now += ttl_s + slack_s
     with pytest.raises(TicketError, match="already used"):
@@ -67,7 +69,7 @@ def test_a_ticket_works_once_and_is_forgotten_only_when_stale(ttl_s, slack_s):
 
 def test_a_ticket_is_bound_to_its_prompt():
     office = TicketIssuer("k", 60)
-    ticket = office.redeem(office.issue("r", "here", PROMPT, context=b"adapter"))
+    ticket = office.redeem(office.issue("r", "here", 4, prompt_tag(PROMPT, b"adapter")))
     ticket.check_prompt([*PROMPT, 9], b"adapter")
     for prompt, context in [([5, 6, 7, 9], b"adapter"), (PROMPT[:3], b"adapter"), (PROMPT, b"")]:
         with pytest.raises(TicketError, match="another prompt"):

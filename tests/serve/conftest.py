@@ -31,3 +31,10 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def deepseek(tmp_path_factory):
     return Reference("deepseek_v3", tmp_path_factory.mktemp("deepseek"))
+
+
+@pytest.fixture
+def play(llama, monkeypatch):
+    from tests.serve.stand_ins import player  # needs aiohttp
+
+    return player(llama, monkeypatch)

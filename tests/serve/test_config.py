@@ -57,7 +57,7 @@ def test_the_old_spelling_of_the_cache_dtype_counts(options, old):
         validate(options(old, old))
     on_vllm = options(old, old, "vllm")
     assert "dtype" not in " ".join(validate(on_vllm))
-    for worker in plan(on_vllm, []):
+    for worker in plan(on_vllm, [], dry_run=True):
         assert (str(worker).count("--kv-cache-dtype"), "--kv-cache-dtype fp8" in str(worker)) == (1, True)
 
 

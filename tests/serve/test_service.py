@@ -33,6 +33,31 @@ def client(service):
         yield client
 
 
+@pytest.mark.parametrize("max_tokens", [1, 4])
+def test_logprobs_are_the_models_own_from_the_first_token_on(client, llama, max_tokens):
+    prompt = llama.tokenizer.encode(PROMPT)
+    tokens = tiny.greedy(llama.model, prompt, max_tokens)
+    rows = llama.model(tiny.torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
+    fields = {"model": llama.folder, "prompt": PROMPT, "max_tokens": max_tokens, "temperature": 0, "logprobs": 2}
+    whole = client.completions.create(**fields).choices[0].logprobs
+    assert whole.token_logprobs == pytest.approx(rows.max(1).values.tolist(), abs=1e-4)
+    assert whole.tokens == [llama.tokenizer.token_text(token) for token in tokens]
+    assert [max(top.values()) for top in whole.top_logprobs] == whole.token_logprobs
+    chunks = [chunk.choices[0].logprobs for chunk in client.completions.create(**fields, stream=True)]
+    assert [value for chunk in chunks for value in chunk.token_logprobs] == whole.token_logprobs
+    assert [offset for chunk in chunks for offset in chunk.text_offset] == whole.text_offset
+
+
+def test_chat_has_logprobs_too(client, llama):
+    messages = [{"role": "user", "content": "Hi"}]
+    fields = {"model": llama.folder, "messages": messages, "max_tokens": 3, "temperature": 0, "top_logprobs": 2}
+    content = client.chat.completions.create(**fields, logprobs=True).choices[0].logprobs.content
+    assert [len(token.top_logprobs) for token in content] == [2, 2, 2]
+    assert [token.top_logprobs[0].logprob for token in content] == [token.logprob for token in content]
+    with pytest.raises(openai.BadRequestError, match="top_logprobs needs logprobs"):
+        client.chat.completions.create(**fields)
+
+
 def test_a_completion_is_the_aggregated_one_and_its_cache_moved(service, client, llama):
     before = service.moved()
     model = client.models.list().data[0].id
@@ -144,7 +169,7 @@ def test_clients_that_disconnect_free_both_sides(service, client, llama):
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "n": 2}, 400, "n is not supported"),
-        ({"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
+        ({"prompt": "a", "logprobs": 21}, 400, "logprobs"),
         ({"prompt": "a", "temprature": 1}, 400, "unknown field `temprature`"),
         ({"prompt": "a", "model": "another"}, 404, "only the model"),
         ({"prompt": "a", "kv_transfer_params": {"do_remote_prefill": True}}, 400, "not accepted from a client"),

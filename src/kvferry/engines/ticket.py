@@ -4,7 +4,6 @@ They travel through proxies and clients, so nothing in them is believed until it
 """
 
 import base64
-import hashlib
 import heapq
 import hmac
 import time
@@ -12,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
+from kvferry.engines.rooms import prompt_tag
 from kvferry.errors import KVFerryError
 
 FIELD = "kvferry_ticket"
@@ -50,9 +49,14 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
     def offer(self) -> tuple[str, str]:
         return self.source, self.id
 
+    @property
+    def tag(self) -> bytes:
+        """The `tag` of both the send and the receive."""
+        return bytes.fromhex(self.digest)
+
     def check_prompt(self, prompt: Sequence[int], context: bytes = b"") -> None:
         """Raise TicketError for another prompt's cache, which would also spoil the decode side's prefix cache."""
-        if len(prompt) < self.num_tokens or _digest(prompt[: self.num_tokens], context) != self.digest:
+        if len(prompt) < self.num_tokens or prompt_tag(prompt[: self.num_tokens], context) != self.tag:
             raise TicketError("the ticket was issued for another prompt")
 
 
@@ -72,18 +76,15 @@ class TicketIssuer:
         self,
         id: str,
         source: str,
-        prompt: Sequence[int],
+        num_tokens: int,
+        tag: bytes,
         *,
-        context: bytes = b"",
         dp_rank: int | None = None,
         media: Media | None = None,
     ) -> dict[str, Any]:
-        """The `kv_transfer_params` for the cache of exactly the tokens in `prompt`.
-
-        `context` is whatever else decides the cache's contents, such as an adapter's name.
-        """
+        """The `kv_transfer_params` for a cache of `num_tokens` tokens, whose `prompt_tag` is `tag`."""
         expires = self._clock() + self._ttl_s
-        ticket = Ticket(id, source, len(prompt), _digest(prompt, context), expires, dp_rank, media)
+        ticket = Ticket(id, source, num_tokens, tag.hex(), expires, dp_rank, media)
         payload = base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()
         body = f"{_FORMAT}.{payload}"
         return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{self._sign(body)}"}
@@ -136,7 +137,3 @@ class TicketIssuer:
 
     def _sign(self, body: str) -> str:
         return hmac.digest(self._key, body.encode(), "sha256").hex()
-
-
-def _digest(prompt: Sequence[int], context: bytes) -> str:
-    return hashlib.sha256(np.asarray(prompt, dtype="<i8").tobytes() + context).hexdigest()

@@ -9,6 +9,7 @@ from kvferry.serve.http import ApiError
 
 Count = Annotated[int, Meta(ge=1, le=1 << 30)]
 TokenId = Annotated[int, Meta(ge=0, le=1 << 30)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -17,8 +18,6 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
     "suffix": [""],
-    "logprobs": [False],
-    "top_logprobs": [0],
     "store": [False],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
@@ -65,6 +64,11 @@ class OpenAIRequest(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
 
     @property
+    def num_top_logprobs(self) -> int | None:
+        """None if no log-probabilities are asked for."""
+        raise NotImplementedError
+
+    @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
@@ -72,6 +76,11 @@ class OpenAIRequest(SamplingFields, kw_only=True, forbid_unknown_fields=True):
 class CompletionRequest(OpenAIRequest, kw_only=True):
     prompt: str | list[TokenId]
     max_tokens: Count | None = 16
+    logprobs: NumLogprobs | None = None
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return self.logprobs
 
 
 class TextPart(msgspec.Struct):
@@ -94,6 +103,16 @@ class ChatMessage(msgspec.Struct):
 
 class ChatRequest(OpenAIRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=4096)]
+    logprobs: bool = False
+    top_logprobs: NumLogprobs = 0
+
+    def __post_init__(self) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
 T = TypeVar("T")
@@ -113,8 +132,12 @@ def parse(body: dict[str, Any], kind: type[T]) -> T:
         if name in body:
             raise ApiError(400, f"{name} is not accepted from a client: the front end arranges transfers", param=name)
     for name, neutral in _NEUTRAL_VALUES.items():
-        if name in body and not _is_neutral(body.pop(name), neutral):
+        if name in body and body.pop(name) not in neutral:
             raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
+    if body.get("logprobs") is False:
+        del body["logprobs"]
+    if body.get("top_logprobs") == 0:
+        del body["top_logprobs"]
     streaming = body.get("stream_options")
     if isinstance(streaming, dict):
         body["stream_options"] = {name: value for name, value in streaming.items() if value not in (None, False)}
@@ -126,9 +149,3 @@ def parse(body: dict[str, Any], kind: type[T]) -> T:
             raise ApiError(400, "a request takes one prompt: send each on its own", "unsupported_parameter", "prompt")
         body["prompt"] = prompt[0]
     return convert(body, kind)
-
-
-def _is_neutral(value: object, neutral: list[object]) -> bool:
-    if neutral[0] is False:
-        return value is False  # `logprobs: 0` asks for the chosen token's, though 0 == False
-    return value in neutral

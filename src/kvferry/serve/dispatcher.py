@@ -6,9 +6,15 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from kvferry.engines import rooms
+from kvferry.engines.rooms import SampledToken
+from kvferry.engines.ticket import TicketIssuer
+from kvferry.host_port import join_host_port, split_host_port
+from kvferry.serve import mixed_engines
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
-from kvferry.serve.worker_client import WorkerClient, WorkerError, WorkerEvent
+from kvferry.serve.worker_client import WorkerClient
+from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
 
 
 class _WorkerCall:
@@ -44,11 +50,31 @@ class _WorkerCall:
 
 
 @dataclass(frozen=True)
+class _Attempt:
+    """Closing a stack aborts that side's request, and takes it off its worker's load."""
+
+    body: dict[str, Any]
+    tried: set[WorkerClient]
+    prefill_stack: AsyncExitStack
+    decode_stack: AsyncExitStack
+
+    def choose(self, stack: AsyncExitStack, router: Router) -> WorkerClient:
+        return stack.enter_context(router.choose(len(self.body["prompt"]), self.tried))
+
+    def start_decode(self, worker: WorkerClient, params: dict[str, Any] | None = None) -> _WorkerCall:
+        return _WorkerCall(self.decode_stack, worker, self.body | ({"kv_transfer_params": params} if params else {}))
+
+
+@dataclass(frozen=True)
 class Dispatcher:
     context: Router
     generation: Router
     generation_first: bool
     metrics: FrontEndMetrics
+    tickets: Callable[[], TicketIssuer]
+    """Called only where SGLang prefills for another engine, since it needs the key."""
+    mixing_obstacle: str | None = None
+    """What in the model's cache cannot cross between SGLang and another engine."""
 
     @property
     def workers(self) -> list[WorkerClient]:
@@ -62,7 +88,7 @@ class Dispatcher:
 
     async def generate(
         self, body: dict[str, Any], is_stop: Callable[[int], bool], tried: set[WorkerClient]
-    ) -> AsyncGenerator[tuple[int, str | None], None]:
+    ) -> AsyncGenerator[tuple[SampledToken, str | None], None]:
         """Yield each token, and with the last the finish reason. Closing the generator aborts both workers' requests.
 
         `body` has the prompt and the sampling. `is_stop` says whether a first token would complete a stop string.
@@ -70,37 +96,22 @@ class Dispatcher:
         """
         body = body | {"stream": True}
         async with AsyncExitStack() as decode_stack, AsyncExitStack() as prefill_stack:
-
-            def choose(stack: AsyncExitStack, router: Router) -> WorkerClient:
-                return stack.enter_context(router.choose(len(body["prompt"]), tried))
-
-            def start_decode(router: Router, offer: WorkerEvent | None = None) -> _WorkerCall:
-                params = {"kv_transfer_params": offer.kv_transfer_params} if offer and offer.kv_transfer_params else {}
-                return _WorkerCall(decode_stack, choose(decode_stack, router), body | params)
-
+            attempt = _Attempt(body, tried, prefill_stack, decode_stack)
             if not self.context.workers:
-                decode = start_decode(self.generation)
+                decode = attempt.start_decode(attempt.choose(decode_stack, self.generation))
             elif body["max_tokens"] == 1:
-                decode = start_decode(self.context)
+                decode = attempt.start_decode(attempt.choose(decode_stack, self.context))
             else:
-                worker = choose(prefill_stack, self.context)
-                keeps_first_token = self._keeps_first_token(worker)
-                offer_first = keeps_first_token and self.generation_first
-                prefill = _WorkerCall(
-                    prefill_stack, worker, _prefill_body(body, worker, keeps_first_token, offer_first)
-                )
-                if offer_first:
-                    decode = start_decode(self.generation, await prefill.next_event())
-                    await _wait_for_prefill(prefill, decode)
-                event = await prefill.next_event()
-                if keeps_first_token:
-                    first = event.choices[0]
-                    if first.finish_reason or is_stop(first.token_ids[0]):
-                        yield first.token_ids[0], first.finish_reason
+                worker = attempt.choose(prefill_stack, self.context)
+                mixed_engines.check_request([worker, *self.generation.healthy_workers()], body, self.mixing_obstacle)
+                if worker.sglang:
+                    decode = await self._by_room(attempt, worker, worker.sglang.disaggregation_bootstrap_port)
+                else:
+                    outcome = await self._by_offer(attempt, worker, is_stop)
+                    if not isinstance(outcome, _WorkerCall):
+                        yield outcome
                         return
-                if not offer_first:
-                    offer = await prefill.next_event() if worker.runs_transformers else event  # vLLM answers once
-                    decode = start_decode(self.generation, offer)
+                    decode = outcome
 
             event = await decode.next_event()
             await prefill_stack.aclose()
@@ -108,12 +119,53 @@ class Dispatcher:
                 backend, nbytes = event.received
                 self.metrics.bytes_moved.labels(backend).inc(nbytes)
             while True:
-                for token, finish_reason in _tokens_of(event, decode.worker):
+                for token, finish_reason in _tokens_of(event, decode.worker, body):
                     yield token, finish_reason
                 event = await decode.next_event()
 
+    async def _by_room(self, attempt: _Attempt, worker: WorkerClient, port: int) -> _WorkerCall:
+        """An SGLang prefill computes only once decode has asked, and answers last. So both are given a room at once."""
+        host, _ = split_host_port(worker.address)
+        room, prompt = rooms.new_room(), attempt.body["prompt"]
+        params = rooms.request_fields(host, port, room)
+        receiver = attempt.choose(attempt.decode_stack, self.generation)
+        if not receiver.sglang:
+            source = join_host_port(host, port)
+            params |= self.tickets().issue(rooms.transfer_id(room), source, len(prompt), rooms.prompt_tag(prompt))
+        prefill_body = attempt.body | {"max_tokens": 1, "kv_transfer_params": params}
+        prefill = _WorkerCall(attempt.prefill_stack, worker, prefill_body)
+        decode = attempt.start_decode(receiver, params)
+        await _wait_for_decode(prefill, decode)
+        return decode
+
+    async def _by_offer(
+        self, attempt: _Attempt, worker: WorkerClient, is_stop: Callable[[int], bool]
+    ) -> _WorkerCall | tuple[SampledToken, str | None]:
+        """Any other prefill names its offer itself. Returns decode's call, or the first token if that is the last."""
+        keeps_first_token = self._keeps_first_token(worker)
+        offer_first = keeps_first_token and self.generation_first
+        prefill_body = _prefill_body(attempt.body, worker, keeps_first_token, offer_first)
+        prefill = _WorkerCall(attempt.prefill_stack, worker, prefill_body)
+        if offer_first:
+            decode = self._redeem(attempt, await prefill.next_event())
+            await _wait_for_prefill(prefill, decode)
+        event = await prefill.next_event()
+        if keeps_first_token:
+            token, finish_reason = next(_tokens_of(event, worker, attempt.body))
+            if finish_reason or is_stop(token.id):
+                return token, finish_reason
+        if offer_first:
+            return decode
+        return self._redeem(attempt, await prefill.next_event() if worker.runs_transformers else event)
+
+    def _redeem(self, attempt: _Attempt, offer: WorkerEvent) -> _WorkerCall:
+        receiver = attempt.choose(attempt.decode_stack, self.generation)
+        if receiver.sglang:
+            mixed_engines.check_offer(offer.kv_transfer_params)
+        return attempt.start_decode(receiver, offer.kv_transfer_params)
+
     def _keeps_first_token(self, context_worker: WorkerClient) -> bool:
-        """Whether prefill's token is the answer's first. With vLLM on either side, decode draws it again."""
+        """Whether prefill may end the answer at its first token. Otherwise decode draws or judges that again."""
         if not context_worker.runs_transformers:
             return False
         return all(worker.runs_transformers for worker in self.generation.healthy_workers())
@@ -126,6 +178,23 @@ async def _wait_for_prefill(prefill: _WorkerCall, decode: _WorkerCall) -> None:
     await asyncio.wait([decoded, prefilled], return_when=asyncio.FIRST_COMPLETED)
     if not prefilled.done():
         decoded.result()
+
+
+async def _wait_for_decode(prefill: _WorkerCall, decode: _WorkerCall) -> None:
+    """Start both, and raise prefill's error if it fails first, since decode would wait for it in vain.
+
+    A vLLM decode that ends the hand-off, or finds it ended, computes the prompt itself. So then it has the last word.
+    """
+    decoded = decode.prefetch()
+    prefilled = prefill.prefetch()
+    await asyncio.wait([decoded, prefilled], return_when=asyncio.FIRST_COMPLETED)
+    if decoded.done():
+        return
+    try:
+        prefilled.result()
+    except HandoffEnded:
+        if not decode.worker.runs_vllm:
+            raise
 
 
 def _prefill_body(
@@ -142,10 +211,12 @@ def _prefill_body(
     }
 
 
-def _tokens_of(event: WorkerEvent, worker: WorkerClient) -> Iterator[tuple[int, str | None]]:
+def _tokens_of(
+    event: WorkerEvent, worker: WorkerClient, body: dict[str, Any]
+) -> Iterator[tuple[SampledToken, str | None]]:
     for choice in event.choices:
         if choice.finish_reason not in (None, "stop", "length"):
             raise WorkerError(f"the {worker} ended the request with {choice.finish_reason!r}")
-        for count, token in enumerate(choice.token_ids, 1):
+        for count, token in enumerate(choice.tokens(body.get("logprobs")), 1):
             is_last = count == len(choice.token_ids)
             yield token, choice.finish_reason if is_last else None

@@ -13,7 +13,8 @@ from kvferry.serve import api
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import ApiError, EventStream, event_stream, json_response, read_object
 from kvferry.serve.response import ResponseBuilder
-from kvferry.serve.worker_client import WorkerClient, WorkerError
+from kvferry.serve.worker_client import WorkerClient
+from kvferry.serve.worker_events import WorkerError
 from kvferry.transfer.metrics import render
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class FrontEnd:
             request = api.parse(fields, api.ChatRequest) if is_chat else api.parse(fields, api.CompletionRequest)
             self._check_model(request.model)
             body = await self._worker_body(request)
-            response = ResponseBuilder(request, self._model, len(body["prompt"]))
+            response = ResponseBuilder(request, self._model, len(body["prompt"]), self._tokenizer.token_text)
             if not request.stream:
                 text, finish_reason = await self._generate(request, body, response, None)
                 outcome = "answered"
@@ -85,7 +86,7 @@ class FrontEnd:
             self._metrics.requests.labels(outcome).inc()
 
     async def _worker_body(self, request: api.ChatRequest | api.CompletionRequest) -> dict[str, Any]:
-        """The request as the workers take it: token ids, sampling and `max_tokens`."""
+        """The request as the workers take it: token ids, sampling, `logprobs` and `max_tokens`."""
         limit = self._max_model_len()
         if isinstance(request, api.ChatRequest):
             text = self._tokenizer.render([message.for_template() for message in request.messages])
@@ -99,7 +100,8 @@ class FrontEnd:
         max_tokens = request.max_tokens or max(1, limit - len(prompt))
         if len(prompt) + max_tokens > limit:
             raise _too_long(f"the prompt has {len(prompt)} tokens, and max_tokens is {max_tokens}", limit)
-        return request.sampling() | {"prompt": prompt, "max_tokens": max_tokens}
+        logprobs = {} if request.num_top_logprobs is None else {"logprobs": request.num_top_logprobs}
+        return request.sampling() | logprobs | {"prompt": prompt, "max_tokens": max_tokens}
 
     async def _tokenize(self, text: str, limit: int, special: bool) -> list[int]:
         if len(text) > limit * self._tokenizer.max_token_length:
@@ -130,14 +132,14 @@ class FrontEnd:
             detokenizer = Detokenizer(self._tokenizer, body["prompt"], request.stop_strings)
             pieces = []
             finish_reason = None
-            response.num_completion_tokens = 0
+            response.restart()
             async with aclosing(self._dispatcher.generate(body, is_stop, tried)) as tokens:
                 while not finish_reason:
                     token, finish_reason = await anext(tokens)
                     if not response.num_completion_tokens:
                         self._metrics.first_token.observe(time.perf_counter() - began)
-                    response.num_completion_tokens += 1
-                    piece = detokenizer.push(token, finish_reason)
+                    response.add(token)
+                    piece = detokenizer.push(token.id, finish_reason)
                     if detokenizer.stopped:
                         finish_reason = "stop"
                     if stream is None:

@@ -9,12 +9,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from kvferry.config import resolve_key
+from kvferry.engines.ticket import TicketIssuer
 from kvferry.errors import KVFerryError
 from kvferry.host_port import join_host_port
 from kvferry.process import die_with
+from kvferry.serve import mixed_engines, sglang_engine
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import serving
 from kvferry.serve.metrics import FrontEndMetrics
@@ -46,7 +49,7 @@ async def run_service(options: Options, planned: list[Planned], listener: socket
             for plan, worker in zip(planned, workers, strict=True):
                 tasks.create_task(worker.watch())
                 if plan.command:
-                    tasks.create_task(_supervise(plan, worker, options.api_key, started))
+                    tasks.create_task(_supervise(plan, worker, started))
             front_end = await asyncio.to_thread(_build_front_end, options, workers, max_requests)
             async with serving(front_end.routes, listener, options.api_key):
                 await _wait_until_ready(options, workers)
@@ -79,9 +82,23 @@ def _attach_notices(options: Options, workers: list[WorkerClient]) -> Iterator[s
     for worker in workers:
         if worker.model.id != options.model:
             yield f"the {worker} calls its model {worker.model.id!r}, and gets the tokens of {options.model!r}"
-    has_vllm = not all(worker.runs_transformers for worker in workers)
-    if has_vllm and options.deployment.service.schedule_style == "generation_first":
-        yield "schedule_style is not applied: with a vLLM worker, context goes first"
+        if worker.sglang:
+            mode = sglang_engine.MODES[worker.role] if options.disaggregated else "null"
+            if worker.sglang.disaggregation_mode != mode:
+                yield f"the {worker} has --disaggregation-mode {worker.sglang.disaggregation_mode}, and needs {mode}"
+            elif options.disaggregated and worker.sglang.disaggregation_transfer_backend != sglang_engine.BACKEND:
+                yield f"the {worker} moves caches by {worker.sglang.disaggregation_transfer_backend}, not by kvferry"
+    if options.disaggregated and mixed_engines.are_mixed(workers) and (obstacle := _mixing_obstacle(options)):
+        yield f"requests will be refused: {obstacle}"
+    all_transformers = all(worker.runs_transformers for worker in workers)
+    if not all_transformers and options.deployment.service.schedule_style == "generation_first":
+        yield "schedule_style is not applied: with a vLLM or SGLang worker, the context worker's engine sets the order"
+
+
+def _mixing_obstacle(options: Options) -> str | None:
+    if not options.attach:
+        return None
+    return mixed_engines.obstacle(options.model_of(options.deployment.sides["generation"]))
 
 
 def _build_front_end(options: Options, workers: list[WorkerClient], max_requests: int) -> "FrontEnd":
@@ -90,25 +107,27 @@ def _build_front_end(options: Options, workers: list[WorkerClient], max_requests
     from kvferry.serve.frontend import FrontEnd
 
     deployment = options.deployment
+    timeout_s = deployment.context.cache_transceiver_config.kv_transfer_timeout_ms / 1000
     dispatcher = Dispatcher(
         context=Router([worker for worker in workers if worker.role == "context"], deployment.context.router),
         generation=Router([worker for worker in workers if worker.role == "generation"], deployment.generation.router),
         generation_first=deployment.service.schedule_style == "generation_first",
         metrics=FrontEndMetrics(),
+        tickets=cache(lambda: TicketIssuer(resolve_key(None), timeout_s)),
+        mixing_obstacle=_mixing_obstacle(options),
     )
     tokenizer = Tokenizer(options.source("generation"))
     return FrontEnd(options.served_name, tokenizer, dispatcher, deployment.service.max_retries, max_requests)
 
 
-async def _supervise(plan: Planned, worker: WorkerClient, api_key: str | None, started: asyncio.Event) -> None:
+async def _supervise(plan: Planned, worker: WorkerClient, started: asyncio.Event) -> None:
     """Keep a worker's process running until cancelled, and stop it then."""
-    keys = {"KVFERRY_API_KEY": api_key, "VLLM_API_KEY": api_key} if api_key else {}
     backoff_s = _MIN_BACKOFF_S / 2
     while True:
         began = time.monotonic()
         process = await asyncio.create_subprocess_exec(
             *plan.command,
-            env=os.environ | plan.variables | keys | {LAUNCHED: "1"},
+            env=os.environ | plan.variables | {LAUNCHED: "1"},
             stdin=asyncio.subprocess.DEVNULL,
             stdout=sys.stderr,
             start_new_session=True,

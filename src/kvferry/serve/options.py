@@ -1,9 +1,10 @@
 """What the command line adds to a serving file."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from kvferry import TransceiverConfig
 from kvferry.deployment.description import ROLES, Deployment, Setting, Side
 from kvferry.deployment.model import Model
 from kvferry.deployment.serving_keys import Servers
@@ -23,7 +24,8 @@ class Options:
     device: str
     attach: bool = False
     api_key: str | None = field(default=None, repr=False)
-    vllm_arguments: tuple[str, ...] = ()
+    engine_arguments: tuple[str, ...] = ()
+    """Appended to the command of each vLLM or SGLang worker."""
 
     @property
     def sections(self) -> dict[str, Servers]:
@@ -69,6 +71,14 @@ class Options:
 
     def model_identity(self, role: str) -> str | None:
         return self.deployment.sides[role].model_identity
+
+    def transfer_settings(self, role: str, host: str) -> dict[str, object]:
+        """Those of a vLLM or SGLang worker that differ from kvferry's defaults."""
+        config = replace(self.deployment.transceiver_config(self.deployment.sides[role]), host=host)
+        changed = {name: value for name, value in vars(config).items() if value != getattr(TransceiverConfig, name)}
+        if model_identity := self.model_identity(role):
+            changed["model_identity"] = model_identity
+        return changed
 
     def source(self, role: str) -> ModelSource:
         revision = self.value(role, "revision")

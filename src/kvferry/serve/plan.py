@@ -2,14 +2,19 @@
 
 import os
 import shlex
+import shutil
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from kvferry.errors import KVFerryError
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.native.gpus import num_gpus
-from kvferry.serve import transformers_engine, vllm_engine
+from kvferry.serve import sglang_engine, transformers_engine, vllm_engine
 from kvferry.serve.http import bind
 from kvferry.serve.options import Options
+
+ENGINES = {"transformers": transformers_engine, "vllm": vllm_engine, "sglang": sglang_engine}
+_MEMORY_FLAGS = {"vllm": "--gpu-memory-utilization", "sglang": "--mem-fraction-static"}
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,8 @@ class Planned:
     command: list[str] = field(default_factory=list)
     """Empty for a worker that somebody else runs."""
     variables: dict[str, str] = field(default_factory=dict)
-    reservation: socket.socket | None = None
-    """Keeps others off the port while the worker starts, or is down."""
+    reservations: list[socket.socket] = field(default_factory=list)
+    """Keep others off its ports while the worker starts, or is down."""
 
     def __str__(self) -> str:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
@@ -33,12 +38,13 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
     """Every worker. It adds to `notices`, and reserves ports, but in a dry run not those that the user named."""
     if options.attach:
         return [Planned(role, url) for role, servers in options.sections.items() for url in servers.urls]
-    engine = vllm_engine if options.engine == "vllm" else transformers_engine
     sides = options.deployment.running_sides
     num_ranks = sum(side.num_ranks * side.servers.num_instances for side in sides)
     gpus = _gpus() if options.device in ("auto", "cuda") else []
     if gpus and num_ranks > len(gpus):
-        advice = ": give each its share with -- --gpu-memory-utilization" if options.engine == "vllm" else ""
+        advice = (
+            f": give each its share with -- {_MEMORY_FLAGS[options.engine]}" if options.engine in _MEMORY_FLAGS else ""
+        )
         notices.append(f"{num_ranks} ranks share {len(gpus)} GPU(s){advice}")
     shared = {}
     if "OMP_NUM_THREADS" not in os.environ and options.engine == "transformers":
@@ -47,17 +53,47 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
     for side in sides:
         for url in side.servers.urls or ["127.0.0.1:0"] * side.servers.num_instances:
             host, port = split_host_port(url)
-            reservation = None
+            reservations = []
             if not (dry_run and port):
-                reservation = bind(host, port, ". For a worker on another host, start it there and use --attach")
-                host, port = reservation.getsockname()[:2]
-            variables, command = engine.command(options, side.role, host, port)
+                reservations = [bind(host, port, ". For a worker on another host, start it there and use --attach")]
+                host, port = reservations[0].getsockname()[:2]
+            worker = plan_worker(options, side.role, host, port, dry_run)
+            variables = shared | worker.variables
             if gpus:  # its own come first; the others stay visible, so that it can read from them
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
                 turn = side.num_ranks % len(gpus)
                 gpus = gpus[turn:] + gpus[:turn]
-            workers.append(Planned(side.role, join_host_port(host, port), command, shared | variables, reservation))
+            workers.append(replace(worker, variables=variables, reservations=reservations + worker.reservations))
     return workers
+
+
+def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool) -> Planned:
+    """One worker at that address. A dry run's command has neither the executable's path nor the API key."""
+    variables, command = ENGINES[options.engine].command(options, role, host, port)
+    reservations = []
+    has_port = any(word.startswith(sglang_engine.PORT_FLAG) for word in options.engine_arguments)
+    if options.engine == "sglang" and role == "context" and not has_port:
+        reservations = [bind("127.0.0.1" if dry_run else host, 0)]
+        command += [sglang_engine.PORT_FLAG, str(reservations[0].getsockname()[1])]
+    if options.engine != "transformers" and not dry_run:
+        command[0] = _executable(options.engine)
+    if options.api_key and not dry_run:
+        variables |= {"KVFERRY_API_KEY": options.api_key, "VLLM_API_KEY": options.api_key}
+        if options.engine == "sglang":
+            command.append(f"--api-key={options.api_key}")
+    return Planned(role, join_host_port(host, port), command, variables, reservations)
+
+
+def _executable(engine: str) -> str:
+    variable = f"KVFERRY_{engine.upper()}"
+    named = os.environ.get(variable)
+    if path := shutil.which(named or engine):
+        return path
+    if named:
+        raise KVFerryError(f"{variable} is {named!r}, which is not an executable")
+    raise KVFerryError(
+        f"--engine {engine} needs the {engine} command on PATH or in {variable}, with kvferry installed beside it"
+    )
 
 
 def _gpus() -> list[str]:

@@ -11,8 +11,8 @@ from kvferry.deployment.schema import Reader
 from kvferry.models.dtypes import KvDtype, canonical_dtype
 from kvferry.models.geometry import Geometry
 from kvferry.models.resolve import CacheOptions, geometry_of
-from kvferry.serve import transformers_engine, vllm_engine
 from kvferry.serve.options import Options
+from kvferry.serve.plan import ENGINES
 
 _FRONT_END = {
     "model", "hostname", "port", "max_retries", "schedule_style", "num_instances", "urls", "router.type",
@@ -24,7 +24,7 @@ _TRANSFER = {
     "cache_transceiver_config.nixl_plugin", "cache_transceiver_config.model_identity",
 }  # fmt: skip
 _REFUSED = {
-    "bounded_replay_on_generation": "neither engine replays a tail; remove it",
+    "bounded_replay_on_generation": "no engine replays a tail; remove it",
     "disagg_cluster": "workers are not discovered; list them under urls, and use --attach",
     "disagg_coordinator_url": "there is no coordinator; remove it",
     "allow_request_chat_template": "the model's own chat template is always used; remove it",
@@ -34,11 +34,11 @@ _REFUSED = {
 }
 _WINDOWS = "kv_cache_config.max_attention_window"
 _SPARSE = "sparse_attention_config"
-_NOT_THE_MODELS_OWN = "neither engine has it, and it does not just repeat the model's config.json; remove it"
+_NOT_THE_MODELS_OWN = "no engine has it, and it does not just repeat the model's config.json; remove it"
 _REFUSED_IN_WORKERS = {
     _WINDOWS: _NOT_THE_MODELS_OWN,
     _SPARSE: _NOT_THE_MODELS_OWN,
-    "kv_cache_config.sink_token_length": "it changes results, and neither engine has it; remove it",
+    "kv_cache_config.sink_token_length": "it changes results, and no engine has it; remove it",
     "model_kwargs": "the checkpoint's config.json is loaded as it is; change it there",
     "quant_config": "the checkpoint is loaded as it is; name a quantized one",
     "load_format": "the checkpoint's weights are always loaded; remove it",
@@ -83,8 +83,8 @@ def validate(options: Options) -> list[str]:
         if options.deployment_arguments:
             notices += deployment.backend_notices
         notices += deployment.plugin_notices
-    if options.engine == "vllm" and not options.attach:
-        notices += vllm_engine.check_commands(reader, options)
+    if options.engine != "transformers" and not options.attach:
+        notices += ENGINES[options.engine].check_commands(reader, options)
     reader.finish(deployment.source)
 
     notices += deployment.notices
@@ -95,7 +95,7 @@ def validate(options: Options) -> list[str]:
     if not_set and not options.attach:
         notices.append(f"the workers inherit the environment of kvferry serve, and do not get: {', '.join(not_set)}")
     is_generation_first = deployment.service.schedule_style == "generation_first"
-    if is_generation_first and (options.engine == "vllm" or not options.disaggregated):
+    if is_generation_first and (options.engine != "transformers" or not options.disaggregated):
         not_applied.add("schedule_style")
     if not_applied:
         whose = "left to the attached workers" if options.attach else f"not applied by the {options.engine} engine"
@@ -105,7 +105,7 @@ def validate(options: Options) -> list[str]:
 
 def _sort_settings(reader: Reader, options: Options, side: Side) -> set[str]:
     """The names of a side's settings that are not applied. Those that are refused go to `reader`."""
-    engine = vllm_engine if options.engine == "vllm" else transformers_engine
+    engine = ENGINES[options.engine]
     refused = _REFUSED | dict(_refused_values(options, side))
     applied, redundant = set(_FRONT_END), set()
     if not options.attach:
@@ -139,7 +139,7 @@ def _refused_values(options: Options, side: Side) -> Iterator[tuple[str, str]]:
     if not isinstance(options.value(role, "served_model_name"), str | None):
         yield "served_model_name", "must be one name"
     if servers.context_parallel_size > 1 and not options.attach:
-        yield "context_parallel_size", "neither engine is started with it; set it to 1, and raise tensor_parallel_size"
+        yield "context_parallel_size", "no engine is started with it; set it to 1, and raise tensor_parallel_size"
     if options.value(role, "--load-format") == "dummy" and not options.attach:
         yield "--load-format", _REFUSED_IN_WORKERS["load_format"]
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from kvferry import TransceiverConfig
 from kvferry.deployment.description import Side
 from kvferry.deployment.engines import vllm, vllm_rules
 from kvferry.deployment.engines.flags import spelled
@@ -84,19 +83,15 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
         speculative = {"method": "mtp", "num_speculative_tokens": servers.mtp_draft_len}
         arguments += ["--speculative-config", json.dumps(speculative)]
     if options.disaggregated:
-        config = replace(options.deployment.transceiver_config(side), host=host)
-        changed = {name: value for name, value in vars(config).items() if value != getattr(TransceiverConfig, name)}
-        if model_identity := options.model_identity(role):
-            changed["model_identity"] = model_identity
         connector = {
             "kv_connector": CONNECTOR,
             "kv_connector_module_path": "kvferry.engines.vllm",
             "kv_role": "kv_producer" if role == "context" else "kv_consumer",
-            "kv_connector_extra_config": changed,
+            "kv_connector_extra_config": options.transfer_settings(role, host),
         }
         arguments += ["--kv-transfer-config", json.dumps(connector)]
     variables = {"VLLM_PP_LAYER_PARTITION": ",".join(map(str, servers.pp_partition))} if servers.pp_partition else {}
-    return variables, ["vllm", "serve", options.model, *arguments, *options.vllm_arguments]
+    return variables, ["vllm", "serve", options.model, *arguments, *options.engine_arguments]
 
 
 def check_commands(reader: Reader, options: Options) -> list[str]:

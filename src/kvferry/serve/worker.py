@@ -7,15 +7,18 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from kvferry.config import resolve_key
+from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketError, TicketIssuer
 from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
 from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.errors import UsageError
 from kvferry.serve import api
 from kvferry.serve.http import ApiError, event_stream, json_response, read_object, run_until_signalled, serving
+from kvferry.serve.worker_events import Choice
 from kvferry.transfer.metrics import render
 
 _FROZEN_AFTER_S = 10.0
@@ -24,6 +27,7 @@ _FROZEN_AFTER_S = 10.0
 class _WorkerRequest(api.SamplingFields, kw_only=True):
     prompt: list[api.TokenId]
     max_tokens: api.Count
+    logprobs: api.NumLogprobs | None = None
     kv_transfer_params: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -47,13 +51,13 @@ class WorkerServer:
         request = api.convert(await read_object(http), _WorkerRequest)
         async with event_stream(http) as stream, aclosing(self._start(request)) as events:
             async for event in events:
-                await stream.send(self._to_json(event, request.prompt))
+                await stream.send(self._to_json(event))
         return stream.response
 
     def _start(self, request: _WorkerRequest) -> AsyncGenerator[Token | Offer | CacheReceived, None]:
         """Check the request, and give it to the engine as the kind that its kv_transfer_params ask for."""
         engine, prompt, params = self._engine, request.prompt, request.kv_transfer_params
-        sampling = Sampling(request.max_tokens, **request.sampling())
+        sampling = Sampling(request.max_tokens, logprobs=request.logprobs, **request.sampling())
         if not (params.get("do_remote_decode") or params.get("do_remote_prefill")):
             engine.check(prompt, sampling, uses_pool=False)
             return engine.generate(prompt, sampling)
@@ -64,7 +68,7 @@ class WorkerServer:
             sampling = replace(sampling, max_tokens=2)  # the front end's 1 would end it with no offer
             return engine.prefill(prompt, sampling, streaming=bool(params.get("generation_first")))
         ticket = self._tickets.redeem(params)
-        offer = Offer(ticket.id, ticket.source, ticket.num_tokens, ticket.dp_rank)
+        offer = Offer(ticket.id, ticket.source, ticket.num_tokens, ticket.tag, ticket.dp_rank)
         try:
             ticket.check_prompt(prompt)
             engine.check(prompt, sampling, uses_pool=True)
@@ -73,11 +77,13 @@ class WorkerServer:
             raise
         return engine.decode(offer, prompt, sampling)
 
-    def _to_json(self, event: Token | Offer | CacheReceived, prompt: list[int]) -> dict[str, Any]:
+    def _to_json(self, event: Token | Offer | CacheReceived) -> dict[str, Any]:
         if isinstance(event, Token):
-            return {"choices": [{"token_ids": [event.id], "finish_reason": event.finish_reason}]}
+            token = rooms.SampledToken(event.id, event.logprob, event.top_logprobs)
+            return {"choices": [msgspec.to_builtins(Choice.of([token], event.finish_reason))]}
         if isinstance(event, Offer):
-            return {"kv_transfer_params": self._tickets.issue(event.id, event.source, prompt, dp_rank=event.dp_rank)}
+            ticket = self._tickets.issue(event.id, event.source, event.num_tokens, event.tag, dp_rank=event.dp_rank)
+            return {"kv_transfer_params": ticket | rooms.offer_fields(event.id, event.source)}
         return {"received": [event.backend, event.nbytes]}
 
     async def _models(self, _: web.Request) -> web.Response:

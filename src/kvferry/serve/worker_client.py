@@ -2,41 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
+from kvferry.serve import sglang_api
 from kvferry.serve.http import ApiError
+from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 PROBE_INTERVAL_S = 0.5
 PROBE_TIMEOUT_S = 10.0
 _KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5
-
-
-class WorkerError(ApiError):
-    """A worker died or failed, so another may succeed."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(503, message, "worker_failed")
-
-
-class Choice(msgspec.Struct):
-    token_ids: list[int] = []
-    finish_reason: str | None = None
-
-
-class WorkerEvent(msgspec.Struct):
-    """One event of a worker's stream, or its whole answer if that is not streamed."""
-
-    choices: list[Choice] = []
-    kv_transfer_params: dict[str, Any] | None = None
-    received: tuple[str, int] | None = None
-    """From a transformers worker that has its cache: the backend, and the bytes moved."""
-    error: dict[str, Any] | None = None
 
 
 class ModelCard(msgspec.Struct):
@@ -66,6 +46,8 @@ class WorkerClient:
         self.num_requests = 0
         self.num_tokens = 0
         self.pid: int | None = None
+        self.sglang: sglang_api.ServerInfo | None = None
+        """None unless the worker runs SGLang."""
         self._waits: set[asyncio.Timeout] = set()
         headers = {"Content-Type": "application/json"}
         if api_key:
@@ -84,6 +66,10 @@ class WorkerClient:
     def runs_transformers(self) -> bool:
         return self.model.owned_by == "kvferry"
 
+    @property
+    def runs_vllm(self) -> bool:
+        return not (self.runs_transformers or self.sglang)
+
     async def watch(self) -> None:
         try:
             while True:
@@ -97,13 +83,20 @@ class WorkerClient:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
                 await self._get("/health")
                 if not self.healthy:
-                    models = await self._get("/v1/models")
-                    self.model = msgspec.json.decode(models, type=_ModelList).data[0]
+                    await self._identify()
         except (aiohttp.ClientError, OSError, msgspec.DecodeError, IndexError) as error:
             self._mark_unhealthy(error)
         else:
             self.healthy = True
             self._problem = ""
+
+    async def _identify(self) -> None:
+        model = msgspec.json.decode(await self._get("/v1/models"), type=_ModelList).data[0]
+        sglang = None
+        if model.owned_by == "sglang":
+            sglang = msgspec.json.decode(await self._get("/server_info"), type=sglang_api.ServerInfo)
+            model.max_model_len = min(model.max_model_len, sglang.max_req_len)
+        self.model, self.sglang = model, sglang
 
     def _mark_unhealthy(self, error: Exception) -> None:
         problem = str(error) or f"no answer in {PROBE_TIMEOUT_S:.0f} s"
@@ -120,34 +113,39 @@ class WorkerClient:
 
         Raises a 400 if the worker refuses the request, and WorkerError for any other failure.
         """
-        data = msgspec.json.encode(body | {"model": self.model.id, "return_token_ids": True})
+        read: Callable[[bytes], WorkerEvent]
+        if self.sglang:
+            path, body, read = "/generate", sglang_api.request(body), sglang_api.EventReader()
+        else:
+            body = body | {"model": self.model.id, "return_token_ids": True, "return_tokens_as_token_ids": True}
+            path, read = "/v1/completions", _decode_event
         try:
-            response = await self._unless_unhealthy(self._session.post("/v1/completions", data=data))
+            response = await self._unless_unhealthy(self._session.post(path, data=msgspec.json.encode(body)))
             async with response:
                 if response.content_type != "text/event-stream":
                     whole = await self._unless_unhealthy(response.read())
-                    yield self._parse_event(whole, response.status)
+                    yield self._checked(read(whole), response.status)
                     return
                 partial_line = b""
                 while received := await self._unless_unhealthy(response.content.readany()):
                     *lines, partial_line = (partial_line + received).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
-                            yield self._parse_event(line.removeprefix(b"data: "), 200)
+                            yield self._checked(read(line.removeprefix(b"data: ")), 200)
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             if self.healthy:
                 await self._probe()
             raise WorkerError(f"the {self} failed: {self._problem or error}") from error
 
-    def _parse_event(self, data: bytes, status: int) -> WorkerEvent:
-        event = _decode_event(data)
+    def _checked(self, event: WorkerEvent, status: int) -> WorkerEvent:
         if event.error is None and status == 200:
             return event
         error = event.error or {}
         message = str(error.get("message", f"status {status}"))
         if status == 400 or error.get("code") == 400:
             raise ApiError(400, message)
-        raise WorkerError(f"the {self} failed: {message}")
+        kind = HandoffEnded if error.get("handoff_ended") else WorkerError
+        raise kind(f"the {self} failed: {message}")
 
     async def _get(self, path: str) -> bytes:
         async with self._session.get(path) as response:

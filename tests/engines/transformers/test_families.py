@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from kvferry.engines.rooms import FirstToken
 from kvferry.engines.transformers import pool
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
@@ -40,15 +41,15 @@ def hand_off(prefill, decode, address, prompt, chunk=None, zeroed=False):
     id = f"{len(prompt)} {chunk} {zeroed}"
     there, here = (Allocation(len(prompt), rng.sample(range(20), 8), slot) for slot in (3, 5))
     if chunk:
-        prefill.start_streaming(id, there)
-    decode.receive(id, address, here, None)
+        prefill.start_streaming(id, there, b"tag")
+    decode.receive(id, address, here, b"tag", None)
     for start in range(0, len(prompt), chunk or len(prompt)):
         stop = start + (chunk or len(prompt))
         prefill.prefill(id, prompt[start:stop], None)
-        prefill.publish(id, there, 7 if stop >= len(prompt) else None)
+        prefill.publish(id, there, b"tag", FirstToken(7) if stop >= len(prompt) else None)
     result = decode.transfer_result(id).result(20)
     assert result.error is None
-    assert result.first_token == 7
+    assert result.first_token == FirstToken(7)
     if zeroed:
         zero(decode)
     cache = decode.pool.load(here)

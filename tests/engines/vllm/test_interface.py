@@ -39,6 +39,7 @@ OBJECTS = {
     "kv_cache_config": f"{CACHE}:KVCacheConfig",
     "kv_transfer_config": "vllm.config.kv_transfer:KVTransferConfig",
     "load_config": "vllm.config.load:LoadConfig",
+    "logprobs_lists": "vllm.v1.outputs:LogprobsLists",
     "lora_request": "vllm.lora.request:LoRARequest",
     "mm_position": "vllm.multimodal.inputs:PlaceholderRange",
     "model_arch_config": "vllm.config.model_arch:ModelArchitectureConfig",
@@ -50,6 +51,7 @@ OBJECTS = {
     "parallel_config": "vllm.config.parallel:ParallelConfig",
     "pp": "vllm.distributed.parallel_state:GroupCoordinator",
     "request": "vllm.v1.request:Request",
+    "runner_output": "vllm.v1.outputs:ModelRunnerOutput",
     "sampling_params": "vllm.sampling_params:SamplingParams",
     "scheduler_config": "vllm.config.scheduler:SchedulerConfig",
     "scheduler_output": "vllm.v1.core.sched.output:SchedulerOutput",
@@ -240,6 +242,13 @@ def test_the_methods_that_sleep_mode_wraps_keep_their_parameters(vllm):
         assert parameters(ours[name])[1:] == parameters(method)[1:], name
 
 
+def test_a_request_finishes_in_the_call_that_has_its_logprobs(vllm):
+    update = vllm.members("vllm.v1.core.sched.scheduler", "Scheduler")["update_from_output"]
+    assert "model_runner_output" in parameters(update)
+    assert "self._free_request(request)" in ast.unparse(update)
+    assert len(parameters(vllm.members("vllm.v1.outputs", "LogprobsLists")["slice_request"])) == 3
+
+
 def test_the_calls_that_change_weights_and_adapters_are_there(vllm):
     worker = vllm.members("vllm.v1.worker.gpu_worker", "Worker")
     assert {"start_weight_update", "update_weights", "finish_weight_update"} <= worker.keys()
@@ -269,6 +278,8 @@ def test_every_attribute_is_there(vllm):
         members = vllm.members_of(name)
         assert members, name
         for file, tree in OURS.items():
+            if name == "tp" and file.startswith("layout/"):  # there it is kvferry's own
+                continue
             used = {node.attr for node in attributes_of(tree, name)}
             missing += [f"{file}: {name}.{found}" for found in used - members if vllm.should_have(found, file)]
     assert not missing, ", ".join(missing)

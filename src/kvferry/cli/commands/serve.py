@@ -1,7 +1,6 @@
 """`kvferry serve`"""
 
 import os
-import shutil
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvferry.cli.notices import tell
-from kvferry.errors import KVFerryError, UsageError
+from kvferry.errors import UsageError
 
 if TYPE_CHECKING:
+    from kvferry.deployment.description import Deployment
     from kvferry.serve.options import Options
 
 _SIDE_HELP = "The {} workers' own file, or their `vllm serve ...` or `sglang serve ...` line in quotes."
@@ -20,6 +20,7 @@ _SIDE_HELP = "The {} workers' own file, or their `vllm serve ...` or `sglang ser
 class EngineName(StrEnum):
     transformers = "transformers"
     vllm = "vllm"
+    sglang = "sglang"
 
 
 class Role(StrEnum):
@@ -38,7 +39,7 @@ def command(
     host: Annotated[str | None, typer.Option(help="Overrides the file's hostname, by default localhost.")] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Overrides the file's, by default 8000.")] = None,
     engine: Annotated[
-        EngineName, typer.Option(help="What the workers run. Sides given as vLLM's flags make vllm the default.")
+        EngineName, typer.Option(help="What the workers run. Sides given as vLLM's or SGLang's flags set the default.")
     ] = EngineName.transformers,
     device: Annotated[str, typer.Option(help="For transformers: auto, cpu, cuda or cuda:N.")] = "auto",
     nixl_plugin: Annotated[
@@ -51,7 +52,9 @@ def command(
     max_requests: Annotated[
         int | None, typer.Option(min=1, help="Requests in flight, by default 256; further ones get 429.")
     ] = None,
-    vllm_arguments: Annotated[list[str] | None, typer.Argument(help="After --: more flags for vllm serve.")] = None,
+    engine_arguments: Annotated[
+        list[str] | None, typer.Argument(help="After --: more flags for vllm serve or sglang serve.")
+    ] = None,
 ) -> None:
     """Start context workers, generation workers and an OpenAI-compatible front end."""
     from kvferry.engines import require
@@ -68,11 +71,13 @@ def command(
 
     check_device(device)
     deployment = load_deployment(config, context=context, generation=generation, nixl_plugin=nixl_plugin)
-    if not _was_given(invocation, "engine") and any(side.ENGINE == "vLLM" for side in deployment.running_sides):
-        engine = EngineName.vllm
-    if vllm_arguments and (engine != "vllm" or attach):
-        raise UsageError(f"{vllm_arguments[0]!r} is not expected: further arguments are for --engine vllm. See --help")
-    if device != "auto" and (engine == "vllm" or attach):
+    if not _was_given(invocation, "engine"):
+        engine = _default_engine(deployment, role)
+    if engine_arguments and (engine == "transformers" or attach):
+        raise UsageError(
+            f"{engine_arguments[0]!r} is not expected: further arguments are for --engine vllm or sglang. See --help"
+        )
+    if device != "auto" and (engine != "transformers" or attach):
         raise UsageError("--device is for workers that the transformers engine starts")
     if attach and (role or dry_run):
         raise UsageError("--attach starts no worker, so it goes with neither --role nor --dry-run")
@@ -91,13 +96,11 @@ def command(
         deployment = with_usable_plugin(deployment)
     given = {"-c": config, "--context": context, "--generation": generation, "--nixl-plugin": nixl_plugin}
     arguments = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
-    options = Options(deployment, arguments, model, engine, device, attach, api_key, tuple(vllm_arguments or ()))
+    options = Options(deployment, arguments, model, engine, device, attach, api_key, tuple(engine_arguments or ()))
     notices = validate(options)
     workers = [] if role else plan(options, notices, dry_run)
     if LAUNCHED not in os.environ:
         tell(*notices)
-    if engine == "vllm" and not (attach or dry_run or shutil.which("vllm")):
-        raise KVFerryError("--engine vllm needs the vllm command on PATH: pip install 'kvferry[vllm]'")
 
     if role:
         _run_worker(options, role, host, port, dry_run)
@@ -108,6 +111,13 @@ def command(
         run_until_signalled(run_service(options, workers, listener, max_requests or 256))
 
 
+def _default_engine(deployment: "Deployment", role: str | None) -> EngineName:
+    """That in whose flags the sides are written. With a role, that side counts first."""
+    sides = sorted(deployment.running_sides, key=lambda side: side.role != role)
+    named = [EngineName(side.ENGINE.lower()) for side in sides if side.ENGINE in ("vLLM", "SGLang")]
+    return named[0] if named else EngineName.transformers
+
+
 def _was_given(invocation: typer.Context, name: str) -> bool:
     source = invocation.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
@@ -115,9 +125,9 @@ def _was_given(invocation: typer.Context, name: str) -> bool:
 
 def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
     from kvferry.host_port import split_host_port
-    from kvferry.serve import transformers_engine, vllm_engine
+    from kvferry.serve import transformers_engine
     from kvferry.serve.http import bind
-    from kvferry.serve.plan import Planned
+    from kvferry.serve.plan import plan_worker
 
     if role not in options.sections:
         raise UsageError(f"--role {role}: the configuration has no {role} servers")
@@ -128,13 +138,13 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
         raise UsageError(f"--role needs --port, unless {role}_servers.urls has exactly one entry")
     if host in ("0.0.0.0", "::") and options.disaggregated:
         raise UsageError(f"other workers cannot dial {host}: give --host the address at which they reach this one")
-    engine = vllm_engine if options.engine == "vllm" else transformers_engine
-    variables, arguments = engine.command(options, role, host, port)
+    worker = plan_worker(options, role, host, port, dry_run)
     if dry_run:
-        print(Planned(role, "", arguments, variables))
-    elif options.engine == "vllm":
-        key = {"VLLM_API_KEY": options.api_key} if options.api_key else {}
-        os.execvpe(arguments[0], arguments, os.environ | variables | key)
+        print(worker)
+    elif options.engine != "transformers":
+        for reservation in worker.reservations:
+            reservation.set_inheritable(True)
+        os.execve(worker.command[0], worker.command, os.environ | worker.variables)
     else:
         listener = bind(host, port)
         settings = transformers_engine.settings(options, role, listener.getsockname()[0])

@@ -12,6 +12,8 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from kvferry.engines import rooms
+from kvferry.engines.rooms import SampledToken
 from kvferry.engines.transformers.pool import Allocation
 from kvferry.engines.transformers.process import RunnerProcess
 from kvferry.engines.transformers.replica import Replica
@@ -32,6 +34,8 @@ class HandoffError(KVFerryError):
 class Token:
     id: int
     finish_reason: str | None
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Offer:
     id: str
     source: str
     num_tokens: int
+    tag: bytes
     dp_rank: int | None
 
 
@@ -139,24 +144,24 @@ class Engine:
 
         With `streaming` the offer comes first, prefill waits for its receivers, and each chunk leaves once computed.
         """
-        id = uuid.uuid4().hex
+        id = rooms.transfer_id(rooms.new_room())
         with self._assign_replica(id) as replica:
             dp_rank = self.replicas.index(replica) if self.settings.topology.attention_dp else None
-            offer = Offer(id, self._address, len(prompt), dp_rank)
+            offer = Offer(id, self._address, len(prompt), rooms.prompt_tag(prompt), dp_rank)
             async with replica.batch_slots, replica.allocate(id, len(prompt)) as allocation:
                 if streaming:
-                    await replica.call("start_streaming", id, allocation)
+                    await replica.call("start_streaming", id, allocation, offer.tag)
                     yield offer
                     while any(await replica.call("needs_receivers", id)):
                         await asyncio.sleep(_POLL_INTERVAL_S)
                 async with replica.prefill_lock:
-                    publish_to = allocation if streaming else None
+                    publish_to = (allocation, offer.tag) if streaming else None
                     first_token = await self._run_prefill(replica, id, prompt, sampling, publish_to)
-                    finish_reason = self._finish_reason(first_token, 1, sampling)
-                    yield Token(first_token, finish_reason)
-                    if finish_reason:
+                    token = self._token(first_token, 1, sampling)
+                    yield token
+                    if token.finish_reason:
                         return
-                    await replica.call("publish", id, allocation, first_token)
+                    await replica.call("publish", id, allocation, offer.tag, first_token)
                 if not streaming:
                     yield offer
                 await _wait_for_transfer(replica, id)
@@ -164,18 +169,22 @@ class Engine:
     async def decode(
         self, offer: Offer, prompt: list[int], sampling: Sampling
     ) -> AsyncGenerator[CacheReceived | Token, None]:
-        """Fetch a cache and generate from it. `prompt` is read only if the sender, like vLLM, gives no first token."""
+        """Fetch a cache and generate from it. `prompt` is read only if the sender gives no first token."""
         id = offer.id
         with self._assign_replica(id) as replica:
             replica.post("hold", id, offer.source)
             async with replica.batch_slots:
                 async with replica.allocate(id, offer.num_tokens) as allocation:
-                    await replica.call("receive", id, offer.source, allocation, offer.dp_rank)
+                    await replica.call("receive", id, offer.source, allocation, offer.tag, offer.dp_rank)
                     results = await _wait_for_transfer(replica, id)
                     first_token = results[0].first_token
+                    if first_token and first_token.logprob is None and sampling.logprobs is not None:
+                        first_token = None
                     num_cached = offer.num_tokens
                     if first_token is None:  # the last prompt token must be run again, to sample from it
                         num_cached = min(num_cached, len(prompt) - 1)
+                    if num_cached < offer.num_tokens and (self._model.has_state or self._model.has_window):
+                        raise HandoffError("prefill gave no first token, and a window or a state cannot step back")
                     if num_cached > 0:
                         await replica.call("load_cache", id, replace(allocation, num_tokens=num_cached))
                 yield CacheReceived(
@@ -205,34 +214,42 @@ class Engine:
             replica.post("drop", id)
 
     async def _run_prefill(
-        self, replica: Replica, id: str, prompt: list[int], sampling: Sampling, publish_to: Allocation | None = None
-    ) -> int:
+        self,
+        replica: Replica,
+        id: str,
+        prompt: list[int],
+        sampling: Sampling,
+        publish_to: tuple[Allocation, bytes] | None = None,
+    ) -> SampledToken:
         """Run the prompt in chunks, and return the first token. All but the last chunk go to `publish_to`."""
         size = self.settings.chunk_tokens or len(prompt)
         chunks = [prompt[start : start + size] for start in range(0, len(prompt), size)]
         for chunk in chunks[:-1]:
             await replica.call("prefill", id, chunk, None)
             if publish_to:
-                await replica.call("publish", id, publish_to, None)
-        token_by_rank = await replica.call("prefill", id, chunks[-1], sampling)
-        return int(token_by_rank[0])
+                await replica.call("publish", id, *publish_to, None)
+        token_by_rank: list[SampledToken] = await replica.call("prefill", id, chunks[-1], sampling)
+        return token_by_rank[0]
 
     async def _run_decode(
-        self, replica: Replica, id: str, token: int, sampling: Sampling
+        self, replica: Replica, id: str, sampled: SampledToken, sampling: Sampling
     ) -> AsyncGenerator[Token, None]:
-        """Yield `token`, which is the first, and all that follow it."""
+        """Yield `sampled`, which is the first, and all that follow it."""
         for num_generated in itertools.count(1):
-            finish_reason = self._finish_reason(token, num_generated, sampling)
-            yield Token(token, finish_reason)
-            if finish_reason:
+            token = self._token(sampled, num_generated, sampling)
+            yield token
+            if token.finish_reason:
                 return
-            token_by_rank = await replica.call("step", id, token, sampling)
-            token = token_by_rank[0]
+            token_by_rank = await replica.call("step", id, token.id, sampling)
+            sampled = token_by_rank[0]
 
-    def _finish_reason(self, token: int, num_generated: int, sampling: Sampling) -> str | None:
-        if token in self._model.stop_tokens and not sampling.ignore_eos:
-            return "stop"
-        return "length" if num_generated >= sampling.max_tokens else None
+    def _token(self, sampled: SampledToken, num_generated: int, sampling: Sampling) -> Token:
+        finish_reason = None
+        if sampled.id in self._model.stop_tokens and not sampling.ignore_eos:
+            finish_reason = "stop"
+        elif num_generated >= sampling.max_tokens:
+            finish_reason = "length"
+        return Token(sampled.id, finish_reason, sampled.logprob, sampled.top_logprobs)
 
 
 async def _wait_for_transfer(replica: Replica, id: str) -> list[TransferResult]:

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+import msgspec
+
 import kvferry as kf
 from kvferry.engines.identity import MODEL
+from kvferry.engines.rooms import FIRST_TOKEN, SampledToken
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
-from kvferry.engines.transformers.sampler import sample
+from kvferry.engines.transformers.sampler import sample, with_logprobs
 from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.transfer.metrics import Metric
 
@@ -26,6 +29,7 @@ class ModelInfo:
     max_positions: int | None
     stop_tokens: frozenset[int]
     has_state: bool
+    has_window: bool
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class TransferResult:
     """How a transfer ended on one rank. `error` is None if it is DONE."""
 
     error: str | None = None
-    first_token: int | None = None
+    first_token: SampledToken | None = None
     nbytes: int = 0
     backend: str = ""
     seconds: float = 0.0
@@ -71,7 +75,8 @@ class ModelRunner:
         config = self.model.config
         max_positions = getattr(config, "max_position_embeddings", None)
         has_state = self._settings.transfer is not None and self.pool.has_state
-        return ModelInfo(config.vocab_size, max_positions, self.model.stop_tokens, has_state)
+        has_window = self._settings.transfer is not None and any(group.window for group in self.pool.table.groups)
+        return ModelInfo(config.vocab_size, max_positions, self.model.stop_tokens, has_state, has_window)
 
     def connect(self, leader: str | None) -> str:
         """Start the Transceiver, and return its address."""
@@ -87,25 +92,27 @@ class ModelRunner:
         )
         return self._transceiver.address
 
-    def prefill(self, id: str, tokens: list[int], sampling: Sampling | None) -> int | None:
+    def prefill(self, id: str, tokens: list[int], sampling: Sampling | None) -> SampledToken | None:
         """Extend the request's cache by `tokens`. With `sampling`, choose the next token."""
         sequence = self._sequences[id]
         logits, sequence.cache = self.model.forward(tokens, sequence.cache)
         sequence.num_computed += len(tokens)
-        return sample(logits, sampling, sequence.generated) if sampling else None
+        if sampling is None:
+            return None
+        return with_logprobs(sample(logits, sampling, sequence.generated), logits, sampling.logprobs)
 
-    def step(self, id: str, token: int, sampling: Sampling) -> int | None:
+    def step(self, id: str, token: int, sampling: Sampling) -> SampledToken | None:
         """Append a generated token, and choose the next."""
         self._sequences[id].generated.append(token)
         return self.prefill(id, [token], sampling)
 
-    def start_streaming(self, id: str, allocation: Allocation) -> None:
+    def start_streaming(self, id: str, allocation: Allocation, tag: bytes) -> None:
         """Start the send before the prefill, so that each chunk can leave as soon as it is published."""
         sequence = self._sequences[id]
         blocks = self.pool.block_tables(allocation)
         aux = self._identity.aux(self._rank)
         sequence.transfer = self._transceiver.send(
-            id, blocks=blocks, tokens=allocation.num_tokens, aux=aux, streaming=True
+            id, blocks=blocks, tokens=allocation.num_tokens, tag=tag, aux=aux, streaming=True
         )
         sequence.streaming = True
 
@@ -122,16 +129,18 @@ class ModelRunner:
             return False
         return not self._transceiver.receivers_waiting(id)
 
-    def publish(self, id: str, allocation: Allocation, first_token: int | None) -> None:
+    def publish(self, id: str, allocation: Allocation, tag: bytes, first_token: SampledToken | None) -> None:
         """Copy what has been computed since the last call into the pool, and let the receivers have it."""
         sequence = self._sequences[id]
         self.pool.store(sequence.cache, allocation, sequence.num_published, sequence.num_computed)
         sequence.num_published = sequence.num_computed
-        aux = {"first_token": first_token} if first_token is not None else None
+        aux = {FIRST_TOKEN: msgspec.to_builtins(first_token)} if first_token is not None else None
         if sequence.transfer is None:
             blocks = self.pool.block_tables(allocation)
             aux = self._identity.aux(self._rank) | (aux or {})
-            sequence.transfer = self._transceiver.send(id, blocks=blocks, tokens=allocation.num_tokens, aux=aux)
+            sequence.transfer = self._transceiver.send(
+                id, blocks=blocks, tokens=allocation.num_tokens, tag=tag, aux=aux
+            )
         else:
             sequence.transfer.advance(tokens=sequence.num_computed, aux=aux)
         if sequence.num_computed == allocation.num_tokens:
@@ -142,12 +151,12 @@ class ModelRunner:
         self._transceiver.hold(id, source)
         self._sequences[id].held_source = source
 
-    def receive(self, id: str, source: str, allocation: Allocation, source_dp_rank: int | None) -> None:
+    def receive(self, id: str, source: str, allocation: Allocation, tag: bytes, source_dp_rank: int | None) -> None:
         sequence = self._sequences[id]
         sequence.receive_began = time.perf_counter()
         blocks = self.pool.block_tables(allocation)
         sequence.transfer = self._transceiver.receive(
-            id, source=source, blocks=blocks, tokens=allocation.num_tokens, source_dp_rank=source_dp_rank
+            id, source=source, blocks=blocks, tokens=allocation.num_tokens, tag=tag, source_dp_rank=source_dp_rank
         )
         sequence.held_source = None
 
@@ -186,6 +195,6 @@ class ModelRunner:
             return TransferResult(str(transfer.error or "the transfer was cancelled"))
         if transfer.kind == "receive" and (mismatch := self._identity.mismatch(transfer.aux, self._rank)):
             return TransferResult(mismatch.reason)
-        first_token = transfer.aux.get("first_token")
+        first_token = msgspec.convert(transfer.aux.get(FIRST_TOKEN), SampledToken | None)
         seconds = time.perf_counter() - began
         return TransferResult(None, first_token, transfer.stats.nbytes, transfer.stats.backend, seconds)

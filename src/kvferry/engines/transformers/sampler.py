@@ -5,9 +5,19 @@ from collections.abc import Sequence
 
 import torch
 
+from kvferry.engines.rooms import SampledToken
 from kvferry.engines.transformers.settings import Sampling
 
 _GREEDY_BELOW = 1e-5
+
+
+def with_logprobs(token: int, logits: torch.Tensor, num_top: int | None) -> SampledToken:
+    """They are the model's own, before any sampling setting."""
+    if num_top is None:
+        return SampledToken(token)
+    logprobs = logits.float().log_softmax(0)
+    values, ids = logprobs.topk(min(num_top, len(logprobs)))
+    return SampledToken(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
 def sample(logits: torch.Tensor, sampling: Sampling, generated: Sequence[int]) -> int:

@@ -68,3 +68,5 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = field(default_factory=lambda: secrets.randbits(63))
     ignore_eos: bool = False
+    logprobs: int | None = None
+    """If given, each token comes with its log-probability and with those of this many likeliest tokens."""

@@ -24,6 +24,7 @@ class Tokenizer:
             raise UsageError(f"the model {source.name!r} has no tokenizer files")
         self.max_token_length = max(map(len, vocabulary))
         self.can_chat = bool(self._tokenizer.chat_template)
+        self._letter = self.encode("a", special=False)
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
         """The text of a conversation, ready for the assistant's turn. Encode it with `special=False`."""
@@ -39,6 +40,14 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def token_text(self, token: int) -> str:
+        """Of one token, even a special one. It follows a letter, since a text's first token may lose its space."""
+        before, after = (
+            str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+            for tokens in (self._letter, [*self._letter, token])
+        )
+        return after.removeprefix(before)
 
 
 class Detokenizer:

@@ -136,7 +136,7 @@ class Loads:
             ticket = claim.ticket
             start = load.num_computed  # vLLM may take fewer tokens than the ticket has
             arguments = receive_arguments(self._groups, block_ids, start, ticket.num_tokens, start + num_external)
-            arguments |= {"id": ticket.id, "source": ticket.source, "source_dp_rank": ticket.dp_rank}
+            arguments |= {"id": ticket.id, "source": ticket.source, "tag": ticket.tag, "source_dp_rank": ticket.dp_rank}
             commands.transfers.append((request_id, "receive", arguments))
             commands.origins[request_id] = Origin(request.lora_request)
             load.partial_blocks = partial_blocks(self._groups, block_ids, start, ticket.num_tokens)

@@ -1,12 +1,14 @@
 """Prefill's side of the scheduler: from a request that asks for an offer, to its ticket and the offer's end."""
 
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from kvferry.engines import rooms
 from kvferry.engines.ticket import FIELD, TicketIssuer
-from kvferry.engines.vllm import last_token, media, versions
+from kvferry.engines.vllm import first_token, last_token, media, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, send_arguments
 from kvferry.engines.vllm.identity import Origin, RequestIdentity, prompt_context
@@ -122,14 +124,16 @@ class Offers:
         tables = self.pins.tables(request.request_id, block_ids, num_tokens)
         if tables is None:
             return _no_offer(request, "its cache no longer holds the prompt's window")
-        id = uuid.uuid4().hex
-        prompt = request.all_token_ids[:num_tokens]
-        context = prompt_context(request, num_tokens)
-        params = self._tickets.issue(
-            id, address, prompt, context=context, media=media.describe(request, self._vllm_config)
-        )
+        id = rooms.transfer_id(rooms.new_room())
+        tag = rooms.prompt_tag(request.all_token_ids[:num_tokens], prompt_context(request, num_tokens))
+        params = self._tickets.issue(id, address, num_tokens, tag, media=media.describe(request, self._vllm_config))
+        aux = {}
+        # A tag does not cover media, and only a ticket does.
+        if not self._num_left and not request.mm_features and (token := first_token.read(request)):
+            aux[rooms.FIRST_TOKEN] = msgspec.to_builtins(token)
+            params |= rooms.offer_fields(id, address)
         arguments = send_arguments(self._groups, tables, num_tokens)
-        commands.transfers.append((request.request_id, "send", arguments | {"id": id}))
+        commands.transfers.append((request.request_id, "send", arguments | {"id": id, "tag": tag, "aux": aux}))
         commands.origins[request.request_id] = Origin(request.lora_request, prefill.oldest_step)
         parent = self._parents[request.request_id] = parent_of(request)
         self._params[parent] = params

@@ -117,7 +117,7 @@ class ConnectorWorker:
         start: Callable[..., Transfer] = self.transceiver.send if kind == "send" else self.transceiver.receive
         stream = self.events.take(request_id) if kind == "send" else None
         if kind == "send":
-            arguments = arguments | {"aux": self.identity.stamp(origin)}
+            arguments = arguments | {"aux": arguments["aux"] | self.identity.stamp(origin)}
         try:
             transfer = start(**arguments | {"blocks": blocks}, stream=stream)
         except KVFerryError as error:
