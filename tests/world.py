@@ -54,7 +54,7 @@ class Side:
     @property
     def sharding(self):
         ways = self.topology
-        return ShardingSpec(ways.tp, ways.pp, ways.cp, ways.attention_dp, ways.cp_interleave, block=self.block)
+        return ShardingSpec(**vars(ways), block=self.block)
 
 
 def random_model(rng):

@@ -115,7 +115,15 @@ def zeros(request):
 
 
 @pytest.mark.parametrize(
-    "topology", [kf.Topology(), TP2_PP2, kf.Topology(tp=2, attention_dp=True), kf.Topology(cp=2)], ids=str
+    "topology",
+    [
+        kf.Topology(),
+        TP2_PP2,
+        kf.Topology(tp=2, attention_dp=True),
+        kf.Topology(tp=4, attention_dp=True, attention_tp=2),
+        kf.Topology(cp=2),
+    ],
+    ids=str,
 )
 def test_a_true_description_passes(zeros, topology):
     check(zeros, topology)

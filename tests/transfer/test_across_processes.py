@@ -46,6 +46,7 @@ COMPRESSED = model(
 )
 ONE = Sharding()
 DP2 = Sharding(tp=2, attention_dp=True, block_major=True)
+TP4_DP2 = Sharding(tp=4, attention_dp=True, attention_tp=2)
 
 
 class Case(NamedTuple):
@@ -68,6 +69,7 @@ MOVED = {
     "larger blocks": Case(gqa(), ONE, Sharding(block=64), Request(90)),
     "a prefix hit inside a block": Case(gqa(), Sharding(block=48), Sharding(tp=2, block=32), Request(90, start=41)),
     "tensor to data parallel": Case(gqa(), Sharding(tp=4), DP2),
+    "state between dp groups of two ranks": Case(HYBRID, TP4_DP2, replace(TP4_DP2, cp=2)),
     "mla between dp groups": Case(mla(), DP2, replace(DP2, tp=4)),
     "mla between dp groups and block sizes": Case(mla(), DP2, replace(DP2, block=64)),
     "mla from stages of a dp group": Case(mla(), replace(DP2, pp=2), DP2, Request(45, start=16)),

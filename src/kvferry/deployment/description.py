@@ -59,7 +59,9 @@ class Side:
     environment: dict[str, str] = field(default_factory=dict)
     """The variables that the file or the command line sets for the workers."""
     num_dp_groups: int = 1
-    """The data-parallel groups of a worker. Each has `servers.ranks` ranks, and is an instance of its own."""
+    """The data-parallel groups of a worker. Each has `servers.ranks` ranks."""
+    attention_dp_size: int = 1
+    """How many of those groups form one instance, under attention DP."""
     notices: tuple[str, ...] = ()
 
     @property
@@ -194,6 +196,7 @@ class Deployment:
             timeout_s=block.kv_transfer_timeout_ms / 1000,
             staging_mb=block.kv_cache_bounce_size_mb or TransceiverConfig.staging_mb,
             nixl_plugin=self.nixl_plugin,
+            allowed_sources=block.allowed_sources,
             bounded_replay_on_generation=self.service.bounded_replay_on_generation,
         )
 

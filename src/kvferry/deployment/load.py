@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from kvferry.allowed_sources import AllowedSources
 from kvferry.deployment.description import ROLES, ROUTING_KEYS, Deployment, Side
 from kvferry.deployment.engines import read_side
 from kvferry.deployment.formats import outline_of
@@ -45,6 +46,7 @@ def load_deployment(
         side = read_side(reader, outline.sections.get(role, absent))
         if role in separate:
             side = _with_workers(side, read_side(reader, separate[role]), notices)
+        _check_allowed_sources(reader, side)
         sides[role] = side
         notices += side.notices
     if "generation" not in outline.sections | separate:
@@ -76,6 +78,13 @@ def load_deployment(
         notices=tuple(dict.fromkeys(notices)),
         benchmark_tokens=outline.benchmark_tokens,
     )
+
+
+def _check_allowed_sources(reader: Reader, side: Side) -> None:
+    try:
+        AllowedSources(side.servers.cache_transceiver_config.allowed_sources or ())
+    except UsageError as error:
+        reader.error(side.path_of("cache_transceiver_config.allowed_sources"), str(error))
 
 
 def _with_workers(routed: Side, workers: Side, notices: list[str]) -> Side:

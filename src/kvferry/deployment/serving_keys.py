@@ -51,6 +51,8 @@ class CacheTransceiver:
     """kvferry's own key. TensorRT-LLM has only a variable for it."""
     model_identity: str | None = None
     """kvferry's own key. Two workers that state the same one pair, whatever their checkpoints."""
+    allowed_sources: tuple[str, ...] | None = None
+    """kvferry's own key, as in TransceiverConfig."""
     transceiver_runtime: Literal["PYTHON", "CPP", "auto"] = "PYTHON"
     kv_transfer_timeout_ms: Positive = 60_000
     kv_cache_bounce_size_mb: Annotated[int, Range(0, 2**20)] = 0

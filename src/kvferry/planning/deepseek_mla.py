@@ -1,4 +1,4 @@
-"""DeepSeek-V3 under attention DP: one rank holds a request's whole latent cache on either side."""
+"""DeepSeek-V3 under attention DP: each rank of a DP group holds a request's whole latent cache."""
 
 from typing import ClassVar
 

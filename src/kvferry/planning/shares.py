@@ -53,8 +53,9 @@ def _place_among_readers(receiver: RankInfo, form: Form) -> tuple[int, int]:
     """This rank's index among the receiving ranks that want the same bytes of a request, and their number."""
     topology = receiver.topology
     fraction = math.prod(axis.size / axis.total for axis in form.axes if axis.total)
-    num_readers = max(1, round(topology.tp // topology.dp * fraction))
-    return topology.tp_rank(receiver.rank) % num_readers, num_readers
+    group_tp = topology.tp // topology.dp
+    num_readers = max(1, round(group_tp * fraction))
+    return topology.tp_rank(receiver.rank) % group_tp % num_readers, num_readers
 
 
 def _boxes(form: Form, holders: Sequence[_Holder], buffer: str) -> list[tuple[Box, list[int]]]:

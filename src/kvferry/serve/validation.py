@@ -22,6 +22,7 @@ _TRANSFER = {
     "cache_transceiver_config.backend", "cache_transceiver_config.transceiver_runtime",
     "cache_transceiver_config.kv_transfer_timeout_ms", "cache_transceiver_config.kv_cache_bounce_size_mb",
     "cache_transceiver_config.nixl_plugin", "cache_transceiver_config.model_identity",
+    "cache_transceiver_config.allowed_sources",
 }  # fmt: skip
 _REFUSED = {
     "bounded_replay_on_generation": "no engine replays a tail; remove it",

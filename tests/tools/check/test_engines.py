@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvferry import Topology
 from kvferry.deployment.load import load_deployment
 from kvferry.tools.check.run import transfer_and_verify
 from kvferry.tools.check.scenario import build_scenario
@@ -189,3 +190,25 @@ def test_a_flag_that_may_change_the_cache_is_not_called_harmless(check):
 def test_a_request_arrives_whole_in_vllms_layout(scenario):
     result = transfer_and_verify(scenario(f"{VLLM} -tp 2", f"{VLLM} -dp 4 --block-size 48"))
     assert result.errors == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "topology", "num_instances"),
+    [
+        ("--tp 8 --attn-dp-size 2", Topology(tp=8, attention_dp=True, attention_tp=4), 1),
+        ("--tp 8 --dp-size 2 --enable-dp-attention", Topology(tp=8, attention_dp=True, attention_tp=4), 1),
+        ("--tp 4 --attn-dp-size 4", Topology(tp=4, attention_dp=True), 1),
+        ("--tp 8 --attn-dp-size 2 --dcp-size 2", Topology(4, 1, 2, True, 1, attention_tp=2), 1),
+        ("--tp 4 --dp-size 2", Topology(tp=4), 2),
+    ],
+)
+def test_sglangs_attention_dp_groups_are_one_instance(scenario, flags, topology, num_instances):
+    built = scenario(SGLANG, f"{SGLANG} {flags}", MLA)
+    assert (built.receiving.side.topology, built.num_receiving_instances) == (topology, num_instances)
+
+
+def test_a_request_arrives_whole_in_each_of_sglangs_dp_groups(scenario):
+    result = transfer_and_verify(scenario(SGLANG, f"{SGLANG} --tp 4 --attn-dp-size 2"))
+    assert result.errors == []
+    assert [(read.trip, read.receiver) for read in result.reads] == [(0, 0), (0, 1), (1, 2), (1, 3)]
+    assert "tp 4 with attention DP in groups of 2" in "".join(result.lines())

@@ -1,4 +1,4 @@
-"""A side given as the flags of `sglang serve`. kvferry has no adapter for SGLang, so its own backends' rules hold."""
+"""A side given as the flags of `sglang serve`. The rules are those of SGLang's own transfer backends."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -143,6 +143,7 @@ def read(reader: Reader, section: Section) -> Side:
         settings=settings,
         environment=section.environment,
         num_dp_groups=flags.dp_size * flags.attn_dp_size,
+        attention_dp_size=flags.attn_dp_size,
         notices=tuple(notices),
         flags=flags,
     )

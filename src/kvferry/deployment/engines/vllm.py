@@ -34,6 +34,7 @@ class _ConnectorSettings:
     timeout_s: Annotated[float, Range(0.001)] | None = None
     kv_lease_duration: Annotated[float, Range(0.001)] = 60
     staging_mb: Count = 0
+    allowed_sources: tuple[str, ...] | None = None
 
     OPEN: ClassVar = True
     SLIP_SIMILARITY: ClassVar = 1
@@ -205,7 +206,7 @@ def _transceiver(reader: Reader, section: Section, flags: VllmFlags) -> CacheTra
     relative = Reader()
     extra = relative.read(_ConnectorSettings, transfer.kv_connector_extra_config)
     block = relative.read(CacheTransceiver, {"backend": extra.backend, "nixl_plugin": extra.nixl_plugin})
-    block = replace(block, model_identity=extra.model_identity)
+    block = replace(block, model_identity=extra.model_identity, allowed_sources=extra.allowed_sources)
     reader.adopt_errors(relative, path_of_flag(section, _EXTRA))
     timeout_s = extra.timeout_s or extra.kv_lease_duration
     return replace(block, kv_transfer_timeout_ms=round(timeout_s * 1000), kv_cache_bounce_size_mb=extra.staging_mb)

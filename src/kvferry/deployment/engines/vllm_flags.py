@@ -127,6 +127,7 @@ class VllmFlags:
         "kv_transfer_config.kv_connector_extra_config.backend": "cache_transceiver_config.backend",
         "kv_transfer_config.kv_connector_extra_config.nixl_plugin": "cache_transceiver_config.nixl_plugin",
         "kv_transfer_config.kv_connector_extra_config.model_identity": "cache_transceiver_config.model_identity",
+        "kv_transfer_config.kv_connector_extra_config.allowed_sources": "cache_transceiver_config.allowed_sources",
         "kv_transfer_config.kv_connector_extra_config.timeout_s": "cache_transceiver_config.kv_transfer_timeout_ms",
         "kv_transfer_config.kv_connector_extra_config.staging_mb": "cache_transceiver_config.kv_cache_bounce_size_mb",
     }

@@ -85,6 +85,8 @@ def _describe(instance: Instance) -> str:
     side, groups = instance.side, instance.geometry.groups
     caches = dict.fromkeys(f"{cache.role} {cache.dtype}" for group in groups for cache in group.caches)
     dp = " with attention DP" if side.attention_dp else ""
+    if side.attention_tp > 1:
+        dp += f" in groups of {side.attention_tp}"
     return f"tp {side.tp}{dp}, pp {side.pp}, cp {side.cp}; blocks of {side.block}; {', '.join(caches)}"
 
 

@@ -74,13 +74,18 @@ def build_scenario(deployment: Deployment, model_name: str | None, num_tokens: i
     for side in deployment.running_sides:
         model = side.model(config)
         instance = _instance(reader, side, model, num_tokens)
-        instances[side.role] = replace(instance, device=device, config=deployment.transceiver_config(side))
+        transfer = deployment.transceiver_config(side)
+        if transfer.allowed_sources is not None:
+            notices.append("allowed_sources is well formed, but is not applied: the check's ranks run on this machine")
+        instances[side.role] = replace(instance, device=device, config=replace(transfer, allowed_sources=None))
         notices += [f"warning: {path}: {text}" for path, text in side.warnings(model)]
     reader.finish(f"with {config.name}, {deployment.source}")
     receiving = instances["generation"]
     if "context" not in instances:
         notices.append("there are no context servers, so a one-rank sender stands in")
-        one_rank = replace(receiving.side, tp=1, pp=1, cp=1, attention_dp=False, cp_interleave=None, stages=())
+        one_rank = replace(
+            receiving.side, tp=1, pp=1, cp=1, attention_dp=False, attention_tp=1, cp_interleave=None, stages=()
+        )
         context, sending = generation, replace(receiving, side=one_rank)
     else:
         sending = instances["context"]
@@ -126,7 +131,7 @@ def build_scenario(deployment: Deployment, model_name: str | None, num_tokens: i
 
 
 def _num_instances(side: Side) -> int:
-    return side.servers.num_instances * side.num_dp_groups
+    return side.servers.num_instances * side.num_dp_groups // side.attention_dp_size
 
 
 def _instance(reader: Reader, side: Side, model: Model, num_tokens: int) -> Instance:
@@ -136,10 +141,11 @@ def _instance(reader: Reader, side: Side, model: Model, num_tokens: int) -> Inst
     if servers.cp_config.cp_type == "ULYSSES":  # Its ranks split heads, as tensor parallelism does.
         tp, cp = tp * cp, 1
     sharding = ShardingSpec(
-        tp=tp,
+        tp=tp * side.attention_dp_size,
         pp=servers.pipeline_parallel_size,
         cp=cp,
-        attention_dp=servers.enable_attention_dp,
+        attention_dp=servers.enable_attention_dp or side.attention_dp_size > 1,
+        attention_tp=tp if side.attention_dp_size > 1 else 1,
         cp_interleave=layout.cp_interleave,
         stages=layout.stages,
         block=layout.tokens_per_block,

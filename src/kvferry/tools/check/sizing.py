@@ -96,10 +96,12 @@ def size_links(scenario: Scenario, reads: list[Read], rate: float | None, link_g
 
     warnings = []
     if replication >= _NOTABLE_REPLICATION:
+        topology = receiving.side.topology
+        remedy = "one rank to a DP group" if topology.attention_dp else "attention DP"
         warnings.append(
             f"replication multiplies the traffic: the same {_size(cache_bytes)} move {replication:.3g} times, because "
-            f"tensor parallelism over {receiving.side.tp} generation ranks repeats part or all of the cache on them; "
-            "with attention DP on generation they would move once"
+            f"tensor parallelism over {topology.tp // topology.dp} generation ranks repeats part or all of the cache "
+            f"on them; with {remedy} on generation they would move once"
         )
     if load is not None and load > 1:
         warnings.append(f"the link of {side} rank {rank} cannot carry {rate:g} requests a second, but {max_rate:.3g}")

@@ -13,7 +13,7 @@ _USED = re.compile(
     | cp_config\.(cp_type|tokens_per_block|interleave)
     | speculative_config\.(decoding_type|num_nextn_predict_layers|max_draft_len|use_mtp_vanilla)
     | cache_transceiver_config\.(backend|transceiver_runtime|kv_transfer_timeout_ms|kv_cache_bounce_size_mb)
-    | cache_transceiver_config\.(enable_pipelined_transfer|nixl_plugin|model_identity)
+    | cache_transceiver_config\.(enable_pipelined_transfer|nixl_plugin|model_identity|allowed_sources)
     | kv_cache_config\.(tokens_per_block|dtype|mamba_ssm_cache_dtype|enable_(block|partial)_reuse|max_attention_window)
     | --(prefill-context-parallel-size|disable-hybrid-kv-cache-manager)
     | --(mamba-cache-dtype|enable-dp-attention|attn-cp-size|enable-multi-layer-eagle|disaggregation-mode)

@@ -24,12 +24,11 @@ class ShardingSpec:
     layout: Literal["HND", "NHD"] = "HND"
     block_major: bool = False
     """A slot holds all layers, as in TensorRT-LLM. Otherwise each layer and role has a region of its own."""
+    attention_tp: int = 1
 
     @property
     def topology(self) -> Topology:
-        return Topology(
-            tp=self.tp, pp=self.pp, cp=self.cp, attention_dp=self.attention_dp, cp_interleave=self.cp_interleave
-        )
+        return Topology(self.tp, self.pp, self.cp, self.attention_dp, self.cp_interleave, self.attention_tp)
 
     @property
     def ranks(self) -> range:
@@ -54,7 +53,7 @@ class ShardingSpec:
 
     def part(self, group: CacheGroup, cache: Cache, rank: int) -> dict[str, range]:
         """What the rank holds of each axis. With fewer heads than ranks, several ranks hold the same one."""
-        ways = 1 if self.attention_dp else self.tp
+        ways = self.attention_tp if self.attention_dp else self.tp
         index = rank // self.cp % ways
         if group.state:  # It has no tokens to share out, so context parallelism splits this axis too.
             ways *= self.cp
