@@ -24,10 +24,10 @@ TINY = {
 }
 
 
-def tiny_model(folder, name):
+def tiny_model(folder, name, seed=0):
     """The folder of a model with seeded random weights, and no tokenizer."""
     model_type, fields = TINY[name]
-    return TinyModel(folder, model_type, **_COMMON | fields).path
+    return TinyModel(folder, model_type, seed, **_COMMON | fields).path
 
 
 def difference(a, b):

@@ -23,10 +23,10 @@ SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embe
 class TinyModel:
     """Saved in `path` for vLLM. transformers computes what its answers should be."""
 
-    def __init__(self, folder, model_type="llama", **fields):
+    def __init__(self, folder, model_type="llama", seed=0, **fields):
         self._torch = pytest.importorskip("torch", reason="makes the model")
         transformers = pytest.importorskip("transformers", reason="makes the model")
-        self._torch.manual_seed(0)
+        self._torch.manual_seed(seed)
         config = transformers.AutoConfig.for_model(model_type, **SHAPE | fields, initializer_range=0.1)
         self._model = transformers.AutoModelForCausalLM.from_config(config).eval()
         self.path = folder / "model"
