@@ -11,6 +11,7 @@ _COMMON = {"tie_word_embeddings": False}
 _SIX_HEADS = {"hidden_size": 192, "intermediate_size": 384, "num_attention_heads": 6, "num_key_value_heads": 6}
 TINY = {
     "llama": ("llama", _SIX_HEADS | {"vocab_size": 768, "num_hidden_layers": 3}),
+    "long": ("llama", {"hidden_size": 64, "intermediate_size": 64, "max_position_embeddings": 1 << 18}),
     "mla": (
         "deepseek_v3",
         {"first_k_dense_replace": 2, "moe_layer_freq": 1, "q_lora_rank": 64, "kv_lora_rank": 512}
