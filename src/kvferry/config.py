@@ -5,10 +5,11 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from kvferry.allowed_sources import AllowedSources
 from kvferry.errors import UsageError
@@ -117,6 +118,14 @@ class TransceiverConfig:
             raise UsageError(f"direct and nixl_plugin are settings of the nixl backend, not of {self.backend!r}")
         if self.backend == "tcp" and not self.allow_tcp_fallback:
             raise UsageError("backend 'tcp' contradicts allow_tcp_fallback=False")
+
+
+def read_model_identity(settings: Mapping[str, Any]) -> str | None:
+    """The setting that every engine's adapter has besides those of TransceiverConfig."""
+    identity = settings.get("model_identity")
+    if identity is not None and (not isinstance(identity, str) or not identity):
+        raise UsageError(f"model_identity must be a string that is not empty, not {identity!r}")
+    return identity
 
 
 def _is_wildcard(host: str) -> bool:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from kvferry.config import TransceiverConfig
+from kvferry.config import TransceiverConfig, read_model_identity
 from kvferry.errors import UsageError
 
 MODULE = "kvferry.engines.vllm"
@@ -60,10 +60,7 @@ def read_extra_config(extra: Mapping[str, Any]) -> ExtraConfig:
         transceiver["nixl_plugin"] = first
         no_effect.remove("backends")
         no_effect += [f"{plugin} in backends" for plugin in others]
-    identity = extra.get("model_identity")
-    if identity is not None and (not isinstance(identity, str) or not identity):
-        raise UsageError(f"model_identity must be a string that is not empty, not {identity!r}")
-    return ExtraConfig(transceiver, identity, no_effect)
+    return ExtraConfig(transceiver, read_model_identity(extra), no_effect)
 
 
 def _lease_seconds(value: object) -> float:

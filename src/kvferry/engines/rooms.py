@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from kvferry.errors import UsageError
 from kvferry.transfer.control import address
 
 MAX_ROOM = (1 << 63) - 1
@@ -50,7 +51,9 @@ def offer_fields(id: str, source: str) -> dict[str, Any]:
 
 
 def transfer_id(room: int) -> str:
-    """Rooms count from 1 to `MAX_ROOM`."""
+    """Raises UsageError for a room out of range. 0 marks an empty row of SGLang's metadata."""
+    if not 0 < (room or 0) <= MAX_ROOM:
+        raise UsageError(f"{ROOM_FIELD} must lie between 1 and {MAX_ROOM}, not {room}")
     return str(room)
 
 

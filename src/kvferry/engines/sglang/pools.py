@@ -46,7 +46,6 @@ class Pools:
             raise UsageError(f"kvferry cannot move the state of SGLang's {type(pool).__name__}: {', '.join(others)}")
         windows = {WINDOW: scheduler.sliding_window_size}
         self.table = PageTable(LayerGroup(name, buffers, windows.get(name)) for name, buffers in self._buffers.items())
-        self.facts: dict[str, Any] = {}
 
     def state_tables(self, state_indices: Sequence[Any] | None, num_tokens: int) -> dict[str, Any]:
         """The block tables of the groups besides PAGED. SGLang lists only the last pages of a window."""

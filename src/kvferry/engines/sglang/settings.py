@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import os
 
 from sglang.srt.environ import envs
@@ -10,8 +9,7 @@ from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_s
 
 from kvferry import TransceiverConfig, UsageError
 from kvferry.backends.fabric import is_loopback
-
-log = logging.getLogger("kvferry")
+from kvferry.config import read_model_identity
 
 VARIABLE = "KVFERRY_SGLANG_CONFIG"
 WILDCARDS = ("0.0.0.0", "::")
@@ -27,16 +25,15 @@ def check_server(is_prefill: bool) -> None:
         "--enable-memory-saver: peers map the pool": get_exec().features.enable_memory_saver,
         "--enable-pd-role-switch": disagg.enable_pd_role_switch,
         f"--disaggregation-enable-kv-checksum: set checksums in {VARIABLE}": disagg.disaggregation_enable_kv_checksum,
+        "--disaggregation-ib-device: set UCX_NET_DEVICES": disagg.disaggregation_ib_device,
         "SGLANG_DISAGG_STAGING_BUFFER: it stages by itself": envs.SGLANG_DISAGG_STAGING_BUFFER.get(),
     }
     for what, is_set in refused.items():
         if is_set:
             raise UsageError(f"kvferry does not support {what}")
-    if disagg.disaggregation_ib_device:
-        log.warning("--disaggregation-ib-device has no effect on kvferry: set UCX_NET_DEVICES")
 
 
-def read_settings(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:
+def read(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:
     """The Transceiver's config, and the operator's `model_identity`."""
     try:
         given = {**json.loads(os.environ.get(VARIABLE) or "{}")}
@@ -44,9 +41,8 @@ def read_settings(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | 
         raise UsageError(f"{VARIABLE} must be a JSON object: {error}") from None
     if unknown := given.keys() - _KEYS:
         raise UsageError(f"{VARIABLE} has no setting {', '.join(sorted(unknown))}; it takes {', '.join(sorted(_KEYS))}")
-    label = given.pop("model_identity", None)
-    if label is not None and not (label and isinstance(label, str)):
-        raise UsageError(f"model_identity must be a string that is not empty, not {label!r}")
+    label = read_model_identity(given)
+    given.pop("model_identity", None)
     own_address = os.environ.get("SGLANG_HOST_IP") or "auto"
     host = given.get("host", own_address if get_parallel().node_rank else get_serving().host)
     timeouts = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT

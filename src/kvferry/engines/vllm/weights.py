@@ -8,9 +8,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from kvferry.engines.fingerprint import WEIGHT_FILES, Fingerprint, gguf_files, local_folder, weight_files
+from kvferry.engines.fingerprint import WEIGHT_FILES, gguf_files, local_folder, weight_files
 from kvferry.engines.vllm import versions
 from kvferry.engines.vllm.commands import logger
+from kvferry.engines.weights import Weights
 from kvferry.engines.wrapping import wrap
 
 _SAFETENSORS = ("*.safetensors",)
@@ -33,19 +34,14 @@ _FILES_BY_FORMAT = {
 _WHOLE_TENSOR_BACKENDS = ("nccl", "ipc", "inproc")  # the others send shards or patches
 
 
-class WeightWatcher:
-    """The checkpoint's files, and the whole tensors that pass through `load_weights`, give one fingerprint whatever
-    the sharding. After any other update, only this rank's own parameters are left to go by.
-    """
-
+class WeightWatcher(Weights):
     def __init__(self, worker: Any) -> None:
+        super().__init__(worker.get_model(), logger)
         self.changed = False
         """Set by every update. The reader clears it."""
         self.fault: str | None = None
         """Why the weights are unusable, until the next update."""
-        self.by_rank = False
         self._worker = worker
-        self._model = worker.get_model()
         self._backend = getattr(worker.vllm_config.weight_transfer_config, "backend", None)
         self._transfers_whole_tensors = self._backend in _WHOLE_TENSOR_BACKENDS
         self._samples_loads = True
@@ -57,41 +53,20 @@ class WeightWatcher:
         for name in versions.zeroing_methods(worker):
             wrap(worker, name, self._zero_weights)
 
-    def fingerprint(self) -> str:
-        """It may read the parameters, so they must be mapped."""
-        if self.by_rank:
-            share = Fingerprint.of_tensors(self._model.named_parameters())
-            return f"{share.hexdigest()} (of one rank's share, so the sharding must be the same)"
-        return self._tensors.hexdigest() + self._source
-
     def lose(self, why: str) -> None:
         self.changed = True
         self.fault = why
 
     def _read_checkpoint(self) -> None:
         model_config, load_config = self._worker.vllm_config.model_config, self._worker.vllm_config.load_config
-        self._tensors = Fingerprint()
-        self._source = ""
-        self.by_rank = False
         address = model_config.model_weights or ""
-        if load_config.load_format == "dummy":
-            self._source = " (dummy)"
-        elif address.endswith(".gguf") and Path(address).is_file():
-            self._tensors = Fingerprint.of_files(gguf_files(Path(address)))
-        elif address:
-            self._source = f" (at {address})"
-            logger.warning("kvferry knows the weights at %s by that address, and not by their contents", address)
-        else:
+        files = []
+        if address.endswith(".gguf") and Path(address).is_file():
+            files = gguf_files(Path(address))
+        elif not address and load_config.load_format in _FILES_BY_FORMAT:
             folder = local_folder(model_config.model, model_config.revision, load_config.download_dir)
-            if files := weight_files(folder, _FILES_BY_FORMAT.get(load_config.load_format, ())):
-                self._tensors = Fingerprint.of_files(files)
-            else:
-                self._go_by_rank(f"finds no files that it can read for load format {load_config.load_format}")
-
-    def _go_by_rank(self, why: str) -> None:
-        if not self.by_rank:
-            logger.warning("kvferry %s, so a peer needs the same sharding, or the same model_identity", why)
-        self.by_rank = True
+            files = weight_files(folder, _FILES_BY_FORMAT[load_config.load_format])
+        self.read(load_config.load_format, files, address)
 
     @contextmanager
     def _updating(self, *, samples_loads: bool) -> Iterator[None]:
@@ -108,17 +83,15 @@ class WeightWatcher:
         if not self._samples_loads:
             return load(weights, *args, **kw)
         with self._updating(samples_loads=True):
-            return load(self._sampled(weights), *args, **kw)
+            return load(self.sampled(weights), *args, **kw)
 
-    def _sampled(self, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    def _add(self, name: str, tensor: Any) -> None:
         import torch
 
-        for name, tensor in weights:
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
-                self._tensors.add(name, tensor)
-            else:  # vLLM traces a load with tensors that hold nothing, so as to bypass `load_weights` afterwards
-                self._transfers_whole_tensors = False
-            yield name, tensor
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+            super()._add(name, tensor)
+        else:  # vLLM traces a load with tensors that hold nothing, so as to bypass `load_weights` afterwards
+            self._transfers_whole_tensors = False
 
     def _reload_weights(
         self,
@@ -134,7 +107,7 @@ class WeightWatcher:
             if from_disk:  # a rank reads only its own experts, so the files tell more than the tensors
                 self._read_checkpoint()
             elif not whole_tensors:
-                self._go_by_rank("cannot follow weights that are already sharded")
+                self.go_by_rank("cannot follow weights that are already sharded")
 
     def _continue_update(self, call: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """One of the calls of a weight transfer, which has a start, any number of updates, and a finish."""
@@ -144,7 +117,7 @@ class WeightWatcher:
         if self._is_updating_model():
             self.lose("an update of the weights is not finished")
         elif was_updating and not self._transfers_whole_tensors:
-            self._go_by_rank(f"cannot follow the weights that {self._backend} transfers")
+            self.go_by_rank(f"cannot follow the weights that {self._backend} transfers")
 
     def _zero_weights(self, zero: Callable[[], None]) -> None:
         self.lose("the weights were reset, and no update has come since")
