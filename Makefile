@@ -5,6 +5,7 @@ SCHEDULES ?= 1000000
 SEED ?= 0
 PAIRS ?= 4
 SECONDS ?= 1200
+KVFERRY_SGLANG ?= $(shell command -v sglang)
 
 .DEFAULT_GOAL := run
 include tests/native/build.mk
@@ -13,9 +14,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARALLEL := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(CORE_FILES)
+IN_SGLANG := tests/engines/sglang/in_process
 CORE_TESTS := core-memory core-simulator core-threads core-fuzzer
 
-.PHONY: run test test-slow test-vllm test-vllm-gpu test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
+.PHONY: run test test-slow test-vllm test-vllm-gpu test-sglang test-sglang-classes test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
 
 run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
@@ -24,18 +26,28 @@ test: $(VENV)/.test
 	$(PARALLEL)
 
 test-slow: $(VENV)/.fabrics
-	$(PARALLEL) -m "slow and not vllm"
+	$(PARALLEL) -m "slow and not vllm and not sglang"
 
 # Needs a `vllm` executable on PATH, or named by KVFERRY_VLLM.
 test-vllm: $(VENV)/.test
-	$(BIN)/pytest -m "vllm and not gpu"
+	$(BIN)/pytest -m "vllm and not gpu and not sglang"
 
 # Needs a CUDA build of vLLM too. Each of the PAIRS that run side by side takes two cores and 5 GiB of the one GPU.
 test-vllm-gpu: $(VENV)/.test
 	$(BIN)/pytest --numprocesses $(PAIRS) -m "vllm and gpu" tests/engines/vllm
 
+# Needs a `sglang` executable on PATH, or named by KVFERRY_SGLANG. The pairs of two engines need vLLM too.
+test-sglang: test-sglang-classes
+	$(BIN)/pytest -m "sglang and not gpu" --ignore $(IN_SGLANG)
+
+# No server: these tests import SGLang from its environment, which must have the same version of Python.
+test-sglang-classes: $(VENV)/.test
+	$(if $(KVFERRY_SGLANG),,$(error put sglang on PATH, or its path in KVFERRY_SGLANG))
+	PYTHONPATH=$$($(dir $(KVFERRY_SGLANG))python -c 'import site; print(site.getsitepackages()[0])') \
+		$(BIN)/pytest -m sglang $(IN_SGLANG)
+
 test-gpu: $(VENV)/.fabrics
-	$(BIN)/pytest -m "gpu and not vllm"
+	$(BIN)/pytest -m "gpu and not vllm and not sglang"
 
 # The core without Python, under the sanitizers. Needs clang and its runtime libraries.
 test-core: $(CORE_TESTS)

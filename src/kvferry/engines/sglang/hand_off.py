@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST
@@ -22,7 +23,7 @@ class HandOff:
     def __init__(self, mgr: Any, bootstrap_room: int) -> None:
         self.kv_mgr, self.bootstrap_room, self._req = mgr, bootstrap_room, mgr.newest_request
         # A request that decode has retracted needs the cache of its answer too, but for the last token.
-        prompt = self._req.origin_input_ids + self._req.output_ids[:-1]
+        prompt: Any = np.concatenate([self._req.origin_input_ids, self._req.output_ids[:-1]])
         self._num_tokens, self._tag = len(prompt), prompt_tag(prompt, mgr.identity.context(self._req))
 
     def abort(self) -> None:

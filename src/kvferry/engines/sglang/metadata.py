@@ -26,12 +26,15 @@ class MetadataRows:
 
     def write(self, row: int, aux: dict[str, Any], req: Any) -> None:
         """Raises PeerIncompatibleError if `aux` lacks what the request needs."""
-        if _ROWS in aux:
-            self._copy(row, aux[_ROWS])
-        elif FIRST_TOKEN in aux:
-            self._make_up(row, msgspec.convert(aux[FIRST_TOKEN], FirstToken), req)
-        else:
-            raise PeerIncompatibleError("prefill sent no first token, and SGLang's decode cannot sample one")
+        try:
+            if _ROWS in aux:
+                self._copy(row, msgspec.convert(aux[_ROWS], dict[str, bytes]))
+            else:
+                self._make_up(row, msgspec.convert(aux.get(FIRST_TOKEN), FirstToken), req)
+        except (msgspec.ValidationError, RuntimeError) as error:
+            raise PeerIncompatibleError(f"SGLang's decode needs the first token from prefill: {error}") from error
+        if not 0 <= self._buffers.output_ids[row, 0] < req.vocab_size:
+            raise PeerIncompatibleError("prefill's first token is not in the vocabulary")
         self._rooms[row, 0] = req.bootstrap_room
 
     def _copy(self, row: int, sent: dict[str, bytes]) -> None:

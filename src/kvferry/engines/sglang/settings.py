@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 
 from sglang.srt.environ import envs
@@ -25,12 +26,13 @@ def check_server(is_prefill: bool) -> None:
         "--enable-memory-saver: peers map the pool": get_exec().features.enable_memory_saver,
         "--enable-pd-role-switch": disagg.enable_pd_role_switch,
         f"--disaggregation-enable-kv-checksum: set checksums in {VARIABLE}": disagg.disaggregation_enable_kv_checksum,
-        "--disaggregation-ib-device: set UCX_NET_DEVICES": disagg.disaggregation_ib_device,
         "SGLANG_DISAGG_STAGING_BUFFER: it stages by itself": envs.SGLANG_DISAGG_STAGING_BUFFER.get(),
     }
     for what, is_set in refused.items():
         if is_set:
             raise UsageError(f"kvferry does not support {what}")
+    if disagg.disaggregation_ib_device:
+        logging.getLogger("kvferry").warning("kvferry takes no --disaggregation-ib-device: set UCX_NET_DEVICES")
 
 
 def read(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:

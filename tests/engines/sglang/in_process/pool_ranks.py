@@ -22,7 +22,15 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from kvferry.engines.sglang.pools import PAGED, STATE, WINDOW, Pools, allow_hnd
-from tests.engines.sglang.pool_models import DRAFT_PREFIX, ROPE, STATE_DIM, STATE_HEADS, STATE_SIZE, TAPS, TOKENS
+from tests.engines.sglang.in_process.pool_models import (
+    DRAFT_PREFIX,
+    ROPE,
+    STATE_DIM,
+    STATE_HEADS,
+    STATE_SIZE,
+    TAPS,
+    TOKENS,
+)
 
 SIZE = 1024
 WINDOW_SIZE = 768

@@ -1,4 +1,4 @@
-"""The description of SGLang's pools, held against SGLang's own pool classes. Run it with SGLang's interpreter."""
+"""The description of SGLang's pools, held against SGLang's own pool classes."""
 
 import importlib
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from kvferry.engines.sglang.pools import PAGED
 from kvferry.engines.vllm.layout.layer import Layer
 from kvferry.engines.vllm.opaque import format_facts
 from kvferry.testing import assert_cache_description
-from tests.engines.sglang.pool_models import STATE_DIM, STATE_HEADS, STATE_SIZE, TOKENS, Model, Side
+from tests.engines.sglang.in_process.pool_models import STATE_DIM, STATE_HEADS, STATE_SIZE, TOKENS, Model, Side
 
 pytestmark = pytest.mark.sglang
 
@@ -77,8 +77,7 @@ HAND_OFFS = {
 
 @pytest.fixture(scope="module")
 def pool_ranks():
-    pytest.importorskip("sglang", reason="needs an interpreter in which SGLang is installed")
-    return importlib.import_module("tests.engines.sglang.pool_ranks")
+    return importlib.import_module("tests.engines.sglang.in_process.pool_ranks")
 
 
 @pytest.fixture
@@ -108,9 +107,7 @@ def hand_off(prefill, decode, num_cached=0):
         for number, rank in enumerate(ranks):
             pools, leader = rank.describe(), ferries[0][0].address if ferries else None
             place = {"topology": topology, "rank": number, "leader": leader}
-            ferry = kf.Transceiver(
-                pools.table, model="m", facts=pools.facts, config=kf.TransceiverConfig("tcp"), **place
-            )
+            ferry = kf.Transceiver(pools.table, model="m", config=kf.TransceiverConfig("tcp"), **place)
             blocks, state_indices = rank.admit(first_page, num_cached)
             tables = pools.state_tables(state_indices, TOKENS) | {PAGED: blocks[PAGED]}
             ferries.append((stack.enter_context(ferry), tables))
@@ -271,4 +268,4 @@ def test_the_buffers_match_those_of_the_vllm_connector(pool_ranks, monkeypatch, 
     pools = pool_ranks.Rank(model, Side(page=64, tp=4), 3).describe()
     ours = [buffer for group in pools.table.groups for buffer in group.buffers]
     assert signature(ours) == signature(describe(importlib.import_module("tests.engines.vllm.caches")))
-    assert pools.facts == format_facts({})
+    assert format_facts({}) == {}  # as an SGLang rank has none

@@ -1,0 +1,88 @@
+import pytest
+
+import kvferry as kf
+
+pytestmark = pytest.mark.sglang
+
+VARIABLE = "KVFERRY_SGLANG_CONFIG"
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Gives the settings of a server's first rank."""
+    from sglang.srt.runtime_context import get_context
+
+    from kvferry.engines.sglang import settings
+
+    monkeypatch.delenv("SGLANG_HOST_IP", raising=False)
+
+    def start(text="", is_prefill=True, **arguments):
+        monkeypatch.setenv(VARIABLE, text)
+        with get_context().override_server_args(**arguments):
+            settings.check_server(is_prefill)
+            return settings.read(takes_bootstrap_port=is_prefill)
+
+    return start
+
+
+def test_the_defaults_follow_the_server(start):
+    config, label = start(host="127.0.0.5", disaggregation_bootstrap_port=9100)
+    assert (config, label) == (kf.TransceiverConfig(host="127.0.0.5", port=9100, timeout_s=300), None)
+    assert start(is_prefill=False)[0].port == 0
+
+
+def test_a_server_on_every_interface_advertises_its_own_address(start, monkeypatch):
+    assert start(host="0.0.0.0")[0].advertise_host == "auto"
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.7")
+    assert start(host="0.0.0.0")[0].advertise_host == "127.0.0.7"
+    assert start(host="127.0.0.1", nnodes=2, node_rank=1, text='{"host": "auto"}')[0].host == "auto"
+
+
+def test_own_settings_win_over_sglangs(start, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "40")
+    assert start()[0].timeout_s == 40
+    config, label = start('{"timeout_s": 7, "backend": "tcp", "model_identity": "v3"}')
+    assert (config.timeout_s, config.backend, label) == (7, "tcp", "v3")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("timeout_s=3", "must be a JSON object"),
+        ("[1]", "must be a JSON object"),
+        ('{"timeout": 3}', "has no setting timeout; it takes .*timeout_s"),
+        ('{"port": 3}', "has no setting port"),
+        ('{"timeout_s": "3"}', "timeout_s must be"),
+        ('{"model_identity": 3}', "model_identity must be a string"),
+    ],
+)
+def test_a_bad_setting_is_named(start, text, message):
+    with pytest.raises(kf.UsageError, match=message):
+        start(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"dp_size": 2}, "--dp-size on prefill"),
+        ({"tp_size": 2, "attn_cp_size": 2}, "context parallelism"),
+        ({"tp_size": 2, "dcp_size": 2}, "context parallelism"),
+        ({"max_ep_size": 4}, "--max-ep-size"),
+        ({"enable_memory_saver": True}, "--enable-memory-saver"),
+        ({"enable_pd_role_switch": True}, "--enable-pd-role-switch"),
+        ({"disaggregation_enable_kv_checksum": True}, "set checksums"),
+        ({"nnodes": 2}, "several nodes, but kvferry would listen on 127.0.0.1"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(start, arguments, message):
+    with pytest.raises(kf.UsageError, match=message):
+        start(**arguments)
+
+
+def test_decode_may_have_replicas(start):
+    assert start(is_prefill=False, dp_size=2)[0].port == 0
+
+
+def test_an_ib_device_is_not_ignored_in_silence(start, caplog):
+    start(disaggregation_ib_device="mlx5_0")
+    assert "UCX_NET_DEVICES" in caplog.text
