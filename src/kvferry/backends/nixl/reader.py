@@ -79,7 +79,7 @@ class NixlReader(NativeInlet, fabric.FabricInlet):
         transport = agent.transport(self._peer, on_gpu)
         if self.staged and not on_gpu and fabric.is_slow(transport):
             if sender.named or context.config.backend == "nixl":  # otherwise backend tcp does better
-                self._awaited[peer] = loopback, transport.partition(" (")[0]
+                self._awaited.append((peer, loopback, transport.partition(" (")[0]))
             raise BackendError(f"UCX can read from the sender only by {transport}")
         self.accept(transport, on_gpu, peer)
 

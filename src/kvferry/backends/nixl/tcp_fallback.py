@@ -16,7 +16,7 @@ from kvferry.backends.nixl.agents import Agents
 from kvferry.backends.ring import WINDOW
 from kvferry.planning.plan import TransferPlan
 
-Awaited = dict[tuple[str, int], tuple[bool, str]]
+Awaited = list[tuple[tuple[str, int], bool, str]]
 """Senders that could not be read, by host and port: whether they are on loopback, and the transport."""
 
 _NOT_AWAITED = "this route is only for a sender that UCX reaches by TCP"
@@ -36,7 +36,7 @@ class MailInlet(NativeInlet, FabricInlet):
     def __init__(self, context: Context, agents: Agents, awaited: Awaited) -> None:
         super().__init__(context)
         self._awaited, self._key = awaited, secrets.randbits(63)
-        if not (sides := {loopback for loopback, _ in list(awaited.values())}):
+        if not (sides := {loopback for _, loopback, _ in list(awaited)}):
             raise InapplicableError(_NOT_AWAITED)
         self._agents = {loopback: agents.get("mail", loopback).take() for loopback in sides}
         known = {loopback: agent.metadata() for loopback, agent in self._agents.items()}
@@ -49,9 +49,11 @@ class MailInlet(NativeInlet, FabricInlet):
         }
 
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
-        if peer not in self._awaited:
+        entry = next((entry for entry in list(self._awaited) if entry[0] == peer), None)
+        if not entry:
             raise InapplicableError(_NOT_AWAITED)
-        _, transport = self._awaited.pop(peer)
+        self._awaited.remove(entry)  # only one, since several links to a peer may be made at once
+        _, _, transport = entry
         self._loopback = reply == b"loopback"
         self.mover = self._probe_movers[self._loopback]
         scratch = self.context.ring("probe")
