@@ -87,6 +87,13 @@ def test_every_backend_serves_several_spellings_at_once(instance, rank, backend)
     assert all(receiver.holds(f"r{n}", [n]) for n in range(4))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["nixl"], indirect=True)
+def test_so_does_nixl_where_it_has_only_tcp(instance, rank, backend, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    test_every_backend_serves_several_spellings_at_once(instance, rank, backend)
+
+
 @needs_ipv6
 def test_an_ipv6_host_stands_in_brackets(rank):
     sender = rank("tcp", host="::1")

@@ -191,7 +191,8 @@ class Transceiver:
 
         Args:
             id: The id that the senders use.
-            source: The `address` of any rank of the sending instance.
+            source: The `address` of any rank of the sending instance, or the `host:port` of one, which means whichever
+                instance listens there now.
             blocks: `blocks[group][i]` is the slot for this rank's i-th block, or -1 for one that is not wanted. A state
                 group has one slot. Spare blocks may follow.
             tokens: The request's whole length. It must equal the sender's.
@@ -244,7 +245,7 @@ class Transceiver:
 
         Args:
             id: The id that the senders use.
-            source: The `address` of any rank of the sending instance.
+            source: As for `receive`.
 
         Raises:
             BusyError: `max_transfers` requests are held.
@@ -256,7 +257,7 @@ class Transceiver:
 
         Args:
             id: The id that the senders use.
-            source: The `address` of any rank of the sending instance.
+            source: As for `receive`.
         """
         self._core.decline((_valid(id), *instance_and_entry(source)))
 
