@@ -1,7 +1,10 @@
 """`serve --engine sglang --dry-run` prints commands that SGLang accepts, or refuses and says why."""
 
 import json
+import os
 import shlex
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,7 @@ from kvferry.serve import mixed_engines
 from kvferry.serve.options import Options
 from kvferry.serve.plan import plan_worker
 from tests.deployment.support import DENSE, HYBRID, MLA, SPARSE, kvferry, write_model, write_yaml
+from tests.engines.sglang.servers import NO_SGLANG, SGLANG, environment, loopback_only
 from tests.serve.test_vllm_commands import MTP, WINDOWED, commands
 
 CHUNKED = {"enable_chunked_prefill": True}
@@ -90,6 +94,25 @@ def test_what_cannot_be_fitted_is_refused(tmp_path, model, settings, error):
     assert error in finished.stderr
 
 
+@pytest.mark.sglang
+@pytest.mark.skipif(not SGLANG, reason=NO_SGLANG)
+def test_sglangs_own_parser_accepts_what_is_printed(tmp_path_factory):
+    reuse = [(DENSE, {"kv_cache_config": {"enable_block_reuse": value}}) for value in (False, True)]
+    others = [(HYBRID, {"kv_cache_config": {"mamba_ssm_cache_dtype": "float32"}, "revision": "main"})]
+    others += [(DENSE, {"cuda_graph_config": {"max_batch_size": 4}, "trust_remote_code": True})]
+    lines = []
+    for model, settings, *_ in [*TRANSLATED.values(), *FITTED.values(), *reuse, *others]:
+        lines += commands(dry_run(tmp_path_factory.mktemp("case"), model, settings))
+    arguments = [shlex.split(line.partition("sglang serve ")[2]) for line in lines]
+    command = [Path(SGLANG).with_name("python"), Path(__file__).with_name("sglang_arguments.py")]
+    env = os.environ | environment(tmp_path_factory.mktemp("site"))
+    with loopback_only():
+        text = json.dumps([*arguments, [*arguments[0], "--disable-cuda-graph"]])
+        done = subprocess.run(command, input=text, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert json.loads(done.stdout.splitlines()[-1]) == [True] * len(lines) + [False], done.stderr[-3000:]
+
+
 def test_the_sides_are_joined_by_kvferry(tmp_path, monkeypatch):
     monkeypatch.setenv("KVFERRY_SGLANG_CONFIG", '{"checksums": true}')
     transfer = {"backend": "tcp", "kv_transfer_timeout_ms": 60000, "model_identity": "ours"}
@@ -127,6 +150,12 @@ def test_sides_in_sglangs_flags_run_on_sglang_as_they_are_written():
 def test_a_role_runs_the_engine_in_whose_flags_it_is_written(role, program):
     sides = ["--context", "vllm serve elsewhere", "--generation", "sglang serve --model-path elsewhere"]
     assert program in commands(kvferry("serve", *sides, "--role", role, "--port", "8001", "--dry-run"))[0]
+
+
+def test_a_role_is_not_held_to_the_other_sides_settings(tmp_path):
+    path = write_yaml(tmp_path, {"context_servers": {"pp_size": 2}, "generation_servers": {"tp_size": 1}})
+    worker = ["serve", "-c", path, "--model", "m", "--engine", "transformers", "--port", "8001", "--dry-run", "--role"]
+    assert [kvferry(*worker, role).returncode for role in ("context", "generation")] == [2, 0]
 
 
 def test_the_executable_is_named_by_a_variable_and_gets_the_key(monkeypatch):

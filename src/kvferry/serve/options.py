@@ -26,6 +26,13 @@ class Options:
     api_key: str | None = field(default=None, repr=False)
     engine_arguments: tuple[str, ...] = ()
     """Appended to the command of each vLLM or SGLang worker."""
+    role: str | None = None
+    """That of the only worker to start. The other side may then run another engine."""
+
+    @property
+    def own_sides(self) -> list[Side]:
+        """Those whose settings this command must honour."""
+        return [side for side in self.deployment.running_sides if self.role in (None, side.role)]
 
     @property
     def sections(self) -> dict[str, Servers]:

@@ -102,7 +102,7 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
 def check_commands(reader: Reader, options: Options) -> list[str]:
     """Reads each side's command back, and applies SGLang's rules. Returns notices; what it refuses goes to `reader`."""
     notices = []
-    for side in options.deployment.running_sides:
+    for side in options.own_sides:
         _, changes = _fitted_flags(options, side)
         notices += [f"{side.role}: {change}" for change in changes]
         variables, arguments = command(options, side.role, "127.0.0.1", 1)

@@ -74,7 +74,7 @@ def validate(options: Options) -> list[str]:
     if deployment.service.conditional_disagg_config:
         reader.error("conditional_disagg_config", "conditional disaggregation is not supported; remove it")
     not_applied: set[str] = set()
-    for side in deployment.running_sides:
+    for side in options.own_sides:
         not_applied |= _sort_settings(reader, options, side)
         if options.attach and not side.servers.urls:
             reader.error(f"{side.role}_servers.urls", "is missing, and --attach needs the address of every worker")
@@ -91,7 +91,7 @@ def validate(options: Options) -> list[str]:
     notices += deployment.notices
     if deployment.missing_settings and not options.attach:
         notices.append(deployment.missing_settings)
-    variables = {name for side in deployment.running_sides for name in side.environment if name != side.plugin_variable}
+    variables = {name for side in options.own_sides for name in side.environment if name != side.plugin_variable}
     not_set = sorted(name for name in variables if not name.startswith(_VARIABLES_READ))
     if not_set and not options.attach:
         notices.append(f"the workers inherit the environment of kvferry serve, and do not get: {', '.join(not_set)}")

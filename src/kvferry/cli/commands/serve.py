@@ -96,7 +96,9 @@ def command(
         deployment = with_usable_plugin(deployment)
     given = {"-c": config, "--context": context, "--generation": generation, "--nixl-plugin": nixl_plugin}
     arguments = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
-    options = Options(deployment, arguments, model, engine, device, attach, api_key, tuple(engine_arguments or ()))
+    options = Options(
+        deployment, arguments, model, engine, device, attach, api_key, tuple(engine_arguments or ()), role
+    )
     notices = validate(options)
     workers = [] if role else plan(options, notices, dry_run)
     if LAUNCHED not in os.environ:
