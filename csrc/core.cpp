@@ -55,7 +55,7 @@ Core::Command::~Command() {
     } catch (...) {
         core_.interruption_ = std::current_exception();
     }
-    wake |= !core_.unflushed_.empty() || core_.interruption_;
+    wake |= !core_.unflushed_.empty() || core_.endpoint_.sender().has_advanced() || core_.interruption_;
     core_.mutex_.unlock();
     if (wake) core_.poller_.wake();
 }

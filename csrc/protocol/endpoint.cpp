@@ -171,6 +171,7 @@ void Endpoint::lose(ConnectionId connection, const Fault& why, bool idle) {
 }
 
 void Endpoint::settle() {
+    sender_.publish_advanced();
     for (Ring& each : rings_) each.serve();
     for (auto link = closing_links_.begin(); link != closing_links_.end();) {
         const bool released = link->second.expired();

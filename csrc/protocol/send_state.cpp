@@ -87,11 +87,19 @@ void SendStateMachine::advance(const Transfer& transfer, Advance change, FenceId
     if (transfer.ended) return;
     Request& request = live_.at(transfer.id);
     std::list<Pending> added(1);  // first, so that nothing can fail once the readiness has changed
+    if (!request.claims.empty()) advanced_.push_back(request.id);
     std::optional<Progress> progress = request.readiness->advance(std::move(change));
     if (!progress) return;
     added.front() = {fence, std::move(*progress)};
     request.pending.splice(request.pending.end(), added);
-    publish(request);
+    if (request.claims.empty()) publish(request);
+}
+
+void SendStateMachine::publish_advanced() {
+    for (const std::string& id : advanced_) {
+        if (Request* request = lookup(live_, id)) publish(*request);
+    }
+    advanced_.clear();
 }
 
 void SendStateMachine::pass_fence(const Transfer& transfer, FenceId fence, const MaybeFault& failure) {

@@ -51,6 +51,10 @@ public:
     void cancel(Transfer& transfer);
     void cancel_all();
 
+    // An `advance` leaves its offers to this, so that its caller's thread pays nothing for each receiver.
+    void publish_advanced();
+    bool has_advanced() const { return !advanced_.empty(); }
+
     // Fails all sends, present and future.
     void refuse_all(const Fault& why);
 
@@ -122,6 +126,7 @@ private:
     Environment& environment_;
     const Settings settings_;
     std::map<std::string, Request> live_;
+    std::vector<std::string> advanced_;  // ids
     TtlMap<std::string> leases_;
     TtlMap<std::string, Outcome> outcomes_;
     MaybeFault refusal_;
