@@ -1,6 +1,7 @@
 """One rank's Transceiver, and what its requests share."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,11 +37,12 @@ class Manager(BaseKVManager):  # type: ignore[misc]
         self.metadata = MetadataRows(queue.metadata_buffers)
         self.identity = ModelIdentity(queue.scheduler.tp_worker.model_runner, label)
         groups = {"attention_dp": True, "attention_tp": parallel.attn_tp_size} if parallel.attn_dp_size > 1 else {}
-        common = {"model": MODEL, "topology": Topology(parallel.tp_size, parallel.pp_size, **groups), "config": config}
-        common["architecture"] = queue.scheduler.model_config.hf_config.architectures[0]
-        first = Transceiver(self.pools.table, **common) if self.rank == 0 else None
+        topology = Topology(parallel.tp_size, parallel.pp_size, **groups)
+        start = partial(Transceiver, self.pools.table, model=MODEL, topology=topology, rank=self.rank, config=config)
+        architecture = queue.scheduler.model_config.hf_config.architectures[0]
+        first = start(architecture=architecture) if self.rank == 0 else None
         leader = parallel.world_group.broadcast_object(first and first.address, src=0)
-        self.transceiver = first or Transceiver(self.pools.table, rank=self.rank, leader=leader, **common)
+        self.transceiver = first or start(architecture=architecture, leader=leader)
         host = get_serving().host
         self.http_address = address.parse(leader).host if host in settings.WILDCARDS else host, get_serving().port
         wrap(queue, "create_sender" if self._is_prefill else "_create_receiver_and_enqueue", self._note_request)

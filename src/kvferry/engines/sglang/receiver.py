@@ -66,7 +66,8 @@ class Receiver(HandOff, BaseKVReceiver):  # type: ignore[misc]
         """After an update of the weights. It dials what prefill said under the key, and never what a client said."""
         if not self._req.kvferry_prefill:
             return self._fail("only an SGLang prefill can be asked to recompute a request")
-        self._recompute = HTTPConnection(*self._req.kvferry_prefill, timeout=_CONNECT_S)
+        host, port = self._req.kvferry_prefill
+        self._recompute = HTTPConnection(host, port, timeout=_CONNECT_S)
         body = json.dumps(payload | {"bootstrap_room": self.bootstrap_room})
         try:  # the answer comes only after the transfer
             self._recompute.request("POST", "/generate", body, {"Content-Type": "application/json"})
