@@ -68,6 +68,7 @@ nav:
       - vLLM: vllm.md
       - Requests in vLLM: vllm-requests.md
       - Models in vLLM: vllm-models.md
+      - SGLang: sglang.md
       - Models in SGLang: sglang-models.md
       - vLLM deployments: vllm-deployments.md
       - Model identity: identity.md
