@@ -112,14 +112,14 @@ class Server(Generator):
         number = random.SystemRandom().randrange(1, 1 << 50) * 1000 if number is None else number
         return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": number}
 
-    def used_tokens(self):
-        """Those whose pages a request holds, in all DP groups."""
-        return sum(load["num_used_tokens"] for load in json.loads(self.call("/v1/loads")[1])["loads"])
+    def load(self, name):
+        """One of the schedulers' counts, summed over the DP groups."""
+        return sum(load[name] for load in json.loads(self.call("/v1/loads")[1])["loads"])
 
     def wait_for_every_page(self, timeout_s=30):
         """SGLang flushes its cache only when no request is left in any queue, and stops if a page is then missing."""
         wait_for(lambda: self.call("/flush_cache")[0] == 200, timeout_s, "every request to end")
-        wait_for(lambda: self.used_tokens() == 0, timeout_s, "every page to come back")
+        wait_for(lambda: self.load("num_used_tokens") == 0, timeout_s, "every page to come back")
 
 
 class Router(Generator):

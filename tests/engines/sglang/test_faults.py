@@ -6,14 +6,23 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.engines.sglang.models import TOLERANCE, difference, tiny_model
-from tests.engines.sglang.servers import MARKS, Server, generation, hand_over, loopback_only, started, wait_until_up
+from tests.engines.sglang.servers import (
+    MARKS,
+    Router,
+    Server,
+    generation,
+    hand_over,
+    loopback_only,
+    started,
+    wait_until_up,
+)
 from tests.engines.vllm.deployments import TIMEOUT_S, random_prompt
-from tests.engines.vllm.servers import each, free_port, wait_for
+from tests.engines.vllm.servers import free_port, wait_for
 
 pytestmark = MARKS
 
@@ -70,11 +79,6 @@ def has_failed(answer):
     return status != 200 or json.loads(text)["meta_info"]["finish_reason"]["type"] == "abort"
 
 
-def has_arrived(server, count=1):
-    load = json.loads(server.call("/v1/loads")[1])["loads"][0]
-    return load["num_waiting_reqs"] + load["num_running_reqs"] >= count
-
-
 @pytest.mark.parametrize("prompt", [PROMPT, random_prompt("other", 100), PROMPT[:50]], ids=["same", "other", "shorter"])
 def test_a_room_serves_once(pair, prompt):
     room = pair.prefill.room()
@@ -86,7 +90,7 @@ def test_a_second_request_in_a_room_that_is_in_use_fails_alone(pair):
     room = pair.prefill.room()
     with ThreadPoolExecutor() as pool:
         first = pool.submit(pair.decode.generate, PROMPT, **room)
-        wait_for(pair.decode.used_tokens, 30, "the first request to get pages")
+        wait_for(lambda: pair.decode.load("num_used_tokens"), 30, "the first request to get pages")
         assert has_failed(pair.decode.call("/generate", generation(random_prompt("second", 100), **room)))
         pair.prefill.generate(PROMPT, **room)
         assert difference(first.result(), pair.expected) < TOLERANCE
@@ -151,7 +155,7 @@ def test_an_abort_reaches_a_peer_that_comes_later(pair, side):
     body = generation(PROMPT, rid=f"early-{side}", **pair.prefill.room())
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(early.call, "/generate", body)
-        wait_for(lambda: has_arrived(early), 30, "the request to arrive")
+        wait_for(lambda: early.load("num_waiting_reqs"), 30, "the request to arrive")
         early.call("/abort_request", {"rid": body["rid"]})
         assert has_failed(answer.result())
     assert has_failed(late.call("/generate", body))
@@ -161,22 +165,34 @@ def test_half_of_100_requests_are_aborted(pair):
     prompts = [random_prompt(number, 40 + 30 * number) for number in range(10)]
     expected = [pair.answer(prompt) for prompt in prompts]
     pair.check_is_whole()
+    sides = pair.prefill, pair.decode
+    before = [side.load("total_received_reqs") for side in sides]
 
-    def run(number):
-        prompt, rid = prompts[number // 2 % 10], f"request-{number:03}"
-        if number % 2 == 0:
-            return difference(pair.answer(prompt, rid=rid), expected[number // 2 % 10]) < TOLERANCE
-        with ThreadPoolExecutor() as pool:
-            answers = pool.submit(pair.run, prompt, rid=rid)
-            time.sleep(random.Random(number).uniform(0, 0.3))
-            while not answers.done():
-                (pair.prefill if number % 4 == 1 else pair.decode).call("/abort_request", {"rid": rid})
-                time.sleep(0.05)
-        return has_failed(answers.result()[1])
+    def have_arrived():  # an earlier abort would end a request in SGLang's front process, where no backend sees it
+        return [side.load("total_received_reqs") - 100 for side in sides] == before
 
-    outcomes = each(run, range(100), threads=16)
-    assert all(outcomes[::2])
-    assert sum(outcomes[1::2]) >= 10  # the others had ended before their abort
+    with ThreadPoolExecutor(100) as pool:
+        runs = [pool.submit(pair.run, prompts[number // 10], rid=f"request-{number:03}") for number in range(100)]
+        wait_for(have_arrived, 120, "the requests to arrive")
+        for number in range(1, 100, 2):  # about as fast as they are served, so that they are in every state
+            sides[number // 2 % 2].call("/abort_request", {"rid": f"request-{number:03}"})
+            time.sleep(random.Random(number).uniform(0, 0.05))
+        answers = [run.result()[1] for run in runs]
+    for number in range(0, 100, 2):
+        assert difference(json.loads(answers[number][1]), expected[number // 10]) < TOLERANCE
+    assert sum(map(has_failed, answers[1::2])) >= 10  # the others had ended before their abort
+
+
+def test_clients_of_the_router_go_away(pair):
+    with ExitStack() as stack:
+        router = started(stack, Router(pair.folder / "router.log", pair.prefill, pair.decode))
+        wait_until_up(router)
+        for number in range(20):
+            body = generation(random_prompt(number, 600), max_tokens=1500, stream=number % 2 == 0)
+            with closing(router.begin("/generate", body)):
+                time.sleep(0.02 * number)
+        pair.prefill.wait_for_every_page(120)
+        pair.decode.wait_for_every_page(120)
 
 
 def update(server, model):
@@ -203,7 +219,7 @@ def test_prefill_recomputes_a_request_that_decode_has_retracted(pair):
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(pair.decode.call, "/generate", body)
         pair.prefill.call("/generate", body)
-        wait_for(lambda: pair.decode.used_tokens() > len(PROMPT) + 32, 30, "decode to begin")
+        wait_for(lambda: pair.decode.load("num_used_tokens") > len(PROMPT) + 32, 30, "decode to begin")
         pair.decode.call("/pause_generation", {"mode": "retract"})
         pair.decode.call("/continue_generation", {})
         answer = json.loads(answer.result()[1])
@@ -216,7 +232,7 @@ def test_prefill_is_killed_and_starts_again_on_its_ports(pair):
     with ThreadPoolExecutor() as pool:
         bodies = [generation(random_prompt(number, 200), **pair.prefill.room()) for number in range(4)]
         answers = [pool.submit(pair.decode.call, "/generate", body) for body in bodies]
-        wait_for(lambda: pair.decode.used_tokens() >= 800, 30, "decode to set pages aside")
+        wait_for(lambda: pair.decode.load("num_used_tokens") >= 800, 30, "decode to set pages aside")
         pair.prefill.kill()
         assert all(has_failed(answer.result(timeout=30)) for answer in answers)
     pair.decode.wait_for_every_page()
