@@ -20,7 +20,7 @@ PACKER, UNPACKER = "staging/packer.cpp", "staging/unpacker.cpp"
 
 FAULTS = {
     "skips the commit": Planted(
-        RECEIVER, "leg.committed = true;", "leg.committed = true; leg.unconfirmed = false;", "wrong byte"
+        RECEIVER, "leg.committed = true;", "leg.committed = true; leg.unconfirmed &= !!request.last;", "wrong byte"
     ),
     "commits before its reads end": Planted(
         RECEIVER,
@@ -34,8 +34,8 @@ FAULTS = {
     "waits only for the ranks that it read": Planted(
         RECEIVER,
         "if (request.last) leg.unconfirmed = true;",
-        "if (request.last && !leg.unconfirmed) request.last.reset();",
-        "on the first rank too soon",
+        "",
+        "on the first rank too soon|does not end",
     ),
     "asks before its stream has passed": Planted(
         RECEIVER, "if (!fence) pass_fence(", "pass_fence(", "while its blocks are the caller's"
