@@ -1,6 +1,8 @@
 """A source of the form `host:port` means whichever instance listens there."""
 
 import gc
+import os
+import select
 import socket
 import threading
 
@@ -54,6 +56,26 @@ def listener(stack):
     return make
 
 
+class Forwarder:
+    """Passes the bytes of one connection on, as a port forwarder does."""
+
+    def __init__(self, server, target):
+        self._server, self._target = server, ("127.0.0.1", port(target.address))
+
+    def run(self, alter=bytes):
+        """Until both ends have closed. Gives what the caller said, and what the listener did."""
+        with self._server.accept()[0] as caller, socket.create_connection(self._target) as callee:
+            heard, open_ends = {caller: b"", callee: b""}, [caller, callee]
+            while open_ends:
+                end = select.select(open_ends, [], [], PATIENCE_S)[0][0]
+                if data := end.recv(4096):
+                    (callee if end is caller else caller).sendall(alter(data))
+                    heard[end] += data
+                else:
+                    open_ends.remove(end)
+            return heard[caller], heard[callee]
+
+
 class Resolver:
     """Names under .test are 127.0.0.1, or what `records` says. Those that begin with "slow" wait for `answer`."""
 
@@ -100,11 +122,64 @@ def test_an_ipv6_host_stands_in_brackets(rank):
     move([sender], rank("tcp"), at(sender, "[::1]"))
 
 
-def test_data_goes_to_the_address_that_proved_the_key(rank, dns):
-    sender = rank("tcp", advertise_host="elsewhere.test")
-    dns.records["prefill.test"] = ["127.0.0.2", "127.0.0.1"]
-    move([sender], rank("tcp"), at(sender, "prefill.test"))
-    assert dns.asked == ["prefill.test"]
+def test_data_goes_to_the_advertised_address_that_proved_the_key(rank, dns):
+    sender = rank("tcp", advertise_host="advertised.test")
+    dns.records["advertised.test"] = ["127.0.0.2", "127.0.0.1"]
+    move([sender], rank("tcp", allowed_sources=["prefill.test"]), at(sender, "prefill.test"))
+    assert dns.asked == ["prefill.test", "advertised.test"]
+
+
+def test_an_advertised_address_that_cannot_be_reached_is_explained(rank):
+    sender, receiver = rank("tcp", advertise_host="127.0.0.2"), rank("tcp")
+    for request in ("first", "second"):
+        got = receiver.receive(request, at(sender))
+        failed(got, kf.PeerLostError, "refused")
+        assert all(part in str(got.error) for part in (f"source {at(sender)}", sender.address, "advertise_host"))
+    until(lambda: keeps_nothing(receiver))
+
+
+def test_a_forwarder_hears_only_the_lookup(instance, rank, listener):
+    senders, receiver, (server, source) = instance("tcp"), rank("tcp"), listener()
+    sends, got = [sender.send("r") for sender in senders], receiver.receive("r", source)
+    asked, answered = Forwarder(server, senders[1]).run()
+    done(got, *sends)
+    assert receiver.holds("r")
+    assert (len(asked), len(answered)) == (75, 395)
+    assert answered[75:].rstrip(b"\0").decode() == senders[1].address
+    move(senders, receiver, source)
+    assert not select.select([server], [], [], 0)[0]
+
+
+def test_an_address_that_was_changed_on_the_way_is_not_dialled(pair, listener):
+    (sender, receiver), (server, source) = pair(), listener()
+    got = receiver.receive("r", source)
+    Forwarder(server, sender).run(lambda data: data.replace(b"//127.0.0.1:", b"//127.0.0.2:"))
+    failed(got, kf.AuthenticationError, "key differs")
+
+
+def test_a_sender_takes_no_message_after_a_lookup(rank):
+    sender, lookup = rank(), handshake.Handshake(os.environ["KVFERRY_KEY"], calling=True, is_lookup=True)
+    with socket.create_connection(("127.0.0.1", port(sender.address)), PATIENCE_S) as caller:
+        while lookup.wanted:
+            caller.sendall(lookup.take())
+            lookup.feed(caller.recv(lookup.wanted, socket.MSG_WAITALL))
+        assert lookup.address == sender.address
+        assert caller.recv(1) == b""
+    assert not sender.ferry._runtime.network._lent
+
+
+@pytest.mark.parametrize("is_lookup", [False, True])
+def test_the_answer_to_one_kind_of_handshake_is_none_to_the_other(is_lookup):
+    caller = handshake.Handshake("key", calling=True, is_lookup=is_lookup)
+    callee = handshake.Handshake("key", calling=False, address="somewhere")
+    callee.feed(caller.take())
+    caller.feed(callee.take())
+    callee.feed(caller.take())
+    assert callee.is_lookup == is_lookup
+    caller.is_lookup = not is_lookup
+    with pytest.raises(kf.AuthenticationError):
+        caller.feed(callee.take()[:32])
+        caller.feed(bytes(handshake.ADDRESS_BYTES))
 
 
 def test_once_met_it_needs_no_python(pair):
@@ -267,8 +342,9 @@ def test_a_bad_source_fails_only_its_request(instance, rank, dns, listener):
         (b"", kf.PeerLostError, "silent", OPENING_BYTES),
         (b"220 ready\r\n", kf.ProtocolError, "does not speak kvferry", OPENING_BYTES),
         (handshake.opening(bytes(32)) + bytes(32), kf.AuthenticationError, "key differs", OPENING_BYTES + 32),
+        (b"kvferry\0\0\1" + bytes(33), kf.PeerIncompatibleError, "2 here, 1 on the peer", OPENING_BYTES),
     ],
-    ids=["silent", "another protocol", "no proof"],
+    ids=["silent", "another protocol", "no proof", "version 1"],
 )
 def test_a_listener_without_the_key_gets_only_the_handshake(rank, listener, reply, kind, text, num_bytes):
     receiver, (server, source) = rank(heartbeat_s=60 if reply else 0.25), listener()

@@ -139,7 +139,7 @@ class Runtime:
             undo.callback(queue.close)
 
             network = self.network = Network(core, queue, reactor, config, self._greet)
-            self.address = _own_address(config, network.port, leader)
+            self.address = network.address = _own_address(config, network.port, leader)
             self._close_error = PeerLostError(f"{self.address} has closed")
             self._close_fault = to_fault(self._close_error)
             undo.callback(network.close, self._close_error)
@@ -165,7 +165,7 @@ class Runtime:
     def _greet(self, connection: Connection, message: Message) -> Handler:
         if not isinstance(message, Hello | Join):
             raise ProtocolError(f"a caller began with {type(message).__name__}")
-        if message.target not in (self.address.incarnation, ""):
+        if message.target != self.address.incarnation:
             raise PeerLostError(f"the peer has restarted: its port now belongs to {self.address}")
         if isinstance(message, Join):
             return self.membership.admit(connection, message)

@@ -48,7 +48,7 @@ class Connection:
     def shake_hands(
         self, connection: socket.socket, handshake: Handshake, patience_s: float, then: Callable[[], None]
     ) -> None:
-        """`then` is called once the handshake has ended well. It must call `lend` or `detach`."""
+        """`then` is called once the handshake has ended well. It must call `lend`, `detach` or `end_lookup`."""
         self._socket = connection
 
         def read(_: int) -> None:
@@ -79,6 +79,10 @@ class Connection:
         """Give the socket up, for it is a backend's data connection."""
         connection, self._socket, self.closed = self._socket, None, True
         return connection
+
+    def end_lookup(self) -> None:
+        self._end_dial(proven=True)
+        self.close(PeerLostError("it was only a lookup"))
 
     def rename(self, name: str) -> None:
         self.name = name

@@ -3,6 +3,9 @@
     caller: opening(nonce)    listener: opening(nonce)    caller: proof    listener: proof
 
 The listener proves nothing to a caller that has not. A data connection sends an opening with a ticket instead.
+
+A lookup has proofs of its own, which open no connection. The listener's covers its address, and is followed by it.
+Only the caller's proof tells the two kinds apart, since version 1 takes any other opening for a ticket and drops it.
 """
 
 import hmac
@@ -15,8 +18,13 @@ VERSION = 2
 """Of the wire protocol. The opening's format never changes."""
 
 SECRET_BYTES = 32
+ADDRESS_BYTES = 320  # with padding; the longest address has 303
 _MAGIC = b"kvferry\0"
 _NOT_KVFERRY = "the other end does not speak kvferry"
+_KEY_DIFFERS = "key differs: give both sides the same `key` or KVFERRY_KEY"
+_REFUSAL = bytes(SECRET_BYTES)
+_CALLER, _LISTENER = b"kvferry caller", b"kvferry listener"
+_LOOKUP, _ADDRESS = b"kvferry lookup", b"kvferry address"
 _OPENING = struct.Struct(f"!8sH?{SECRET_BYTES}s")
 
 
@@ -25,10 +33,15 @@ def opening(secret: bytes, is_ticket: bool = False) -> bytes:
 
 
 class Handshake:
-    """Feed it `wanted` bytes at a time, until that is 0. After each feed, even one that raises, send `take()`."""
+    """Feed it `wanted` bytes at a time, until that is 0. After each feed, even one that raises, send `take()`.
 
-    def __init__(self, key: str, calling: bool) -> None:
+    `address` is the listener's. A listener is given it, and a caller with `is_lookup` learns it.
+    """
+
+    def __init__(self, key: str, calling: bool, is_lookup: bool = False, address: str = "") -> None:
         self._key, self._calling = key.encode(errors="surrogateescape"), calling
+        self.is_lookup, self.address = is_lookup, address
+        self._address_proof = b""
         self._ours, self._theirs = secrets.token_bytes(SECRET_BYTES), b""
         self._output = opening(self._ours) if calling else b""
         self.wanted = _OPENING.size
@@ -46,13 +59,17 @@ class Handshake:
     def feed(self, data: bytes) -> None:
         if not self._theirs:
             self._open(data)
-            return
-        proven = hmac.compare_digest(data, self._proof(not self._calling))
-        if not self._calling:
-            self._output = self._proof(False) if proven else bytes(SECRET_BYTES)
-        if not proven:
-            raise AuthenticationError("key differs: give both sides the same `key` or KVFERRY_KEY")
-        self.wanted = 0
+        elif not self._calling:
+            self._check_caller(data)
+        elif not self.is_lookup:
+            self._check_listener(data, self._proof(_LISTENER))
+        elif self._address_proof:
+            self._check_listener(self._address_proof, self._proof(_ADDRESS, data))
+            self.address = data.rstrip(b"\0").decode(errors="replace")
+        elif data == _REFUSAL:
+            raise AuthenticationError(_KEY_DIFFERS)
+        else:
+            self._address_proof, self.wanted = data, ADDRESS_BYTES
 
     def _open(self, data: bytes) -> None:
         magic, version, is_ticket, self._theirs = _OPENING.unpack(data)
@@ -66,9 +83,25 @@ class Handshake:
         if version != VERSION:
             raise PeerIncompatibleError(f"protocol version differs: {VERSION} here, {version} on the peer")
         if self._calling:
-            self._output = self._proof(True)
+            self._output = self._proof(_LOOKUP if self.is_lookup else _CALLER)
         self.wanted = SECRET_BYTES
 
-    def _proof(self, of_caller: bool) -> bytes:
+    def _check_caller(self, proof: bytes) -> None:
+        if hmac.compare_digest(proof, self._proof(_CALLER)):
+            self._output = self._proof(_LISTENER)
+        elif hmac.compare_digest(proof, self._proof(_LOOKUP)):
+            address = self.address.encode().ljust(ADDRESS_BYTES, b"\0")
+            self._output, self.is_lookup = self._proof(_ADDRESS, address) + address, True
+        else:
+            self._output = _REFUSAL
+            raise AuthenticationError(_KEY_DIFFERS)
+        self.wanted = 0
+
+    def _check_listener(self, proof: bytes, expected: bytes) -> None:
+        if not hmac.compare_digest(proof, expected):
+            raise AuthenticationError(_KEY_DIFFERS)
+        self.wanted = 0
+
+    def _proof(self, purpose: bytes, subject: bytes = b"") -> bytes:
         nonces = self._ours + self._theirs if self._calling else self._theirs + self._ours
-        return hmac.digest(self._key, (b"kvferry caller" if of_caller else b"kvferry listener") + nonces, "sha256")
+        return hmac.digest(self._key, purpose + nonces + subject, "sha256")

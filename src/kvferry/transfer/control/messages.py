@@ -34,7 +34,7 @@ class Join(Message):
 
 
 class Hello(Message):
-    """To a sender, from a receiver. `target` is the incarnation that it means to reach, or empty for any."""
+    """To a sender, from a receiver. `target` is the incarnation that it means to reach."""
 
     target: Text
     profile: Profile

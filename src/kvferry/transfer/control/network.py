@@ -14,7 +14,7 @@ from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
 from kvferry.native import _native, events
 from kvferry.native.faults import is_shortage, to_error
 from kvferry.reactor import Reactor
-from kvferry.transfer.control.address import Address, HostPort
+from kvferry.transfer.control.address import Address, HostPort, parse
 from kvferry.transfer.control.connection import Connection, Handler
 from kvferry.transfer.control.dialer import Dial, Dialer
 from kvferry.transfer.control.handshake import SECRET_BYTES, Handshake, opening
@@ -30,6 +30,8 @@ Greeter = Callable[[Connection, Message], Handler]
 
 
 class Network:
+    address: Address  # of this rank, which is set once `port` is known
+
     def __init__(
         self, core: _native.Core, queue: events.Events, reactor: Reactor, config: TransceiverConfig, greet: Greeter
     ) -> None:
@@ -51,18 +53,24 @@ class Network:
         self._resume()
         _networks.add(self)
 
-    def dial(self, address: Address | HostPort, handler: Handler, is_source: bool = False) -> Connection:
+    def dial(self, address: Address, handler: Handler, is_source: bool = False) -> Connection:
         """`is_source` says that the address came from a caller, and not from a peer with the key."""
         connection = self._connection(str(address), handler)
+        self._call(connection, address, is_source, Handshake(self._key, calling=True), partial(self._lend, connection))
+        return connection
 
-        def connected(result: socket.socket, ip: str) -> None:
-            connection.ip = ip
-            handshake = Handshake(self._key, calling=True)
-            connection.shake_hands(result, handshake, self._heartbeat_s, partial(self._lend, connection))
+    def look_up(self, source: HostPort, then: Callable[[Address | KVFerryError], None]) -> Connection:
+        """Asks for the address of the rank that listens there. Whatever is at `source` may only be forwarding bytes,
+        so the connection carries nothing else. `then` is called once it has closed.
+        """
+        handshake, handler = Handshake(self._key, calling=True, is_lookup=True), _LookupHandler(then)
+        connection = self._connection(str(source), handler)
 
-        if not self.closed:
-            connection.dial = Dial(self._dialer, address, is_source, connected, connection.close)
-            connection.dial.start()
+        def answered() -> None:
+            handler.found = parse(handshake.address)
+            connection.end_lookup()
+
+        self._call(connection, source, True, handshake, answered)
         return connection
 
     def expect(self, arrived: Callable[[socket.socket], None]) -> bytes:
@@ -132,6 +140,22 @@ class Network:
         self._connections.add(connection)
         return connection
 
+    def _call(
+        self,
+        connection: Connection,
+        address: Address | HostPort,
+        is_source: bool,
+        handshake: Handshake,
+        then: Callable[[], None],
+    ) -> None:
+        def connected(result: socket.socket, ip: str) -> None:
+            connection.ip = ip
+            connection.shake_hands(result, handshake, self._heartbeat_s, then)
+
+        if not self.closed:
+            connection.dial = Dial(self._dialer, address, is_source, connected, connection.close)
+            connection.dial.start()
+
     def _lend(self, connection: Connection) -> None:
         try:
             connection.lend()
@@ -163,10 +187,13 @@ class Network:
         handler = _HelloHandler(self._unidentified, self._greet)
         connection = handler.connection = self._connection(f"{host} port {port}", handler)
         self._unidentified[connection] = None
-        handshake = Handshake(self._key, calling=False)
+        handshake = Handshake(self._key, calling=False, address=str(self.address))
         connection.shake_hands(accepted, handshake, self._heartbeat_s, partial(self._admit, connection, handshake))
 
     def _admit(self, connection: Connection, handshake: Handshake) -> None:
+        if handshake.is_lookup:
+            connection.end_lookup()
+            return
         if not handshake.ticket:
             self._lend(connection)
             return
@@ -182,6 +209,15 @@ class Network:
             data_socket.close()
         else:
             arrived(data_socket)
+
+
+class _LookupHandler(Handler):
+    def __init__(self, then: Callable[[Address | KVFerryError], None]) -> None:
+        self._then = then
+        self.found: Address | None = None
+
+    def lost(self, error: KVFerryError) -> None:
+        self._then(self.found or error)
 
 
 class _HelloHandler(Handler):

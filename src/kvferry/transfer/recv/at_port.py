@@ -7,7 +7,8 @@ from kvferry.backends.registry import Backends
 from kvferry.errors import KVFerryError, PeerLostError
 from kvferry.native import events
 from kvferry.native.faults import to_fault
-from kvferry.transfer.control.address import HostPort
+from kvferry.transfer.control.address import Address, HostPort
+from kvferry.transfer.control.connection import Connection
 from kvferry.transfer.control.messages import Roster
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
@@ -18,8 +19,9 @@ _BRIEF_DIAL_S = 1.0  # the failure of a dial as brief as this says nothing of a 
 
 
 class InstanceAtPort(RemoteInstance):
-    """It has connections and routes of its own, so that other names of the same instance are not concerned.
+    """The port is only asked for its rank's address, and that is dialled like one from a roster.
 
+    It has connections and routes of its own, since the core keeps those by the source's name.
     Once any of its ranks is lost the core keeps no route, and the next request asks the port again who listens there.
     `admit` is called with each answer, and may refuse it with a KVFerryError.
     """
@@ -31,13 +33,14 @@ class InstanceAtPort(RemoteInstance):
         backends: Backends,
         network: Network,
         on_retire: Callable[[], object],
-        admit: Callable[["InstanceAtPort", SenderConnection], None],
+        admit: Callable[["InstanceAtPort", Address], None],
     ) -> None:
         super().__init__(address.instance, identity, backends, network, on_retire)
         self.address, self._admit = address, admit
         self._entry: SenderConnection | None = None  # the rank that last answered at the port
         self._in_doubt = True
-        self._probe: SenderConnection | None = None
+        self._lookup: Connection | None = None  # a probe is first this,
+        self._probe: SenderConnection | None = None  # and then the rank that it found, until its welcome
         self._probe_began, self._serial_at_probe = 0.0, -1
         self._waiting: set[int | None] = set()  # DP groups, or None for all, that wait for the probe
         self._served_serial = -1  # of the newest request that was given the instance of `_entry`
@@ -65,44 +68,51 @@ class InstanceAtPort(RemoteInstance):
             super().on_change(sender)
 
     def on_lost(self, sender: SenderConnection, error: KVFerryError) -> None:
+        if self.senders.get(sender.address) is not sender:
+            return
+        if sender.welcomed:
+            self._doubt()
+        if sender is self._entry:
+            self._fail_served(error)
         if sender is self._probe:
-            self._unanswered(error)
-        elif self.senders.get(sender.address) is sender:
-            if sender.welcomed:
-                self._doubt()
-            if sender is self._entry:
-                self._fail_served(error)
-            super().on_lost(sender, error)
+            self._probe = None
+            if sender.welcomed:  # its connection was closing when the port named it
+                self._ask_port()
+            else:
+                self._unanswered(self._not_as_advertised(sender, error))
+        super().on_lost(sender, error)
 
     def _ask_port(self) -> None:
-        if not self._probe:
+        if not self._lookup and not self._probe and self._on_retire:
             self._probe_began, self._serial_at_probe = time.monotonic(), self._last_serial
-            self._probe = self._dial(self.address, is_source=True)
+            self._lookup = self._network.look_up(self.address, self._looked_up)
 
-    def _answered(self, probe: SenderConnection) -> None:
-        try:
-            self._admit(self, probe)
-        except KVFerryError as refusal:
-            probe.connection.close(refusal, idle=True)
+    def _looked_up(self, found: Address | KVFerryError) -> None:
+        self._lookup = None
+        if not self._on_retire:
             return
+        if isinstance(found, KVFerryError):
+            self._unanswered(found)
+            return
+        try:
+            self._admit(self, found)
+        except KVFerryError as refusal:
+            self._unanswered(refusal)
+            return
+        if self._entry and self._entry.address.instance != found.instance:
+            self._leave_instance(PeerLostError(f"the peer has restarted: {self.address} now belongs to {found}"))
+        probe = self._probe = self._sender(found)
+        if probe.welcomed and not probe.connection.closed:
+            self._answered(probe)
+
+    def _answered(self, entry: SenderConnection) -> None:
         self._probe = None
-        if self._entry and self._entry.address.instance != probe.address.instance:
-            self._leave_instance(PeerLostError(f"the peer has restarted: {self.address} now belongs to {probe.name}"))
-        known = self.senders.get(probe.address)
-        if known and known.welcomed and not known.connection.closed:
-            probe.connection.close(PeerLostError("it was already connected"), idle=True)
-            entry = known
-        else:
-            if known:
-                self._replace(known)
-            entry = self.senders[probe.address] = probe
         self._entry, self._in_doubt = entry, False
         super().on_change(entry)
         self._dial_roster()
         self._serve(entry)
 
     def _unanswered(self, error: KVFerryError) -> None:
-        self._probe = None
         was_brief = time.monotonic() - self._probe_began < _BRIEF_DIAL_S
         serial = self._serial_at_probe if was_brief else self._last_serial
         self._fail_up_to(serial, error)
@@ -111,6 +121,12 @@ class InstanceAtPort(RemoteInstance):
         else:
             self._waiting.clear()
             self._retire_if_unreachable()
+
+    def _not_as_advertised(self, sender: SenderConnection, error: KVFerryError) -> KVFerryError:
+        return type(error)(
+            f"source {self.address} answered that it is {sender.name}, but that address failed: {error}. "
+            "This rank must be able to reach the sender's `advertise_host`, on the port that the sender listens on"
+        )
 
     def _serve(self, entry: SenderConnection) -> None:
         if not self._waiting:
@@ -142,14 +158,7 @@ class InstanceAtPort(RemoteInstance):
         while self.senders:
             self.senders.popitem()[1].connection.close(error)
         self.targets.clear()
-        self._roster = Roster(-1, {})
+        self._entry, self._roster = None, Roster(-1, {})
 
-    def _replace(self, known: SenderConnection) -> None:
-        """The probe has reached a rank that was being dialled, or dropped, under its own address."""
-        known.connection.close(PeerLostError("it was already connected"), idle=True)
-        self.targets.pop(known.connection.number, None)
-        for search in self._searches.values():
-            search.senders.pop(known.address, None)
-
-    def _connections(self) -> list[SenderConnection]:
-        return [*self.senders.values(), *filter(None, [self._probe])]
+    def _connections(self) -> list[Connection]:
+        return [*super()._connections(), *filter(None, [self._lookup])]

@@ -5,11 +5,10 @@ from functools import partial
 from kvferry.backends.registry import Backends
 from kvferry.errors import BusyError, PeerIncompatibleError, PeerLostError
 from kvferry.native import events
-from kvferry.transfer.control.address import HostPort, parse, parse_source
+from kvferry.transfer.control.address import Address, HostPort, parse_source
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
 from kvferry.transfer.recv.at_port import InstanceAtPort
-from kvferry.transfer.recv.peer import SenderConnection
 from kvferry.transfer.recv.routes import RemoteInstance
 from kvferry.transfer.recv.target import no_plan
 
@@ -39,10 +38,10 @@ class RecvManager:
         del self.instances[name]
         self._aliases.pop(name, None)
 
-    def _admit(self, at_port: InstanceAtPort, answer: SenderConnection) -> None:
+    def _admit(self, at_port: InstanceAtPort, found: Address) -> None:
         """An alias is a `host:port` other than the one in the address of the rank that listens there."""
-        source, found = at_port.address, parse(answer.name)
-        if found.instance == parse(self._identity.info.name).instance:
+        source = at_port.address
+        if found.instance == self._network.address.instance:
             raise PeerIncompatibleError(f"source {source} is a port of the receiving instance itself")
         self._aliases.pop(source.instance, None)
         if source == (found.host.lower(), found.port):

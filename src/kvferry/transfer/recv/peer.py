@@ -14,7 +14,7 @@ from kvferry.cache.layout import CacheLayout
 from kvferry.errors import BackendError, KVFerryError, PeerIncompatibleError, ProtocolError
 from kvferry.native.faults import to_error
 from kvferry.planning.rank_info import RankInfo
-from kvferry.transfer.control.address import Address, HostPort, parse
+from kvferry.transfer.control.address import Address, parse
 from kvferry.transfer.control.connection import Handler
 from kvferry.transfer.control.messages import Hello, Message, Open, Opened, Roster, Welcome
 from kvferry.transfer.control.network import Network
@@ -45,7 +45,6 @@ class Observer(Protocol):
 
 
 class SenderConnection(Handler):
-    address: Address  # of a `host:port`, only once it is welcomed
     profile: Profile  # these two once it is welcomed
     info: RankInfo
 
@@ -54,15 +53,13 @@ class SenderConnection(Handler):
         identity: Identity,
         backends: Backends,
         network: Network,
-        dialled: Address | HostPort,
+        address: Address,
         is_source: bool,
         observer: Observer,
     ) -> None:
         self._identity, self._backends, self._network, self._observer = identity, backends, network, observer
         self._context = backends.context
-        self._dialled, self.name = dialled, str(dialled)
-        if isinstance(dialled, Address):
-            self.address = dialled
+        self.address, self.name = address, str(address)
         self.welcomed = False
         self.roster = Roster(-1, {})
         self.accepted: list[str] = []
@@ -74,8 +71,8 @@ class SenderConnection(Handler):
         self._offered: _Candidate | None = None  # awaits the sender's reply
         self._passed_over: list[str] = []
         self._given_up: set[str] = set()
-        self.connection = network.dial(dialled, self, is_source)
-        self.connection.tell(Hello(dialled.incarnation if isinstance(dialled, Address) else "", identity.profile))
+        self.connection = network.dial(address, self, is_source)
+        self.connection.tell(Hello(address.incarnation, identity.profile))
 
     def open_link(self) -> None:
         if not self.link and not self._candidates:
@@ -124,9 +121,6 @@ class SenderConnection(Handler):
 
     def _welcome(self, welcome: Welcome) -> None:
         profile = self.profile = welcome.profile
-        if isinstance(self._dialled, HostPort):
-            self.address, self.name = parse(profile.address), profile.address
-            self.connection.rename(self.name)
         self.roster = self._checked(welcome.roster)
         if profile.address != self.name:
             raise ProtocolError(f"{self.name} calls itself {profile.address}")
@@ -168,7 +162,7 @@ class SenderConnection(Handler):
         backend, route, inlet = candidate
         if opened.refusal:
             raise to_error(opened.refusal)
-        peer = self.connection.ip, self._dialled.port  # a name might now resolve to a host that has proved nothing
+        peer = self.connection.ip, self.address.port  # a name might now resolve to a host that has proved nothing
         if not isinstance(inlet, FabricInlet):
             inlet.attach(opened.reply, peer)
         elif route == ACCEPTED:

@@ -14,7 +14,8 @@ from kvferry.native import events
 from kvferry.native.faults import to_fault
 from kvferry.planning.selection import Selection, select
 from kvferry.reactor import Timer
-from kvferry.transfer.control.address import Address, HostPort, parse
+from kvferry.transfer.control.address import Address, parse
+from kvferry.transfer.control.connection import Connection
 from kvferry.transfer.control.messages import Roster
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
@@ -113,14 +114,12 @@ class RemoteInstance:
 
     def _sender(self, address: Address, is_source: bool = False) -> SenderConnection:
         if address not in self.senders:
-            self.senders[address] = self._dial(address, is_source)
+            sender = SenderConnection(self._identity, self._backends, self._network, address, is_source, self)
+            self.senders[address] = sender
         return self.senders[address]
 
-    def _dial(self, address: Address | HostPort, is_source: bool) -> SenderConnection:
-        return SenderConnection(self._identity, self._backends, self._network, address, is_source, self)
-
-    def _connections(self) -> list[SenderConnection]:
-        return list(self.senders.values())
+    def _connections(self) -> list[Connection]:
+        return [sender.connection for sender in self.senders.values()]
 
     def _reachable(self) -> list[int]:
         return [sender.connection.number for sender in self.senders.values() if sender.welcomed]
@@ -236,8 +235,8 @@ class RemoteInstance:
 
     def _close(self, reason: str) -> None:
         self._retire()
-        for sender in self._connections():
-            sender.connection.close(PeerLostError(f"the link to {sender.name} {reason}"), idle=True)
+        for connection in self._connections():
+            connection.close(PeerLostError(f"the link to {connection.name} {reason}"), idle=True)
 
     def _retire(self) -> None:
         """The next request to the instance gets a new object, so this one must no longer speak for it."""
