@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +39,14 @@ def test_every_altered_character_is_refused():
 def test_junk_is_refused(text):
     with pytest.raises(TicketError):
         TicketIssuer("k", 60).redeem({FIELD: text})
+
+
+def test_the_manuals_recipe_signs_a_ticket():
+    manual = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    ticket = TicketIssuer("k", 60).redeem(names["kv_transfer_params"]("k", "10.0.0.1", 8998, 7, PROMPT))
+    assert (ticket.id, ticket.source, ticket.num_tokens, ticket.tag) == ("7", "10.0.0.1:8998", 4, TAG)
 
 
 def test_another_key_is_refused():
