@@ -7,6 +7,6 @@ in a file, and a module of `engines` reads one side's settings and knows that en
 |---|---|
 | A key of a serving file | `serving_keys` |
 | A flag of `vllm serve` or `sglang serve` | `engines/vllm_flags`, `engines/sglang_flags` |
-| A rule of an engine | `engines/vllm_rules`, `engines/sglang` |
+| A rule of an engine | `engines/vllm_rules`, `engines/sglang`, `engines/sglang_ferry` |
 | A file format | a module in `formats`, listed in its `__init__` |
 """

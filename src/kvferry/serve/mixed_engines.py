@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvferry.deployment.engines.sglang_ferry import mixing_obstacle
 from kvferry.deployment.model import Model
 from kvferry.engines import rooms
 from kvferry.serve.http import ApiError
@@ -18,17 +19,7 @@ def are_mixed(workers: Sequence[WorkerClient]) -> bool:
 
 def obstacle(model: Model | None) -> str | None:
     """Why the model's cache cannot cross. If it is not known here, the workers refuse for themselves."""
-    if model is None:
-        return None
-    kinds = {
-        "recurrent state": model.has_state,
-        "a sliding window": any(group.window for group in model.geometry.groups),
-        "a sparse or compressed cache": model.has_indexer or model.is_compressed,
-    }
-    found = " and ".join(kind for kind, is_there in kinds.items() if is_there)
-    if not found:
-        return None
-    return f"the model has {found}, and only full attention and MLA cross between SGLang and another engine"
+    return None if model is None else mixing_obstacle(model)
 
 
 def check_request(workers: Sequence[WorkerClient], body: Mapping[str, Any], models_obstacle: str | None) -> None:

@@ -10,6 +10,7 @@ from tests.deployment.support import DENSE, HYBRID, MLA, SPARSE, kvferry, recipe
 from tests.models.configs import ALTERNATING, PLAIN, V4
 
 VLLM, SGLANG = "vllm serve", "sglang serve"
+FERRIED = f"{SGLANG} --disaggregation-transfer-backend kvferry"
 MTP = "--speculative-config.method mtp --speculative-config.num_speculative_tokens"
 EXTRA = "--kv-transfer-config.kv_connector_extra_config"
 FERRY = "--kv-transfer-config.kv_connector KVFerryConnector --kv-transfer-config.kv_role"
@@ -94,6 +95,22 @@ def test_chunks_are_streamed_only_where_the_engine_does(scenario, line, streams)
         (f"{SGLANG} --tp 3", DENSE, "4 KV heads neither divide"),
         (f"{SGLANG} --tp 2 --dcp-size 2", DENSE, "only for MLA"),
         (f"{SGLANG} --tp 2 --attn-cp-size 2", MLA, "1 on decode"),
+        (f"{FERRIED} --tp 3", DENSE, "4 KV heads neither divide"),
+        (f"{FERRIED} --dp-size 2", DENSE, "--dp-size: kvferry does not support it on prefill"),
+        (f"{FERRIED} --tp 2 --dcp-size 2", MLA, "--dcp-size: kvferry does not support context parallelism"),
+        (f"{FERRIED} --tp 2 --attn-cp-size 2", MLA, "--attn-cp-size: kvferry does not support context parallelism"),
+        (f"{FERRIED} --max-ep-size 8", DENSE, "--max-ep-size: kvferry does not support"),
+        (f"{FERRIED} --enable-memory-saver", DENSE, "--enable-memory-saver: kvferry does not support"),
+        (f"{FERRIED} --enable-pd-role-switch", DENSE, "--enable-pd-role-switch: kvferry does not support"),
+        (f"{FERRIED} --enable-unified-memory", DENSE, "--enable-unified-memory: kvferry does not support"),
+        (f"{FERRIED} --disaggregation-enable-kv-checksum", DENSE, "set checksums"),
+        (f"{FERRIED} --kv-cache-dtype nvfp4", DENSE, "FP4 pools"),
+        (FERRIED, V4, "cannot move SGLang's pool"),
+        (FERRIED, MINIMAX_M3, "cannot move SGLang's pool"),
+        (f"SGLANG_DISAGG_STAGING_BUFFER=1 {FERRIED}", DENSE, "stages by itself"),
+        (f"KVFERRY_SGLANG_CONFIG=tcp {FERRIED}", DENSE, "must be a JSON object"),
+        (f"""KVFERRY_SGLANG_CONFIG='{{"port": 1}}' {FERRIED}""", DENSE, "has no setting port"),
+        (f"""KVFERRY_SGLANG_CONFIG='{{"timeout_s": "1"}}' {FERRIED}""", DENSE, "KVFERRY_SGLANG_CONFIG: timeout_s"),
     ],
 )
 def test_what_would_keep_a_worker_from_starting_is_a_wrong_flag(check, line, model, words):
@@ -115,6 +132,11 @@ def test_what_would_keep_a_worker_from_starting_is_a_wrong_flag(check, line, mod
         (SGLANG, f"{SGLANG} --pp-size 2", DENSE, "1 or prefill's"),
         (f"{SGLANG} --tp 2", f"{SGLANG} --tp 3", DENSE | {"num_key_value_heads": 6}, "to divide the other's"),
         (VLLM, SGLANG, DENSE, "only with SGLang"),
+        (FERRIED, SGLANG, DENSE, "kvferry on prefill and mooncake on decode"),
+        (FERRIED, f"{FERRIED} --kv-cache-dtype fp8_e4m3", DENSE, "dtype differs"),
+        (VLLM, FERRIED, HYBRID, "recurrent state, and only full attention and MLA cross"),
+        (FERRIED, VLLM, PLAIN | ALTERNATING, "a sliding window, and only full attention and MLA cross"),
+        (f"{VLLM} {IDENTITY} a", FERRIED, DENSE, "model_identity is a on context and not set on generation"),
     ],
 )
 def test_sides_that_each_start_but_cannot_exchange_a_cache_fail(check, context, generation, model, words):
@@ -130,6 +152,29 @@ def test_an_empty_model_identity_in_a_serving_file_is_none(tmp_path):
     }
     finished = kvferry("check", write_yaml(tmp_path, sections), "--model", write_model(tmp_path, DENSE), "--plan-only")
     assert finished.returncode == 0, finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("context", "generation", "model"),
+    [
+        (f"{FERRIED} --tp 2", f"{FERRIED} --tp 3 --pp-size 2 --page-size 16", DENSE | {"num_key_value_heads": 6}),
+        (f"{FERRIED} --tp 4 --attn-dp-size 2", f"{FERRIED} --dp-size 2", MLA),
+        (f"{FERRIED} --tp 2 --dp-size 2 --enable-dp-attention", FERRIED, HYBRID),
+        (FERRIED, f"{VLLM} -tp 2", MLA),
+        (f"{VLLM} {IDENTITY} a", f"""KVFERRY_SGLANG_CONFIG='{{"model_identity": "a"}}' {FERRIED}""", DENSE),
+        (f"{SGLANG} --dp-size 2 --enable-memory-saver", f"SGLANG_DISAGG_STAGING_BUFFER=1 {SGLANG}", DENSE),
+    ],
+)
+def test_each_transfer_backend_of_sglang_has_only_its_own_rules(check, context, generation, model):
+    finished = check(context, generation, model)
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_kvferrys_settings_in_sglang_are_followed():
+    line = f"""KVFERRY_SGLANG_CONFIG='{{"backend": "tcp", "timeout_s": 5, "staging_mb": 8}}' {FERRIED}"""
+    deployment = load_deployment(None, None, line, line)
+    config = deployment.transceiver_config(deployment.sides["generation"])
+    assert (config.backend, config.timeout_s, config.staging_mb) == ("tcp", 5, 8)
 
 
 def test_vllm_may_differ_in_what_sglang_may_not(check):

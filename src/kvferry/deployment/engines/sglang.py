@@ -1,9 +1,10 @@
-"""A side given as the flags of `sglang serve`. The rules are those of SGLang's own transfer backends."""
+"""A side given as the flags of `sglang serve`. The rules of kvferry's backend are in `sglang_ferry`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvferry.deployment.description import PoolLayout, Problems, Side
+from kvferry.deployment.engines import sglang_ferry
 from kvferry.deployment.engines.flags import float_dtype, head_problems, layer_partition, path_of_flag, read_flags
 from kvferry.deployment.engines.sglang_flags import SglangFlags
 from kvferry.deployment.model import Model
@@ -28,6 +29,11 @@ class SglangSide(Side):
     ENGINE = "SGLang"
 
     flags: SglangFlags
+    section: Section
+
+    @property
+    def uses_kvferry(self) -> bool:
+        return self.flags.disaggregation_transfer_backend == sglang_ferry.BACKEND
 
     @property
     def streams(self) -> bool:
@@ -53,28 +59,32 @@ class SglangSide(Side):
     def errors(self, model: Model) -> Problems:
         attention_tp = self.servers.tensor_parallel_size * self.flags.dcp_size
         yield from head_problems(self.path_of("tensor_parallel_size"), attention_tp, model)
+        if self.uses_kvferry:
+            for name, text in sglang_ferry.startup_problems(self.flags, self.settings, self.role, model):
+                yield path_of_flag(self.section, name), text
+            return
         if self.flags.dcp_size > 1 and not model.has_mla:
             yield self.path_of("context_parallel_size"), "SGLang moves a cache under it only for MLA models"
         if self.flags.attn_cp_size > 1 and self.role == "generation":
             yield self.path_of("--attn-cp-size"), "SGLang needs it to be 1 on decode"
 
     def mismatches(self, peer: Side, config: ModelConfig) -> Iterator[str]:
-        if not isinstance(peer, SglangSide):
+        model = self.model(config)
+        if isinstance(peer, SglangSide):
+            if self.role == "generation":
+                yield from self._mismatches_with(peer, model)
+        elif not self.uses_kvferry:
             yield f"SGLang exchanges caches only with SGLang, but the {peer.role} side is {peer.ENGINE}"
+        elif obstacle := sglang_ferry.mixing_obstacle(model):
+            yield obstacle
+
+    def _mismatches_with(self, prefill: "SglangSide", model: Model) -> Iterator[str]:
+        backends = prefill.flags.disaggregation_transfer_backend, self.flags.disaggregation_transfer_backend
+        if sglang_ferry.BACKEND in backends:
+            yield from _unequal("--disaggregation-transfer-backend", *backends)
             return
-        if self.role != "generation":
-            return
-        prefill, model = peer, self.model(config)
-        pairs = {
-            "--page-size": (prefill._page_size(model), self._page_size(model)),
-            "--disaggregation-transfer-backend": (
-                prefill.flags.disaggregation_transfer_backend,
-                self.flags.disaggregation_transfer_backend,
-            ),
-        }
-        for flag, (theirs, ours) in pairs.items():
-            if theirs != ours:
-                yield f"SGLang needs the same {flag} on both sides, but it is {theirs} on prefill and {ours} on decode"
+        yield from _unequal("--page-size", prefill._page_size(model), self._page_size(model))
+        yield from _unequal("--disaggregation-transfer-backend", *backends)
         if self.flags.pp_size not in (1, prefill.flags.pp_size):
             yield f"SGLang needs decode's --pp-size to be 1 or prefill's, but it is {self.flags.pp_size}"
         smaller, larger = sorted(side.servers.tensor_parallel_size * side.flags.dcp_size for side in (prefill, self))
@@ -112,6 +122,9 @@ def read(reader: Reader, section: Section) -> Side:
         reader.error(path_of_flag(section, "tp_size"), text)
     if flags.disaggregation_mode not in (None, _MODES[section.role]):
         reader.error(path_of_flag(section, "disaggregation_mode"), f"must be {_MODES[section.role]} on this side")
+    transceiver = CacheTransceiver(backend="auto")
+    if flags.disaggregation_transfer_backend == sglang_ferry.BACKEND:
+        transceiver = sglang_ferry.transceiver(reader, section)
     chunk = flags.chunked_prefill_size
     servers = Servers(
         num_instances=1 if section.num_instances is None else section.num_instances,
@@ -129,7 +142,7 @@ def read(reader: Reader, section: Section) -> Side:
             enable_block_reuse=flags.disaggregation_decode_enable_radix_cache,
             enable_partial_reuse=False,
         ),
-        cache_transceiver_config=CacheTransceiver(backend="auto"),
+        cache_transceiver_config=transceiver,
         enable_chunked_prefill=chunk is None or chunk > 0,
         max_batch_size=flags.max_running_requests,
         max_num_tokens=chunk if chunk and chunk > 0 else None,
@@ -146,7 +159,13 @@ def read(reader: Reader, section: Section) -> Side:
         attention_dp_size=flags.attn_dp_size,
         notices=tuple(notices),
         flags=flags,
+        section=section,
     )
+
+
+def _unequal(flag: str, on_prefill: object, on_decode: object) -> Iterator[str]:
+    if on_prefill != on_decode:
+        yield f"SGLang needs the same {flag} on both sides, but it is {on_prefill} on prefill and {on_decode} on decode"
 
 
 def _speculative(flags: SglangFlags) -> Speculative | None:
