@@ -70,7 +70,7 @@ def live_objects():
             move.require_done(outgoing, incoming)
             table = live["Context"].table
             described = {"PageTable": table, "LayerGroup": table.groups[0], "Buffer": table.groups[0].buffers[0]}
-            yield live | described | {"Transceiver": receiver, "Transfer": outgoing}
+            yield live | described | {"Transceiver": receiver, "Transfer": incoming}
 
 
 def describe_class(path, cls, instance=None, expected=()):

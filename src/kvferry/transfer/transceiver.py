@@ -89,8 +89,7 @@ class Transceiver:
             runtime.start(table, info, leader_address, describer, with_node_address(config))
             self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
             self._send_checks = table._send_checks
-            group = topology.dp_group(topology.dp_rank(rank))
-            self._is_first, self._is_alone = rank == group[0], len(group) == 1
+            self._is_first = rank == topology.dp_group(topology.dp_rank(rank))[0]
             self._writes_timings = runtime.reporter.writes_timings
             self.address: str = str(runtime.address)
             """What peers pass as `source` or `leader`. It changes when the rank restarts, even on the same port."""
@@ -130,8 +129,8 @@ class Transceiver:
             aux: A JSON-like dict of up to 1 MiB for the receivers, such as the first sampled token.
             exclude: The (group, role) views that are not offered. A receiver that wants one fails.
             streaming: If true, nothing is ready until `Transfer.advance` says so.
-            track_group: If true, the first rank of the DP group ends last, and so knows `Transfer.group_status`. It
-                costs each receive one more round trip. Other ranks may pass it too, to no effect.
+            track_group: If true, the send of the DP group's first rank is DONE only once it is DONE on all the group's
+                ranks. It costs each receive one more round trip. Other ranks may pass it too, to no effect.
             stream: The copy follows the work that is queued on it. A CUDA stream, its handle, or any event with
                 `query()`. By default the current CUDA stream.
 
@@ -150,7 +149,6 @@ class Transceiver:
             transfer._num_tokens, transfer._advancing = num_tokens, threading.RLock()
         own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
-        transfer._is_first, transfer._knows_group = self._is_first, track_group or self._is_alone
         terms = num_tokens, own_lengths, excluded, _valid_tag(tag), track_group and self._is_first
         tables: GivenTables = []
         logged = self._writes_timings or _logs_debug()

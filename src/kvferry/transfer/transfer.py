@@ -118,8 +118,6 @@ class Transfer(_native.Handle):
     _merged_aux: tuple[dict[str, Any], bytes] = ({}, b"")  # a sender's so far, with its encoding; or all that came
     _num_tokens = 0  # these two only of a streaming send
     _advancing: "threading.RLock | None" = None
-    _is_first = False  # these two only of a send, among the ranks of its DP group
-    _knows_group = False
 
     @property
     def status(self) -> Status:
@@ -127,21 +125,6 @@ class Transfer(_native.Handle):
         if self._status is _PENDING and (state := self._state()):
             self._see_end(STATUSES[state])
         return self._status
-
-    @property
-    def group_status(self) -> Status:
-        """The state of a send on all the ranks of its DP group, as the first of them knows it. Reading it never waits.
-
-        It is DONE once the send is DONE on every rank, and FAILED once it is known to have failed or been cancelled on
-        any. On the other ranks it is their own `status`.
-
-        Raises:
-            UsageError: It is a receive, or the first of several ranks has sent without `track_group=True`.
-        """
-        if self.kind != "send" or (self._is_first and not self._knows_group):
-            raise UsageError(f"request {self.id!r}: group_status is only for a send with track_group=True")
-        status = self.status
-        return Status.FAILED if self._is_first and status is Status.CANCELLED else status
 
     @property
     def error(self) -> KVFerryError | None:

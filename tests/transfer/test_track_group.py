@@ -17,13 +17,13 @@ def test_the_first_rank_is_done_only_after_the_last(instance, backend):
     receives = [receiver.receive("r", senders[0]) for receiver in receivers]
     until(lambda: receivers[0].holds("r"))
     pending(first)
-    assert first.group_status is second.group_status is kf.Status.PENDING
+    assert first.status is second.status is kf.Status.PENDING
     second.advance(tokens=2 * BLOCK)
-    until(lambda: first.group_status is kf.Status.DONE)
+    until(lambda: first.status is kf.Status.DONE)
     second.cancel()
     for sender in senders:
         sender.scribble(SENT)
-    assert second.group_status is kf.Status.DONE
+    assert second.status is kf.Status.DONE
     done(*receives)
     assert all(receiver.holds("r") for receiver in receivers)
 
@@ -43,7 +43,7 @@ def test_it_waits_for_each_commit_to_another_rank(tap, instance, late, ending):
     if ending is kf.Status.FAILED:
         second.cancel()
     tap.release()
-    assert first.wait(PATIENCE_S) is first.group_status is ending
+    assert first.wait(PATIENCE_S) is ending
 
 
 def test_a_cancel_on_another_rank_fails_the_group(instance, rank):
@@ -52,13 +52,7 @@ def test_a_cancel_on_another_rank_fails_the_group(instance, rank):
     receiver.ferry.hold("r", senders[0].address)
     second.cancel()
     failed(first, kf.PeerCancelledError, "sending rank 1")
-    assert (first.group_status, second.group_status) == (kf.Status.FAILED, kf.Status.CANCELLED)
-
-
-def test_a_cancel_on_the_first_rank_fails_the_group(instance):
-    first, _ = send_on(instance())
-    first.cancel()
-    assert (first.status, first.group_status) == (kf.Status.CANCELLED, kf.Status.FAILED)
+    assert (first.status, second.status) == (kf.Status.FAILED, kf.Status.CANCELLED)
 
 
 def test_a_lost_rank_fails_the_group(instance, rank):
@@ -68,7 +62,6 @@ def test_a_lost_rank_fails_the_group(instance, rank):
     until(lambda: senders[1].ferry.receivers_waiting("r"))
     senders[1].ferry.close()
     failed(first, kf.PeerLostError)
-    assert first.group_status is kf.Status.FAILED
 
 
 def test_a_rank_that_never_sends_fails_the_group_in_time(instance, rank):
@@ -76,7 +69,6 @@ def test_a_rank_that_never_sends_fails_the_group_in_time(instance, rank):
     first = senders[0].send("r", track_group=True)
     receiver.receive("r", senders[0])
     failed(first, kf.TransferTimeoutError)
-    assert first.group_status is kf.Status.FAILED
 
 
 def test_with_attention_dp_each_group_has_a_first_rank(rank):
@@ -87,16 +79,5 @@ def test_with_attention_dp_each_group_has_a_first_rank(rank):
     first, second = send_on(group)
     second.cancel()
     rank().receive("r", ranks[0])
-    until(lambda: first.group_status is kf.Status.FAILED)
-    assert second.group_status is kf.Status.CANCELLED
-    with pytest.raises(kf.UsageError, match="track_group=True"):
-        _ = group[0].send("untracked").group_status
-
-
-def test_a_lone_rank_is_its_own_group_and_a_receive_has_none(pair):
-    sender, receiver = pair()
-    out, inc = sender.send("r"), receiver.receive("r", sender)
-    done(out, inc)
-    assert out.group_status is kf.Status.DONE
-    with pytest.raises(kf.UsageError, match="only for a send"):
-        _ = inc.group_status
+    until(lambda: first.status is kf.Status.FAILED)
+    assert second.status is kf.Status.CANCELLED
