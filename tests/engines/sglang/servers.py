@@ -4,7 +4,6 @@ import ctypes
 import fcntl
 import json
 import os
-import random
 import shutil
 import socket
 import struct
@@ -15,12 +14,14 @@ from pathlib import Path
 
 import pytest
 
+from kvferry.engines.rooms import new_room
 from tests.engines.vllm.network import CLONE_NEWNET, _set_namespace
 from tests.engines.vllm.servers import ENVIRONMENT, Service, each, free_port, wait_for
 
 SGLANG = os.environ.get("KVFERRY_SGLANG") or shutil.which("sglang")
 NO_SGLANG = "needs SGLang: put `sglang` on PATH, or its path in KVFERRY_SGLANG"
 MARKS = [pytest.mark.sglang, pytest.mark.timeout(1500), pytest.mark.skipif(not SGLANG, reason=NO_SGLANG)]
+_ADMIN_KEY = "of-the-tests"  # without one, SGLang takes no update of its weights
 _PLUGINS = "sglang.srt.plugins"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
@@ -96,11 +97,14 @@ class Generator(Service):
 class Server(Generator):
     """One `sglang serve`. `role` is "prefill", "decode" or None. Its own flags override those of its setup."""
 
+    headers = Service.headers | {"Authorization": f"Bearer {_ADMIN_KEY}"}
+
     def __init__(self, log, model, role, flags="", setup=CPU, *, backend="kvferry", like=None, **settings):
         """`like` is a server whose ports it takes over."""
         port, self.bootstrap_port = (like.port, like.bootstrap_port) if like else (free_port(), free_port())
         command = [SGLANG, "serve", f"--model-path={model}", "--served-model-name=m", "--host=127.0.0.1"]
         command += [f"--port={port}", f"--nccl-port={free_port()}", *setup.flags.split(), *flags.split()]
+        command.append(f"--admin-api-key={_ADMIN_KEY}")
         if role:
             command += [f"--disaggregation-mode={role}", f"--disaggregation-transfer-backend={backend}"]
             command += [f"--disaggregation-bootstrap-port={self.bootstrap_port}"]
@@ -109,7 +113,7 @@ class Server(Generator):
 
     def room(self, number=None):
         """The fields by which a request meets this prefill server."""
-        number = random.SystemRandom().randrange(1, 1 << 50) * 1000 if number is None else number
+        number = number or new_room()
         return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": number}
 
     def load(self, name):

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 
 import kvferry
 
@@ -95,6 +96,8 @@ def wait_for(condition, timeout_s, what):
 class Service:
     """An HTTP server in a process group of its own."""
 
+    headers = MappingProxyType({"Content-Type": "application/json"})
+
     def __init__(self, command, port, log, environment=None):
         self.port, self.log = port, Path(log)
         side_channel = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
@@ -138,7 +141,7 @@ class Service:
     def begin(self, path, body=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=400)
         data = None if body is None else json.dumps(body)
-        connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+        connection.request("POST" if data else "GET", path, data, self.headers)
         return connection
 
     def call(self, path, body=None):

@@ -1,4 +1,4 @@
-"""A plug-in for the controls: in a room that ends in 666, only the first half of the prompt's cache arrives."""
+"""A plug-in for the controls: in room 666, only the first half of the prompt's cache arrives."""
 
 from kvferry import Transceiver
 
@@ -7,7 +7,7 @@ def register():
     receive = Transceiver.receive
 
     def spoilt(self, id, *, tokens, **arguments):
-        if id.endswith("666"):
+        if id == "666":
             arguments["stop"] = tokens // 2
         return receive(self, id, tokens=tokens, **arguments)
 
