@@ -17,7 +17,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(CORE_FILES)
 IN_SGLANG := tests/engines/sglang/in_process
 CORE_TESTS := core-memory core-simulator core-threads core-fuzzer
 
-.PHONY: run test test-slow test-vllm test-vllm-gpu test-sglang test-sglang-classes test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
+.PHONY: run test test-slow test-vllm test-vllm-gpu test-sglang test-sglang-classes test-sglang-gpu test-gpu test-core $(CORE_TESTS) simulate fuzz lint docs
 
 run: $(VENV)/.run
 	$(BIN)/kvferry generate "$(PROMPT)"
@@ -45,6 +45,10 @@ test-sglang-classes: $(VENV)/.test
 	$(if $(KVFERRY_SGLANG),,$(error put sglang on PATH, or its path in KVFERRY_SGLANG))
 	PYTHONPATH=$$($(dir $(KVFERRY_SGLANG))python -c 'import site; print(site.getsitepackages()[0])') \
 		$(BIN)/pytest -m sglang $(IN_SGLANG)
+
+# Needs SGLang for CUDA. Its ranks share the one GPU, so the pairs with TP or PP need a build whose collectives allow that.
+test-sglang-gpu: test-sglang-classes
+	$(BIN)/pytest --numprocesses $(PAIRS) -m "sglang and gpu" --ignore $(IN_SGLANG)
 
 test-gpu: $(VENV)/.fabrics
 	$(BIN)/pytest -m "gpu and not vllm and not sglang"

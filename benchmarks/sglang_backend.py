@@ -1,12 +1,12 @@
-"""kvferry against SGLang's NIXL backend: two pairs of real CPU servers with pages of one token, taking turns.
+"""kvferry against SGLang's NIXL backend: two pairs of real servers with pages of one token, taking turns.
 
     python -m benchmarks.sglang_backend transfer
-    python -m benchmarks.sglang_backend scheduler
+    python -m benchmarks.sglang_backend scheduler --gpu
 
-`transfer` runs from prefill's one call of `send` until decode's scheduler sees the cache. Prefill's prefix cache is
-filled first, since computing the prompt on a CPU takes seconds.
+`transfer` runs from prefill's one call of `send` until decode's scheduler sees the cache. The model is random, and has the
+cache of SmolLM2-135M. Prefill's prefix cache is filled first, since computing the prompt on a CPU takes seconds.
 
-`scheduler` is the time in `send` for each chunk of a long prompt. Its model is tiny, and skips attention.
+`scheduler` is the time in `send` for each chunk of a long prompt. Its model is tiny, and on a CPU skips attention.
 """
 
 import argparse
@@ -19,11 +19,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from tests.engines.sglang.models import tiny_model
 from tests.engines.sglang.servers import (
     CPU,
+    GPU,
     NO_SGLANG,
     SGLANG,
     Server,
@@ -33,7 +32,7 @@ from tests.engines.sglang.servers import (
     started,
     wait_until_up,
 )
-from tests.engines.vllm.servers import SMOL, each
+from tests.engines.vllm.servers import each
 
 BACKENDS = ("kvferry", "nixl")
 NUM_TOKENS = 2048
@@ -66,11 +65,12 @@ class Pair:
 
 
 @contextmanager
-def running(folder, model, flags, **environment):
-    environment |= CPU.environment | {"STOPWATCH_FOLDER": str(folder)}
-    setup = replace(CPU, environment=environment, plugins=(Path(__file__).with_name("sglang_stopwatch.py"),))
+def running(folder, model, base, flags, **environment):
+    environment |= base.environment | {"STOPWATCH_FOLDER": str(folder)}
+    setup = replace(base, environment=environment, plugins=(Path(__file__).with_name("sglang_stopwatch.py"),))
+    flags += " --page-size=1 --skip-tokenizer-init"
     with loopback_only(), ExitStack() as stack:
-        pairs = {name: Pair(stack, folder, model, name, f"--page-size=1 {flags}", setup) for name in BACKENDS}
+        pairs = {name: Pair(stack, folder, model, name, flags, setup) for name in BACKENDS}
         wait_until_up(*(server for pair in pairs.values() for server in pair.servers))
         yield pairs
 
@@ -94,12 +94,12 @@ def quartiles(values, digits):
     return f"{median:.{digits}f} ms ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def transfer(folder, rounds):
-    model = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    prompt = random.Random(0).choices(range(100, 40000), k=NUM_TOKENS)
+def transfer(folder, base, rounds):
+    model = tiny_model(folder, "smollm-cache")
+    prompt = random.Random(0).choices(range(3, 512), k=NUM_TOKENS)
     ratios = []
     with running(
-        folder, model, "--chunked-prefill-size=4096", SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX="0"
+        folder, model, base, "--chunked-prefill-size=4096", SGLANG_DISAGG_PREFILL_EARLY_SEND_CACHED_PREFIX="0"
     ) as pairs:
         print(f"{rounds} requests of {NUM_TOKENS} tokens: median (quartiles)")
         for pages in ("in order", "scattered"):
@@ -115,13 +115,13 @@ def transfer(folder, rounds):
     return max(ratios) <= MAX_RATIO
 
 
-def scheduler(folder, rounds):
+def scheduler(folder, base, rounds):
     length = CHUNK * NUM_CHUNKS
-    flags = f"--skip-tokenizer-init --chunked-prefill-size={CHUNK} --context-length={length + 64}"
+    flags = f"--chunked-prefill-size={CHUNK} --context-length={length + 64}"
     flags += f" --max-total-tokens={length + CHUNK} --max-running-requests=2"
     model = tiny_model(folder, "long")
     times = {name: [] for name in BACKENDS}
-    with running(folder, model, flags, STOPWATCH_SKIPS_ATTENTION="1") as pairs:
+    with running(folder, model, base, flags, STOPWATCH_SKIPS_ATTENTION="1") as pairs:
         for number in range(rounds + 1):
             prompt = random.Random(number).choices(range(3, 512), k=length)
             for name, pair in pairs.items():
@@ -141,11 +141,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("figure", choices=["transfer", "scheduler"])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--gpu", action="store_true", help="all four servers on one GPU, and not on the CPU")
     args = parser.parse_args()
     if not SGLANG:
         sys.exit(NO_SGLANG)
     with tempfile.TemporaryDirectory() as folder:
-        is_met = {"transfer": transfer, "scheduler": scheduler}[args.figure](Path(folder), args.rounds)
+        is_met = {"transfer": transfer, "scheduler": scheduler}[args.figure](
+            Path(folder), GPU if args.gpu else CPU, args.rounds
+        )
     sys.exit(0 if is_met else 1)
 
 

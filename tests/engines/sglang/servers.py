@@ -47,6 +47,11 @@ CPU = Setup(
         "OMP_NUM_THREADS": "1",
     },
 )
+GPU = Setup(
+    "--attention-backend=triton --max-total-tokens=16384 --context-length=4096 --max-running-requests=8"
+    " --mem-fraction-static=0.9 --sleep-on-idle --cuda-graph-max-bs-decode=4 --cuda-graph-backend-prefill=disabled"
+    " --disaggregation-decode-retraction-backup=cpu_tensor"
+)
 
 
 @contextmanager
@@ -76,7 +81,8 @@ def environment(folder, setup=CPU):
     (info / "entry_points.txt").write_text(f"[{_PLUGINS}]\n" + "".join(f"{k} = {v}\n" for k, v in points.items()))
     for path in setup.plugins:
         shutil.copy(path, site)
-    paths = {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{site}", "SGLANG_CACHE_DIR": str(Path(folder) / "cache")}
+    paths = {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{site}"}
+    paths["SGLANG_CACHE_DIR"] = os.environ.get("SGLANG_CACHE_DIR") or str(Path(folder) / "cache")
     return {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"} | paths | setup.environment
 
 

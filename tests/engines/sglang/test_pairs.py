@@ -3,13 +3,17 @@
 import functools
 import json
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.engines.sglang.models import TOLERANCE, difference, tiny_model
+from tests.engines.sglang.plugins import dp_attention_on_cpu
+from tests.engines.sglang.plugins.spoiler import HALF
 from tests.engines.sglang.servers import (
+    CPU,
     MARKS,
     Router,
     Server,
@@ -27,6 +31,7 @@ pytestmark = MARKS
 CHUNKS = "--chunked-prefill-size=64"
 RADIX = "--disaggregation-decode-enable-radix-cache"
 DP2 = "--attn-dp-size=2"
+WITH_DP = replace(CPU, plugins=(*CPU.plugins, Path(dp_attention_on_cpu.__file__)))
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ CASES = {
     "smollm": Case("smollm", f"--page-size=1 {CHUNKS}", f"--page-size=16 {RADIX}"),
     "tp3-to-tp2": Case("llama", f"--tp-size=3 --page-size=32 {CHUNKS}", "--tp-size=2 --page-size=1"),
     "pp2-to-pp3": Case("llama", f"--pp-size=2 --page-size=16 {CHUNKS}", "--pp-size=3 --page-size=4"),
-    "dp2-of-tp2-to-one": Case("llama", f"--tp-size=4 {DP2} --chunked-prefill-size=128", f"--page-size=8 {RADIX}"),
+    "dp2-of-tp2-to-one": Case("qwen3", f"--tp-size=4 {DP2} --chunked-prefill-size=128", f"--page-size=8 {RADIX}"),
     "mla-tp2-to-pp2": Case("mla", f"--tp-size=2 --page-size=16 {CHUNKS}", "--pp-size=2 --page-size=1"),
     "mla-to-dp2": Case("mla", f"--page-size=1 {CHUNKS}", f"--tp-size=2 {DP2} --page-size=16"),
     "window-tp2-to-one": Case("window", f"--tp-size=2 --page-size=1 {CHUNKS}", "--page-size=16"),
@@ -53,13 +58,16 @@ SPOILT = random_prompt("spoilt", 30)
 
 
 @pytest.fixture(scope="module")
-def aggregated(tmp_path_factory, model):
+def aggregated(request, tmp_path_factory):
     """Gives a model's folder, the flags for it, and one server's answers."""
 
     @functools.cache
     def answers(name):
         folder = tmp_path_factory.mktemp(name)
-        path, flags = (model, "") if name == "smollm" else (tiny_model(folder, name), "--skip-tokenizer-init")
+        if name == "smollm":
+            path, flags = request.getfixturevalue("model"), ""
+        else:
+            path, flags = tiny_model(folder, name), "--skip-tokenizer-init"
         with loopback_only(), ExitStack() as stack:
             server = started(stack, Server(folder / "one.log", path, None, f"{flags} --disable-radix-cache"))
             wait_until_up(server)
@@ -72,9 +80,10 @@ def aggregated(tmp_path_factory, model):
 def pair(request, tmp_path_factory, aggregated):
     case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
     path, flags, answers = aggregated(case.model)
+    setup = WITH_DP if DP2 in case.prefill + case.decode else CPU
     with loopback_only(), ExitStack() as stack:
-        prefill = started(stack, Server(folder / "prefill.log", path, "prefill", f"{flags} {case.prefill}"))
-        decode = started(stack, Server(folder / "decode.log", path, "decode", f"{flags} {case.decode}"))
+        prefill = started(stack, Server(folder / "prefill.log", path, "prefill", f"{flags} {case.prefill}", setup))
+        decode = started(stack, Server(folder / "decode.log", path, "decode", f"{flags} {case.decode}", setup))
         wait_until_up(prefill, decode)
         router = started(stack, Router(folder / "router.log", prefill, decode))
         wait_until_up(router)
@@ -92,7 +101,7 @@ def test_so_do_many_at_once(pair):
 
 
 def test_the_control_with_half_a_cache_does_not(pair):
-    _, (status, text) = hand_over(pair.prefill, pair.decode, generation(SPOILT, **pair.prefill.room(666)))
+    _, (status, text) = hand_over(pair.prefill, pair.decode, generation(SPOILT, **pair.prefill.room(HALF)))
     assert status == 200
     assert not difference(json.loads(text), pair.answers[tuple(SPOILT)]) < 10 * TOLERANCE
 

@@ -20,6 +20,7 @@ _MLA = {"q_lora_rank": 128, "num_attention_heads": 16, "num_key_value_heads": 16
 MODELS = {
     "llama": ("llama", {"head_dim": 128}),
     "window": ("llama", {"head_dim": 128} | _WINDOW),
+    "gemma2": ("gemma2", {"head_dim": 128, "query_pre_attn_scalar": 128} | _WINDOW),
     "mla": ("deepseek_v3", {"first_k_dense_replace": 4} | _MLA),
     "mamba2": (
         "falcon_h1",
@@ -70,7 +71,7 @@ def write_config(name, folder, **changes):
     return config
 
 
-def write_model(name, folder):
+def write_model(name, folder, **changes):
     """Each matrix keeps the size of its input, so that every part of the cache reaches the log-probabilities."""
     import torch
     import transformers
@@ -81,10 +82,11 @@ def write_model(name, folder):
     if name in CHECKPOINTS:
         write_checkpoint(name, _BASE, folder)
         return
-    model = transformers.AutoModelForCausalLM.from_config(write_config(name, folder))
+    model = transformers.AutoModelForCausalLM.from_config(write_config(name, folder, **changes))
     for key, weight in model.named_parameters():
         if weight.ndim == 2 or "conv1d.weight" in key:
-            torch.nn.init.normal_(weight, std=1 if "embed" in key else 1 / math.sqrt(weight.shape[-1]))
+            is_input = "embed" in key and not changes.get("tie_word_embeddings")
+            torch.nn.init.normal_(weight, std=1 if is_input else 1 / math.sqrt(weight.shape[-1]))
     model.save_pretrained(folder)
 
 
