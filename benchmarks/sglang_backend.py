@@ -3,8 +3,8 @@
     python -m benchmarks.sglang_backend transfer
     python -m benchmarks.sglang_backend scheduler --gpu
 
-`transfer` runs from prefill's one call of `send` until decode's scheduler sees the cache. The model is random, and has the
-cache of SmolLM2-135M. Prefill's prefix cache is filled first, since computing the prompt on a CPU takes seconds.
+`transfer` runs from prefill's one call of `send` until decode's scheduler sees the cache. The model is random, and has
+the cache of SmolLM2-135M. Prefill's prefix cache is filled first, since computing the prompt on a CPU takes seconds.
 
 `scheduler` is the time in `send` for each chunk of a long prompt. Its model is tiny, and on a CPU skips attention.
 """

@@ -83,3 +83,12 @@ def test_a_ranks_own_share_is_compared_with_that_of_the_same_rank():
 @pytest.mark.parametrize("aux", [{}, {"identity.0": b"\xc1"}, {"identity.0": [1]}, {"identity.0": b"\x80"}])
 def test_a_missing_or_unreadable_identity_is_refused(aux):
     assert OURS.mismatch(aux, 0)
+
+
+def test_two_engines_names_for_an_mla_layer_lead_to_the_same_scales():
+    def identity(module, scale):
+        return Identity({}, "weights", scales={f"model.layers.0.self_attn.{module}": [(scale, scale)]})
+
+    aux = identity("attn_mqa", 0.5).aux(0)
+    assert identity("mla_attn.mla_attn", 0.5).mismatch(aux, 0) is None
+    assert "FP8 scales" in identity("mla_attn.mla_attn", 1.0).mismatch(aux, 0).reason

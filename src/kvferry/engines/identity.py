@@ -5,6 +5,7 @@ A receiver asks for a `mismatch` when its transfer is DONE, and uses the cache o
 """
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ HeadScales = list[tuple[float, float] | None]
 _UNSCALED: HeadScales = [(1.0, 1.0)]
 _AUX_PREFIX = "identity."
 _MAX_LISTED = 4
+_MLA_MODULE = re.compile(r"(\.mla_attn|\.attn_mqa)+$")  # which vLLM and SGLang name differently
 
 
 class Mismatch(NamedTuple):
@@ -64,7 +66,7 @@ class Identity:
 
     @functools.cached_property
     def _encoded(self) -> bytes:
-        scales = {layer: heads for layer, heads in self.scales.items() if heads != _UNSCALED}
+        scales = {_MLA_MODULE.sub("", layer): heads for layer, heads in self.scales.items() if heads != _UNSCALED}
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return msgspec.msgpack.encode(fields | {"scales": scales})
 
@@ -87,7 +89,8 @@ def _mismatch(own: Identity, rank: int, encoded: tuple[tuple[str, bytes], ...]) 
             listed = "; ".join(differences[:_MAX_LISTED]) + more
             return Mismatch(f"{listed}. To pair the two servers all the same, give both one {SETTING}")
     for layer, heads in own.scales.items():
-        if not _same_scales(heads, [sender.scales[layer] for sender in senders if layer in sender.scales]):
+        key = _MLA_MODULE.sub("", layer)
+        if not _same_scales(heads, [sender.scales[key] for sender in senders if key in sender.scales]):
             return Mismatch(f"the FP8 scales of {layer} differ, so decode would misread prefill's cache")
     stale = next((sender.stale for sender in senders if sender.stale), None)
     return Mismatch(stale, is_stale=True) if stale and own.label is None else None

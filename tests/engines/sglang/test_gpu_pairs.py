@@ -1,4 +1,4 @@
-"""Pairs of real servers on one GPU, in bfloat16 and with overlap scheduling, against one server with prefill's flags."""
+"""Real pairs on one GPU, in bfloat16 and with overlap scheduling, against one server with prefill's flags."""
 
 import json
 from contextlib import ExitStack

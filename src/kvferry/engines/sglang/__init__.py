@@ -3,17 +3,13 @@
 import functools
 from collections.abc import Callable
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 from kvferry.errors import UsageError
 
 _NAME = "kvferry"
 _VERSION = "1.0.1"
-
-
-class _BootstrapServer:
-    def __init__(self, host: str, port: int) -> None:
-        """It does not listen, since prefill's first rank takes the bootstrap port itself."""
 
 
 def register() -> None:
@@ -49,7 +45,7 @@ def _look_up_class(original: Callable[[Any, Any], Any], transfer_backend: Any, c
     if transfer_backend.value != _NAME:
         return original(transfer_backend, class_type)
     if class_type.value == "bootstrap_server":
-        return _BootstrapServer
+        return SimpleNamespace  # nothing is to listen, since prefill's first rank takes the bootstrap port itself
     from kvferry.engines.sglang import manager, pools, receiver, sender
 
     pools.allow_hnd()

@@ -19,12 +19,17 @@ _POLLS = {Status.PENDING: KVPoll.Transferring, Status.DONE: KVPoll.Success}
 class HandOff:
     _transfer: Transfer | None = None
     _failure: str | None = None
+    _tag = b""
 
     def __init__(self, mgr: Any, bootstrap_room: int) -> None:
         self.kv_mgr, self.bootstrap_room, self._req = mgr, bootstrap_room, mgr.newest_request
         # A request that decode has retracted needs the cache of its answer too, but for the last token.
         prompt: Any = np.concatenate([self._req.origin_input_ids, self._req.output_ids[:-1]])
-        self._num_tokens, self._tag = len(prompt), prompt_tag(prompt, mgr.identity.context(self._req))
+        self._num_tokens = len(prompt)
+        try:
+            self._tag = prompt_tag(prompt, mgr.identity.context(self._req))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:  # a client wrote these fields
+            self._failure = f"the request's adapter or embeddings are unusable: {error!r}"
 
     def abort(self) -> None:
         self._fail(ABORT_REASON_REQUEST)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import hashlib
 import logging
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from sglang.srt.runtime_context import get_model
 
 from kvferry.engines.config_identity import read_config, with_overrides
@@ -34,10 +36,12 @@ class ModelIdentity:
     def context(self, req: Any) -> bytes:
         """What decides a request's cache, besides its tokens. The tokens of an image are made from its hash."""
         parts = [f"lora:{self._runner.lora_manager.lora_refs[req.lora_id].lora_name}"] if req.lora_id else []
-        if req.input_embeds is not None or req.token_type_ids or req.bidir_prefix_len >= 0:
-            parts.append(f"{req.input_embeds} {req.token_type_ids} {req.bidir_prefix_len}")
+        if req.token_type_ids or req.bidir_prefix_len >= 0:
+            parts.append(f"{req.token_type_ids} {req.bidir_prefix_len}")
+        if req.input_embeds is not None:
+            parts.append(hashlib.sha256(np.array(req.input_embeds, np.float32)).hexdigest())
         if overrides := req.positional_embed_overrides:
-            parts.append(f"{overrides.positions} {overrides.embeds.tolist()}")
+            parts += [str(overrides.positions), hashlib.sha256(overrides.embeds.float().numpy(force=True)).hexdigest()]
         return "\0".join(parts).encode(errors="replace")
 
     def _describe(self, lora_id: str | None) -> Identity:

@@ -21,7 +21,7 @@ from kvferry.transfer.control import address
 
 
 class Manager(BaseKVManager):  # type: ignore[misc]
-    deferred_bootstrap = None
+    deferred_bootstrap = register_to_bootstrap = None
     # Every prefill counts as known, and as one DP group: a receive finds the instance and the group by itself.
     prefill_info_table = SimpleNamespace(get=lambda _: SimpleNamespace(dp_size=1))
 
@@ -46,9 +46,6 @@ class Manager(BaseKVManager):  # type: ignore[misc]
         host = get_serving().host
         self.http_address = address.parse(leader).host if host in settings.WILDCARDS else host, get_serving().port
         wrap(queue, "create_sender" if self._is_prefill else "_create_receiver_and_enqueue", self._note_request)
-
-    def register_to_bootstrap(self) -> None:
-        """There is no registry."""
 
     def submit_prefill_recompute(self, receiver: Any, payload: dict[str, Any]) -> None:
         if get_parallel().attn_tp_rank == get_parallel().pp_rank == 0:

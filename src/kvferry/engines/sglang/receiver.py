@@ -18,8 +18,6 @@ _CONNECT_S = 2.0
 
 
 class Receiver(HandOff, BaseKVReceiver):  # type: ignore[misc]
-    require_staging = abort_notified = False
-    conclude_state = None
     _recompute: HTTPConnection | None = None
 
     def __init__(self, mgr: Any, bootstrap_addr: str, bootstrap_room: int) -> None:

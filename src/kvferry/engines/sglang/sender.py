@@ -22,9 +22,9 @@ class Sender(HandOff, BaseKVSender):  # type: ignore[misc]
 
     def __init__(self, mgr: Any, bootstrap_room: int, **_: object) -> None:
         super().__init__(mgr, bootstrap_room)
-        terms = {"tokens": self._num_tokens, "tag": self._tag, "streaming": True, "track_group": mgr.has_stages}
+        terms = {"blocks": {}, "tokens": self._num_tokens, "streaming": True, "track_group": mgr.has_stages}
         with self._failing():
-            self._transfer = mgr.transceiver.send(transfer_id(bootstrap_room), blocks={}, **terms)
+            self._transfer = mgr.transceiver.send(transfer_id(bootstrap_room), tag=self._tag, **terms)
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._row = aux_index

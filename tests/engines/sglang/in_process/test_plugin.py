@@ -35,7 +35,7 @@ def test_the_name_leads_to_our_classes():
         assert pickle.loads(pickle.dumps(backend)) is backend
         modules = {kind.value: utils.get_kv_class(backend, kind).__module__ for kind in utils.KVClassType}
         assert modules.pop("kvargs").startswith("sglang.")
-        assert all(name.startswith("kvferry.") for name in modules.values())
+        assert all(modules[kind].startswith("kvferry.") for kind in ("manager", "sender", "receiver"))
 
     in_a_server(check)
 
