@@ -8,14 +8,14 @@ import shutil
 import socket
 import struct
 import tomllib
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
 from kvferry.engines.rooms import new_room
-from tests.engines.vllm.network import CLONE_NEWNET, _set_namespace
+from tests.engines.vllm.network import CLONE_NEWNET, set_namespace
 from tests.engines.vllm.servers import ENVIRONMENT, Service, each, free_port, wait_for
 
 SGLANG = os.environ.get("KVFERRY_SGLANG") or shutil.which("sglang")
@@ -60,14 +60,15 @@ def loopback_only():
 
     SGLang tries out its ports on every interface, and its router asks the Hub for a tokenizer.
     """
-    with open("/proc/thread-self/ns/net") as home, ExitStack() as stack:
-        if [name for _, name in socket.if_nameindex()] != ["lo"]:
-            if ctypes.CDLL(None).unshare(CLONE_NEWNET):
-                pytest.skip("needs root, for a network namespace")
-            stack.callback(_set_namespace, home)
+    with open("/proc/thread-self/ns/net") as home:
+        if ctypes.CDLL(None).unshare(CLONE_NEWNET):
+            pytest.skip("needs root, for a network namespace")
+        try:
             with socket.socket() as handle:
                 fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-        yield
+            yield
+        finally:
+            set_namespace(home)
 
 
 def environment(folder, setup=CPU):

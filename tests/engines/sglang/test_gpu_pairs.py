@@ -95,7 +95,10 @@ def test_a_pair_gives_the_answers_of_one_server(case, tmp_path):
         for split, whole in each(both_answers, [request(prompt, is_exact=False) for prompt in LONGER + PROMPTS], 17):
             assert difference(split, whole) <= ROUNDING
 
-        for room in (HALF, NO_STATE) if STATE in case.both else (HALF,):
-            assert not difference(*both_answers(request(prompt_of(150, room), is_exact=False), room)) <= ROUNDING
+        # A hybrid has so little attention that half of it may hide in the rounding.
+        controls = {HALF: STATE not in case.both or not case.tolerance, NO_STATE: STATE in case.both}
+        for room in filter(controls.get, controls):
+            spoilt, whole = both_answers(request(prompt_of(150, room), is_exact=not case.tolerance), room)
+            assert not difference(spoilt, whole) <= case.tolerance
         prefill.wait_for_every_page()
         decode.wait_for_every_page()

@@ -28,14 +28,14 @@ class Node:
     def entered(self):
         """Moves this thread to the node, and with it the sockets, threads and processes that it then makes."""
         with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.namespace}") as away:
-            _set_namespace(away)
+            set_namespace(away)
             try:
                 yield
             finally:
-                _set_namespace(home)
+                set_namespace(home)
 
 
-def _set_namespace(file):
+def set_namespace(file):
     if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
 
