@@ -7,6 +7,18 @@ constexpr i64 kMaxReservedBlocks = 4 * MiB;  // a caller may state any number of
 
 i64 length_of(const std::optional<Words>& table) { return table ? length(*table) : 0; }
 
+void check_append(const Group& group, const Words& table, const Words& appended) {
+    if (table.empty() || appended.empty()) return;
+    if (!group.rows) {
+        throw fault("UsageError", "append['", group.name, "']: a group of states has one slot, and already has it; ",
+                    "to change it, use `blocks`");
+    }
+    if (appended[0] != -1 && appended[0] == table[0]) {
+        throw fault("UsageError", "append['", group.name, "'] begins with slot ", appended[0],
+                    ", as the table does: ", "give only the new slots, or the whole table in `blocks`");
+    }
+}
+
 }  // namespace
 
 Readiness::Readiness(const Layout& layout, Terms terms)
@@ -54,7 +66,11 @@ Progress Readiness::update(Words ready, bool complete, Tables tables, Tables app
     Progress progress{complete, {}, Words(tables_.size())};
     for (i64 n = 0; n < length(tables_); n++) {
         const Group& group = layout_.groups[n];
+        if (tables[n] && appended[n]) {
+            throw fault("UsageError", "blocks and append both name '", group.name, "': give its slots in one of them");
+        }
         if (group.is_excluded(terms_.excluded)) continue;
+        if (appended[n]) check_append(group, tables_[n], *appended[n]);
         const i64 num_tokens = tokens_in(n);
         if (!complete && !group.streams()) continue;
         const Words& slots = tables[n] ? *tables[n] : tables_[n];

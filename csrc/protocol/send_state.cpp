@@ -50,6 +50,15 @@ SendStateMachine::Claim* SendStateMachine::Request::claim_of(const ReceiverConne
     return nullptr;
 }
 
+// A rank has a connection for each spelling of a source, and only one of them may receive the request.
+bool SendStateMachine::Request::is_asked_elsewhere(const ReceiverConnection& receiver) const {
+    return std::any_of(claims.begin(), claims.end(), [&](const Claim& claim) {
+        const ReceiverConnection& other = *claim.receiver;
+        return !claim.ask.hold && &other != &receiver && other.rank == receiver.rank &&
+               other.claimant == receiver.claimant;
+    });
+}
+
 const Fault* SendStateMachine::Request::fault_of(const std::string& claimant) const {
     for (const auto& [quitter, why] : quitters) {
         if (quitter == claimant) return &why;
@@ -151,6 +160,7 @@ void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
     Request& request = entry(message.id);
     if (!request.open_to(receiver.claimant) || request.reports.count(receiver.rank))
         return fail(offer_taken(message.id));
+    if (!message.hold && request.is_asked_elsewhere(receiver)) return fail(offer_taken(message.id));
     if (const Fault* why = request.fault_of(receiver.claimant)) return fail(*why);
     if (!request.claim_of(receiver)) {
         if (receiver.num_claims >= settings_.max_claims) {
@@ -239,7 +249,7 @@ bool SendStateMachine::serves(const ReceiverConnection& receiver, const std::str
 bool SendStateMachine::receivers_waiting(const std::string& id) {
     const Request* request = lookup(live_, id);
     if (!request) return false;
-    std::map<std::string, i64> num_asking;
+    std::map<std::string, i64> num_asking;  // `ask` admits each rank once
     for (const Claim& claim : request->claims) {
         if (!claim.ask.hold && ++num_asking[claim.receiver->claimant] >= claim.receiver->group_size) return true;
     }

@@ -70,10 +70,22 @@ def test_one_call_appends_to_one_group_and_replaces_the_table_of_another(stack):
     assert np.array_equal(target[1, 0], source[1, 2])
 
 
+def test_a_state_is_appended_once_and_a_gap_any_number_of_times(stack):
+    window = kf.LayerGroup("window", [kf.Buffer(np.zeros((4, 2)), "block token", 0, "key")], window=2)
+    state = kf.LayerGroup("state", [kf.Buffer(np.zeros((4, 2)), "block dim", 1, "state")])
+    sender = stack.enter_context(kf.Transceiver(kf.PageTable([window, state]), model="m"))
+    out = sender.send("r", blocks={}, tokens=6, streaming=True)
+    out.advance(append={"window": [-1], "state": [1]})
+    out.advance(append={"window": [-1], "state": []})
+    with pytest.raises(kf.UsageError, match=r"append\['state'\]: .* already has it"):
+        out.advance(append={"state": [2]})
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"append": {"full": [0]}, "blocks": {"full": [6]}}, r"both name \['full'\]"),
+        ({"append": {"full": [0]}, "blocks": {"full": [6]}}, "both name 'full'"),
+        ({"append": {"full": SLOTS}}, r"append\['full'\] begins with slot 6, as the table does"),
         ({"append": {"full": [7]}, "tokens": 3 * BLOCK}, "has 2 blocks, but 12 tokens need 3"),
         ({"append": {"full": np.array([7, 8], np.int32)}}, r"append\['full'\] has slot 8"),
         ({"append": {"full": np.array([-2], np.int8)}}, "has slot -2"),

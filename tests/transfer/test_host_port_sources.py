@@ -211,6 +211,19 @@ def test_a_hold_is_received_or_declined_under_any_spelling(instance, rank, held)
     until(receiver.idle)
 
 
+def test_a_rank_cannot_receive_one_id_under_two_spellings(instance):
+    senders, receivers = instance(), instance()
+    first = receivers[0].receive("r", senders[0], tag=b"first")
+    until(lambda: all(sender.waiting_for("r") for sender in senders))
+    failed(receivers[0].receive("r", at(senders[0]), (6, 7), tag=b"second"), kf.OfferTakenError)
+    assert not any(sender.ferry.receivers_waiting("r") for sender in senders)
+    sends = [sender.send("r", tag=b"first") for sender in senders]
+    done(first)
+    failed(receivers[0].receive("r", at(senders[1]), (6, 7), tag=b"first"), kf.OfferTakenError)
+    done(receivers[1].receive("r", at(senders[0]), tag=b"first"), *sends)
+    assert all(receiver.holds("r") and receiver.clean_outside() for receiver in receivers)
+
+
 def test_a_decline_alone_reaches_every_rank(instance, rank):
     senders = instance()
     rank().ferry.decline("r", at(senders[1]))

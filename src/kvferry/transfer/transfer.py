@@ -183,8 +183,8 @@ class Transfer(_native.Handle):
             tokens: How many tokens, from the first, are ready in `layers`. By default all.
             layers: The numbers of the layers in which they are ready, or a count of layers from 0. By default all.
             blocks: The whole block table so far, for each group whose table has grown.
-            append: More slots for the end of each group's table. Unlike `blocks`, it costs no more as a table grows. A
-                call names a group in only one of the two.
+            append: Only the new slots, for the end of each group's table. Unlike `blocks`, it costs no more as a table
+                grows. A call names a group in only one of the two.
             aux: More `aux`. Give it no later than the call that makes all of this rank's layers ready.
             stream: The copy follows the work that is queued on it. As for `Transceiver.send`.
 
@@ -209,8 +209,6 @@ class Transfer(_native.Handle):
                 tables = checker.tables(blocks)
             if append is not None:
                 appended = checker.tables(append, "append")
-            if blocks and append and (both := blocks.keys() & append.keys()):
-                raise UsageError(f"blocks and append both name {sorted(both)}: give a group's slots in one of them")
             with self._advancing:
                 before = self._merged_aux
                 merged = before if aux is None else merge_aux(before[0], aux)
