@@ -25,7 +25,7 @@ class NixlBackend(Backend):
         staged = (*fabric.routes(context), "mail")
         self.routes = ("pool", *staged) if context.config.direct else staged
         self._agents = Agents(context)
-        self._awaited: Awaited = []
+        self._awaited = Awaited()
 
     def inlet(self, route: str) -> Inlet:
         if route == "mail":

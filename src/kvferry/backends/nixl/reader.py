@@ -78,8 +78,10 @@ class NixlReader(NativeInlet, fabric.FabricInlet):
             self.probe(sender.probe, scratch)
         transport = agent.transport(self._peer, on_gpu)
         if self.staged and not on_gpu and fabric.is_slow(transport):
-            if sender.named or context.config.backend == "nixl":  # otherwise backend tcp does better
-                self._awaited.append((peer, loopback, transport.partition(" (")[0]))
+            if sender.named or context.config.backend == "nixl":
+                self._awaited.add(peer, loopback, transport.partition(" (")[0])
+            else:  # backend tcp does better
+                self._awaited.discard(peer)
             raise BackendError(f"UCX can read from the sender only by {transport}")
         self.accept(transport, on_gpu, peer)
 

@@ -4,7 +4,10 @@ There UCX emulates a read in the sender's process, and aborts that process if th
 """
 
 import secrets
+import threading
+import time
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,10 +19,39 @@ from kvferry.backends.nixl.agents import Agents
 from kvferry.backends.ring import WINDOW
 from kvferry.planning.plan import TransferPlan
 
-Awaited = list[tuple[tuple[str, int], bool, str]]
-"""Senders that could not be read, by host and port: whether they are on loopback, and the transport."""
-
 _NOT_AWAITED = "this route is only for a sender that UCX reaches by TCP"
+_AWAITED_S = 60.0
+
+
+class _Sender(NamedTuple):
+    loopback: bool
+    transport: str
+    deadline: float
+
+
+class Awaited:
+    """Senders that could not be read, by host and port.
+
+    An entry lapses by itself, since any number of links may be on their way to this route, and any may be lost.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._senders: dict[tuple[str, int], _Sender] = {}
+
+    def add(self, peer: tuple[str, int], loopback: bool, transport: str) -> None:
+        with self._lock:
+            self._senders[peer] = _Sender(loopback, transport, time.monotonic() + _AWAITED_S)
+
+    def discard(self, peer: tuple[str, int]) -> None:
+        with self._lock:
+            self._senders.pop(peer, None)
+
+    def current(self) -> dict[tuple[str, int], _Sender]:
+        with self._lock:
+            now = time.monotonic()
+            self._senders = {peer: sender for peer, sender in self._senders.items() if now < sender.deadline}
+            return dict(self._senders)
 
 
 class _Greeting(msgspec.Struct, array_like=True):
@@ -36,7 +68,7 @@ class MailInlet(NativeInlet, FabricInlet):
     def __init__(self, context: Context, agents: Agents, awaited: Awaited) -> None:
         super().__init__(context)
         self._awaited, self._key = awaited, secrets.randbits(63)
-        if not (sides := {loopback for _, loopback, _ in list(awaited)}):
+        if not (sides := {sender.loopback for sender in awaited.current().values()}):
             raise InapplicableError(_NOT_AWAITED)
         self._agents = {loopback: agents.get("mail", loopback).take() for loopback in sides}
         known = {loopback: agent.metadata() for loopback, agent in self._agents.items()}
@@ -49,16 +81,14 @@ class MailInlet(NativeInlet, FabricInlet):
         }
 
     def attach(self, reply: bytes, peer: tuple[str, int]) -> None:
-        entry = next((entry for entry in list(self._awaited) if entry[0] == peer), None)
-        if not entry:
+        sender = self._awaited.current().get(peer)
+        if not sender:
             raise InapplicableError(_NOT_AWAITED)
-        self._awaited.remove(entry)  # only one, since several links to a peer may be made at once
-        _, _, transport = entry
         self._loopback = reply == b"loopback"
         self.mover = self._probe_movers[self._loopback]
         scratch = self.context.ring("probe")
         self.probe(scratch.address, scratch)
-        self.accept(transport, False, peer)
+        self.accept(sender.transport, False, peer)
 
     def complete(self, reply: bytes) -> None:
         self._end_probe()
