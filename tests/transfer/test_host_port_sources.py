@@ -9,8 +9,10 @@ import threading
 import pytest
 
 import kvferry as kf
+from kvferry.backends.nixl import tcp_fallback
 from kvferry.planning.default import DefaultTransferPlanner
 from kvferry.transfer.control import dialer, handshake, turns
+from kvferry.transfer.control.network import Network
 from kvferry.transfer.recv import manager
 from tests.transfer.rig import PATIENCE_S, done, failed, no_more, pending, port, resources, until
 from tests.transfer.test_addresses import needs_ipv6
@@ -116,6 +118,15 @@ def test_so_does_nixl_where_it_has_only_tcp(instance, rank, backend, monkeypatch
     test_every_backend_serves_several_spellings_at_once(instance, rank, backend)
 
 
+def test_nixl_awaits_a_sender_once_and_not_for_ever(monkeypatch):
+    awaited = tcp_fallback.Awaited()
+    for _ in range(2):
+        awaited.add(("127.0.0.1", 1), True, "tcp/lo")
+    monkeypatch.setattr(tcp_fallback, "_AWAITED_S", 0)
+    awaited.add(("127.0.0.1", 2), True, "tcp/lo")
+    assert list(awaited.current()) == [("127.0.0.1", 1)]
+
+
 @needs_ipv6
 def test_an_ipv6_host_stands_in_brackets(rank):
     sender = rank("tcp", host="::1")
@@ -126,7 +137,20 @@ def test_data_goes_to_the_advertised_address_that_proved_the_key(rank, dns):
     sender = rank("tcp", advertise_host="advertised.test")
     dns.records["advertised.test"] = ["127.0.0.2", "127.0.0.1"]
     move([sender], rank("tcp", allowed_sources=["prefill.test"]), at(sender, "prefill.test"))
-    assert dns.asked == ["prefill.test", "advertised.test"]
+    assert dns.asked[0] == "prefill.test"
+    assert set(dns.asked[1:]) == {"advertised.test"}
+
+
+@pytest.mark.parametrize(
+    ("allowed", "is_full", "host"),
+    [(None, True, "advertised.test"), (["127.0.0.1"], False, "advertised.test"), (["127.0.0.1"], True, "127.0.0.1")],
+)
+def test_a_backend_gets_the_advertised_host_unless_it_was_checked(rank, dns, monkeypatch, allowed, is_full, host):
+    peers, enter = set(), Network.enter
+    monkeypatch.setattr(Network, "enter", lambda self, peer, ticket: peers.add(peer) or enter(self, peer, ticket))
+    sender = rank("tcp", advertise_host="advertised.test")
+    move([sender], rank("tcp", allowed_sources=allowed), sender.address if is_full else at(sender))
+    assert peers == {(host, port(sender.address))}
 
 
 def test_an_advertised_address_that_cannot_be_reached_is_explained(rank):
@@ -299,17 +323,45 @@ def test_unused_aliases_make_room_and_disturb_no_other(pair, dns, monkeypatch):
     assert forgotten == []
 
 
+def test_an_alias_stays_until_its_decline_is_told_and_a_lost_decline_is_logged(pair, dns, monkeypatch, log):
+    monkeypatch.setattr(manager, "_MAX_ALIASES", 1)
+    sender, receiver = pair(advertise_host="slow.test")
+    receiver.ferry.decline("told", at(sender, "first.test"))
+    until(lambda: "slow.test" in dns.asked)
+    receiver.ferry.decline("lost", at(sender, "second.test"))
+    until(lambda: "given up here, ['lost']" in log.text)
+    dns.answer.set()
+    failed(sender.send("told"), kf.PeerCancelledError, "declined")
+
+
+def test_a_refused_connection_makes_no_planner_forget_a_peer(pair, monkeypatch):
+    forgotten = []
+    sender, receiver = pair()
+    move([sender], receiver, sender.address)
+    monkeypatch.setattr(receiver.ferry._runtime.identity, "forget", forgotten.append)
+
+    def refuse(*_):
+        raise kf.PeerIncompatibleError("no more")
+
+    monkeypatch.setattr(sender.ferry._runtime.identity, "accept", refuse)
+    failed(receiver.receive("r", at(sender)), kf.PeerIncompatibleError, "no more")
+    sender.ferry.close()
+    until(lambda: keeps_nothing(receiver))
+    receiver.ferry._runtime.reactor.catch_up()
+    assert len(forgotten) == 1
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("prefill", "no port"),
-        ("[::1]", "no port"),
+        ("prefill", "a port from"),
+        ("[::1]", "a port from"),
         ("prefill:0", "1 to 65535"),
         ("prefill:65536", "1 to 65535"),
         ("prefill:None", "1 to 65535"),
         ("prefill:80\n", "1 to 65535"),
         ("::1:80", "brackets"),
-        (":80", "nor a host name"),
+        (":80", "needs a host"),
         ("http://prefill:80", "nor a host name"),
         ("pre fill:80", "nor a host name"),
         ("pre\0fill:80", "nor a host name"),

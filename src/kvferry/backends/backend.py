@@ -38,7 +38,8 @@ class Inlet(ABC):
 
         Args:
             reply: The `reply` of the sender's `Outlet`.
-            peer: The sender's host and port.
+            peer: The sender's advertised host, and its port. For an address that `allowed_sources` has checked, the
+                host is the IP address that was dialled.
         """
 
     def locate(self, address: int, nbytes: int) -> int:

@@ -5,10 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kvferry.errors import UsageError
-from kvferry.host_port import as_ip, join_host_port, plain_host
+from kvferry.host_port import as_ip, join_host_port, plain_host, split_host_port
 
 _PATTERN = re.compile(r"kvferry://(\[[\w:.%-]{2,80}\]|[\w.-]{1,253}):(\d{1,5})/([0-9a-f]{16})-([0-9a-f]{16})", re.ASCII)
-_PORT = re.compile(r"[0-9]{1,5}")
 
 
 class Address(NamedTuple):
@@ -51,37 +50,36 @@ def _parse(text: str) -> Address:
     raise _not_an_address(text)
 
 
-def parse_source(text: object) -> Address | HostPort:
+def parse_source(text: str) -> Address | HostPort:
     """Raises UsageError."""
-    if isinstance(text, str) and text.startswith("kvferry:/"):
+    if text.startswith("kvferry:/"):
         return parse(text)
     try:
-        return _parse_host_port(text)
+        host, port = split_host_port(text)
+    except UsageError:
+        host, port = "", 0
+    if not port:
+        raise _not_a_source(text, "it needs a host, and a port from 1 to 65535")
+    if ":" in host and as_ip(host) and not text.startswith("["):
+        raise _not_a_source(text, "an IPv6 address stands in brackets, as in [::1]:8998")
+    try:
+        return HostPort(plain_host(host), port)
     except UsageError as error:
-        raise UsageError(f"source {text!r:.80} is not the `address` of a Transceiver, nor host:port: {error}") from None
+        raise _not_a_source(text, str(error)) from None
 
 
-def _parse_host_port(text: object) -> HostPort:
-    if not isinstance(text, str):
-        raise UsageError("it is not a string")
-    host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]"):
-        raise UsageError("it has no port")
-    if not _PORT.fullmatch(port) or not 0 < int(port) < 65536:
-        raise UsageError("its port must be a number from 1 to 65535")
-    if host.startswith("[") and host.endswith("]"):
-        host = host[1:-1]
-    elif ":" in host and as_ip(host):
-        raise UsageError("an IPv6 address stands in brackets, as in [::1]:8998")
-    return HostPort(plain_host(host), int(port))
+def _not_a_source(text: object, reason: str) -> UsageError:
+    return UsageError(f"source {text!r:.80} is not the `address` of a Transceiver, nor host:port: {reason}")
 
 
 def instance_and_entry(text: object) -> tuple[str, str]:
     """The core's name for the instance of a caller's `source`, and the usual spelling of that source."""
-    return _instance_and_entry(text) if isinstance(text, str) else _instance_and_entry.__wrapped__(text)
+    if not isinstance(text, str):
+        raise _not_a_source(text, "it is not a string")
+    return _instance_and_entry(text)
 
 
 @lru_cache(maxsize=4096)
-def _instance_and_entry(text: object) -> tuple[str, str]:
+def _instance_and_entry(text: str) -> tuple[str, str]:
     source = parse_source(text)
     return source.instance, str(source)

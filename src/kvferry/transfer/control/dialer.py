@@ -1,4 +1,8 @@
-"""From a host and a port to a connected socket, without blocking, and at a bounded cost whatever a caller names."""
+"""From a host and a port to a connected socket, without blocking.
+
+A new `host:port` waits its turn, which bounds its cost. A full address never does: a turn may be cut short, and the
+first contact with an instance dials all its ranks at once.
+"""
 
 import os
 import socket

@@ -34,6 +34,10 @@ class Aborts:
         _, told = next(reversed(self._pending.values()))
         return [address for address in addresses if address not in told]
 
+    def unheard(self) -> list[str]:
+        """The ids of which no rank has heard."""
+        return [need.id for need, told in self._pending.values() if not told]
+
     def _expire(self, need: events.NeedAborts) -> None:
         if need.id in self._pending and self._pending[need.id][0] is need:
             del self._pending[need.id]

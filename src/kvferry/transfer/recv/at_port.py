@@ -1,5 +1,6 @@
 """The sending instance behind a source of the form `host:port`, whichever that is at the time."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -14,6 +15,8 @@ from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
 from kvferry.transfer.recv.peer import SenderConnection
 from kvferry.transfer.recv.routes import RemoteInstance
+
+log = logging.getLogger("kvferry")
 
 _BRIEF_DIAL_S = 1.0  # the failure of a dial as brief as this says nothing of a request that came after it began
 
@@ -82,6 +85,13 @@ class InstanceAtPort(RemoteInstance):
                 self._unanswered(self._not_as_advertised(sender, error))
         super().on_lost(sender, error)
 
+    def close_if_unused(self) -> bool:
+        owes_aborts = self._aborts.untold(self._roster.addresses.values())
+        if self._lookup or self._probe or owes_aborts or self._core.retire(self._name, 0):
+            return False
+        self._close("was not in use")
+        return True
+
     def _ask_port(self) -> None:
         if not self._lookup and not self._probe and self._on_retire:
             self._probe_began, self._serial_at_probe = time.monotonic(), self._last_serial
@@ -119,6 +129,10 @@ class InstanceAtPort(RemoteInstance):
         if serial < self._last_serial and self._on_retire:
             self._ask_port()
         else:
+            if ids := self._aborts.unheard():
+                log.warning(
+                    "cannot tell %s of the requests that were given up here, %.200s: %s", self.address, ids, error
+                )
             self._waiting.clear()
             self._retire_if_unreachable()
 

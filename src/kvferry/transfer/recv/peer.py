@@ -61,6 +61,8 @@ class SenderConnection(Handler):
         self._context = backends.context
         self.address, self.name = address, str(address)
         self.welcomed = False
+        self._is_known = False  # to `identity`, which must then forget it
+        self._keeps_ip = is_source and self._context.config.allowed_sources is not None
         self.roster = Roster(-1, {})
         self.accepted: list[str] = []
         self.refusal: KVFerryError | None = None  # stands as long as the connection
@@ -102,8 +104,9 @@ class SenderConnection(Handler):
             self._end_link()
         if self._offered:
             self._offered.inlet.close()
-        if self.welcomed:
+        if self._is_known:
             self._identity.forget(self.info)
+        if self.welcomed:
             self._context.reactor.call_later(0, partial(self._log_loss, error))
 
     def released(self) -> None:
@@ -130,6 +133,7 @@ class SenderConnection(Handler):
         try:
             if welcome.refusal:
                 raise PeerIncompatibleError(welcome.refusal[1])
+            self._is_known = True
             self.accepted = self._identity.accept(profile, self.info)
         except PeerIncompatibleError as error:
             self.refusal = error
@@ -162,7 +166,8 @@ class SenderConnection(Handler):
         backend, route, inlet = candidate
         if opened.refusal:
             raise to_error(opened.refusal)
-        peer = self.connection.ip, self.address.port  # a name might now resolve to a host that has proved nothing
+        # A caller's name might by now resolve to a host that allowed_sources forbids.
+        peer = self.connection.ip if self._keeps_ip else self.address.host, self.address.port
         if not isinstance(inlet, FabricInlet):
             inlet.attach(opened.reply, peer)
         elif route == ACCEPTED:

@@ -106,12 +106,6 @@ class RemoteInstance:
             self._pursue(search)
         self._retire_if_unreachable()
 
-    def close_if_unused(self) -> bool:
-        if self._core.retire(self._name, 0):
-            return False
-        self._close("was not in use")
-        return True
-
     def _sender(self, address: Address, is_source: bool = False) -> SenderConnection:
         if address not in self.senders:
             sender = SenderConnection(self._identity, self._backends, self._network, address, is_source, self)
