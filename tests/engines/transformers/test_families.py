@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+import kvferry as kf
+from kvferry.engines.identity import MODEL
 from kvferry.engines.rooms import FirstToken
 from kvferry.engines.transformers import pool
 from kvferry.engines.transformers.model import CausalLM
@@ -79,6 +81,16 @@ def test_logits_match_and_a_zeroed_cache_does_not(family, device, dtype, folder_
             assert error_after(decode, cache, tokens[:length], tokens[-3:], chunk) < 1e-5, (length, chunk)
         cache = hand_off(prefill, decode, address, tokens[:45], zeroed=True)
         assert error_after(decode, cache, tokens[:45], tokens[-3:]) > 0.05
+
+
+def test_another_engine_is_refused_an_mla_cache_of_the_same_shape(folder_of):
+    with (
+        pair(folder_of("deepseek_v3")) as (_, decode, address),
+        kf.Transceiver(decode.pool.table, model=MODEL) as other,
+    ):
+        transfer = other.receive("r", source=address, blocks={"full": [0]}, tokens=1)
+        assert transfer.wait() is kf.Status.FAILED
+        assert "the order of MLA's RoPE part" in str(transfer.error)
 
 
 def views(family):

@@ -49,6 +49,12 @@ class TransferPool:
         self.table = kf.PageTable([kf.LayerGroup(name, buffers, window) for (name, window), buffers in groups.items()])
         self._check_round_trip(cache, Allocation(len(_PROBE_PROMPT), list(range(num_probe_blocks)), 0))
 
+    @property
+    def facts(self) -> dict[str, str]:
+        """transformers stores the halves of MLA's RoPE part apart, and vLLM and SGLang store them interleaved."""
+        has_latent = any(part.role == "latent" for part in self._parts)
+        return {"the order of MLA's RoPE part": "transformers' own"} if has_latent else {}
+
     def block_tables(self, allocation: Allocation) -> dict[str, list[int]]:
         """The `blocks` argument of `send` and `receive`."""
         names = [group.name for group in self.table.groups]

@@ -88,6 +88,7 @@ class ModelRunner:
             rank=self._rank,
             leader=leader,
             architecture=type(self.model.module).__name__,
+            facts=self.pool.facts,
             config=settings.transfer,
         )
         return self._transceiver.address
