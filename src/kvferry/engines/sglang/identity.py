@@ -39,7 +39,7 @@ class ModelIdentity:
         if req.token_type_ids or req.bidir_prefix_len >= 0:
             parts.append(f"{req.token_type_ids} {req.bidir_prefix_len}")
         if req.input_embeds is not None:
-            parts.append(hashlib.sha256(np.array(req.input_embeds, np.float32)).hexdigest())
+            parts.append(hashlib.sha256(np.array(req.input_embeds, np.float32).tobytes()).hexdigest())
         if overrides := req.positional_embed_overrides:
             parts += [str(overrides.positions), hashlib.sha256(overrides.embeds.float().numpy(force=True)).hexdigest()]
         return "\0".join(parts).encode(errors="replace")
