@@ -15,7 +15,7 @@ _SIX_HEADS = {"hidden_size": 192, "intermediate_size": 384, "num_attention_heads
 TINY = {
     "llama": ("llama", _SIX_HEADS | {"vocab_size": 768, "num_hidden_layers": 3}),
     "long": ("llama", {"head_dim": 64, "max_position_embeddings": 1 << 18}),
-    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3": ("qwen3", {"head_dim": 32, "num_attention_heads": 8, "num_key_value_heads": 4}),
     "smollm-cache": (
         "llama",
         {"num_hidden_layers": 30, "hidden_size": 192, "num_attention_heads": 3, "num_key_value_heads": 3},

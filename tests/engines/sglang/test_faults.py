@@ -8,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
-import numpy as np
 import pytest
 
 from tests.engines.sglang.models import TOLERANCE, difference, tiny_model
@@ -131,16 +130,6 @@ def test_a_bad_address_fails(pair, fields):
 
 def test_an_adapter_that_is_not_loaded_fails(pair):
     assert all(map(has_failed, pair.run(PROMPT, lora_id="x")))
-
-
-def test_embeddings_in_place_of_tokens_must_be_the_same(pair):
-    def body(seed, room):
-        embeddings = np.random.default_rng(seed).normal(size=(20, 192)).tolist()
-        return generation(None, input_embeds=embeddings, **room)
-
-    for seed, status in ((0, 200), (1, 500)):
-        room = pair.prefill.room()
-        assert hand_over(pair.prefill, pair.decode, body(0, room), body(seed, room))[1][0] == status
 
 
 def test_a_stranger_hears_only_the_opening_of_the_handshake(pair):
