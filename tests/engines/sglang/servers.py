@@ -115,6 +115,7 @@ class Server(Generator):
         if role:
             command += [f"--disaggregation-mode={role}", f"--disaggregation-transfer-backend={backend}"]
             command += [f"--disaggregation-bootstrap-port={self.bootstrap_port}"]
+        self._can_flush = role != "decode" or "--pp-size" not in flags  # there, SGLang 1.0.1's stages deadlock over it
         own = {"KVFERRY_SGLANG_CONFIG": json.dumps(settings)}
         super().__init__(command, port, log, environment(Path(log).with_suffix(""), setup) | own)
 
@@ -129,8 +130,10 @@ class Server(Generator):
 
     def wait_for_every_page(self, timeout_s=30):
         """SGLang flushes its cache only when no request is left in any queue, and stops if a page is then missing."""
-        wait_for(lambda: self.call("/flush_cache")[0] == 200, timeout_s, "every request to end")
-        wait_for(lambda: self.load("num_used_tokens") == 0, timeout_s, "every page to come back")
+        if self._can_flush:
+            wait_for(lambda: self.call("/flush_cache")[0] == 200, timeout_s, "every request to end")
+        counts = "num_waiting_reqs", "num_running_reqs", "num_used_tokens"
+        wait_for(lambda: not any(map(self.load, counts)), timeout_s, "every page to come back")
 
 
 class Router(Generator):
