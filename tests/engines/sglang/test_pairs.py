@@ -30,7 +30,7 @@ pytestmark = MARKS
 
 CHUNKS = "--chunked-prefill-size=64"
 RADIX = "--disaggregation-decode-enable-radix-cache"
-DP2 = "--attn-dp-size=2 --enable-dp-lm-head"
+DP2 = "--attn-dp-size=2 --no-enable-tp-lm-head-all-to-all"  # which has no operator for a CPU
 WITH_DP = replace(CPU, plugins=(*CPU.plugins, Path(dp_attention_on_cpu.__file__)))
 
 
