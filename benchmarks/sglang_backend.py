@@ -7,10 +7,13 @@
 the cache of SmolLM2-135M. Prefill's prefix cache is filled first, since computing the prompt on a CPU takes seconds.
 
 `scheduler` is the time in `send` for each chunk of a long prompt. Its model is tiny, and on a CPU skips attention.
+
+kvferry takes its settings from KVFERRY_SGLANG_CONFIG.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import sys
@@ -44,10 +47,11 @@ MAX_CHUNK_MS = 0.2
 class Pair:
     def __init__(self, stack, folder, model, backend, flags, setup):
         self._folder = folder
-        self.servers = [
-            started(stack, Server(folder / f"{backend}-{role}.log", model, role, flags, setup, backend=backend))
-            for role in ("prefill", "decode")
-        ]
+        settings = json.loads(os.environ.get("KVFERRY_SGLANG_CONFIG", "{}"))
+        self.servers = []
+        for role in ("prefill", "decode"):
+            server = Server(folder / f"{backend}-{role}.log", model, role, flags, setup, backend=backend, **settings)
+            self.servers.append(started(stack, server))
 
     def request(self, prompt):
         """The answer's tokens, the start and end of each `send`, and when the cache had arrived."""
