@@ -175,3 +175,33 @@ def test_only_full_attention_and_mla_cross_between_engines(tmp_path, config, nam
     options = Options(load_deployment(None), (), str(write_model(tmp_path, config)), "sglang", "auto", attach=True)
     obstacle = mixed_engines.obstacle(options.model_of(options.deployment.sides["generation"]))
     assert named in obstacle if named else obstacle is None
+
+
+def test_sides_of_two_engines_are_not_started_on_one_unasked():
+    sides = ["--context", "vllm serve elsewhere", "--generation", "sglang serve --model-path elsewhere", "--dry-run"]
+    finished = kvferry("serve", *sides)
+    assert (finished.returncode, "--role" in finished.stderr) == (2, True)
+    assert len(commands(kvferry("serve", *sides, "--engine", "sglang"))) == 2
+
+
+def with_own_settings(settings, *further):
+    line = f"KVFERRY_SGLANG_CONFIG='{json.dumps(settings)}' sglang serve --model-path elsewhere"
+    line += " --disaggregation-transfer-backend kvferry"
+    return kvferry("serve", "--context", line, "--generation", line, "--dry-run", *further)
+
+
+def test_a_sides_own_variable_is_applied_whole():
+    own = {"checksums": True, "timeout_s": 60, "nixl_plugin": "LIBFABRIC"}
+    finished = with_own_settings(own)
+    assert [transfer_settings(line) for line in commands(finished)] == [own, own]
+    assert "not applied" not in finished.stderr
+    assert "do not get" not in finished.stderr
+    assert transfer_settings(commands(with_own_settings(own, "--nixl-plugin", "UCX"))[0])["nixl_plugin"] == "UCX"
+    refused = with_own_settings({"key": "a secret"})
+    assert (refused.stdout, "KVFERRY_KEY" in refused.stderr) == ("", True)
+
+
+def test_one_bootstrap_port_is_refused_for_several_context_workers(tmp_path):
+    flag = ["--", "--disaggregation-bootstrap-port", "8998"]
+    assert commands(dry_run(tmp_path, DENSE, {}, *flag))[0].count(flag[1]) == 1
+    assert "cannot share" in dry_run(tmp_path, DENSE, {"num_instances": 2}, *flag).stderr

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -18,13 +19,13 @@ ROOM = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 7001, "bootstrap_room":
 class Sglang(StandIn):
     """Echoes the prompt, two tokens an event. With `abort`, a status code, it ends each request so."""
 
-    def __init__(self, incremental=True):
+    def __init__(self, incremental=True, **further_info):
         super().__init__("sglang")
         self.incremental, self.abort = incremental, None
         info = {"disaggregation_mode": "null", "disaggregation_transfer_backend": "kvferry", "max_req_len": 50}
 
         async def server_info(_):
-            return json_response(info | {"disaggregation_bootstrap_port": 7000})
+            return json_response(info | further_info | {"disaggregation_bootstrap_port": 7000})
 
         self.routes += [web.post("/generate", self.generate), web.get("/server_info", server_info)]
 
@@ -56,6 +57,13 @@ class Sglang(StandIn):
                 meta["output_token_logprobs"] = [[-1.0 - n, tokens[n], None] for n in positions]
                 meta["output_top_logprobs"] = [[[None, tokens[0], None]] for _ in positions]
             yield {"output_ids": [tokens[n] for n in positions], "meta_info": meta}
+
+
+class SglangWithLateReason(Sglang):
+    def events(self, body):
+        tokens = body["input_ids"]
+        yield {"output_ids": tokens, "meta_info": {"completion_tokens": len(tokens)}}
+        yield {"output_ids": [], "meta_info": {"completion_tokens": len(tokens), "finish_reason": {"type": "length"}}}
 
 
 class VllmWithRoom(StandIn):
@@ -168,3 +176,45 @@ def test_a_cache_that_cannot_cross_is_refused_only_between_two_engines(play, kin
             assert (answer[0], "it has a window" in answer[1], context.bodies) == (501, True, [])
 
     play(scenario, kinds=kinds, obstacle="it has a window")
+
+
+def test_a_token_outside_the_vocabulary_never_reaches_sglang(play, llama):
+    size = json.loads((Path(llama.folder) / "config.json").read_text())["vocab_size"]
+
+    async def scenario(post, context, generation):
+        status, text = await post([5, size])
+        assert (status, f"vocabulary of {size}" in text, context.bodies, generation.bodies) == (400, True, [], [])
+        await post([5, size - 1])
+        assert generation.bodies[0]["input_ids"] == [5, size - 1]
+
+    play(scenario, kinds=[Sglang] * 2)
+
+
+@pytest.mark.parametrize(("info", "limit"), [({"max_req_input_len": 40}, 46), ({}, 50)])
+def test_the_tokens_reserved_for_drafts_shorten_the_longest_request(play, info, limit):
+    async def scenario(post, *_):
+        assert await post(max_tokens=limit - 5) == "hello"
+        assert f"length is {limit} tokens" in (await post(max_tokens=limit - 4))[1]
+
+    play(scenario, kinds=[partial(Sglang, speculative_algorithm="EAGLE", **info)] * 2)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_seed_that_speculation_would_drop_is_refused(play, deterministic):
+    async def scenario(post, *_):
+        assert await post() == await post(seed=1, temperature=0) == await post(seed=1, top_k=1) == "hello"
+        answer = await post(seed=1)
+        if deterministic:
+            assert answer == "hello"
+        else:
+            assert (answer[0], "--enable-deterministic-inference" in answer[1]) == (400, True)
+
+    drafting = partial(Sglang, speculative_algorithm="EAGLE", enable_deterministic_inference=deterministic)
+    play(scenario, kinds=[Sglang, drafting])
+
+
+def test_a_finish_reason_may_follow_the_last_token(play):
+    async def scenario(post, *_):
+        assert await post(stop="o!") == "hello"  # the last letter is held back until the end
+
+    play(scenario, kinds=[Sglang, SglangWithLateReason])

@@ -16,6 +16,9 @@ from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
 
+_Step = tuple[SampledToken | None, str | None]
+"""A token and a finish reason. The token is None where a worker gives the reason after its last token."""
+
 
 class _WorkerCall:
     """A request to one worker, which is sent by the first read. Closing `stack` aborts it."""
@@ -88,7 +91,7 @@ class Dispatcher:
 
     async def generate(
         self, body: dict[str, Any], is_stop: Callable[[int], bool], tried: set[WorkerClient]
-    ) -> AsyncGenerator[tuple[SampledToken, str | None], None]:
+    ) -> AsyncGenerator[_Step, None]:
         """Yield each token, and with the last the finish reason. Closing the generator aborts both workers' requests.
 
         `body` has the prompt and the sampling. `is_stop` says whether a first token would complete a stop string.
@@ -140,7 +143,7 @@ class Dispatcher:
 
     async def _by_offer(
         self, attempt: _Attempt, worker: WorkerClient, is_stop: Callable[[int], bool]
-    ) -> _WorkerCall | tuple[SampledToken, str | None]:
+    ) -> _WorkerCall | _Step:
         """Any other prefill names its offer itself. Returns decode's call, or the first token if that is the last."""
         keeps_first_token = self._keeps_first_token(worker)
         offer_first = keeps_first_token and self.generation_first
@@ -152,7 +155,7 @@ class Dispatcher:
         event = await prefill.next_event()
         if keeps_first_token:
             token, finish_reason = next(_tokens_of(event, worker, attempt.body))
-            if finish_reason or is_stop(token.id):
+            if finish_reason or (token is not None and is_stop(token.id)):
                 return token, finish_reason
         if offer_first:
             return decode
@@ -211,12 +214,12 @@ def _prefill_body(
     }
 
 
-def _tokens_of(
-    event: WorkerEvent, worker: WorkerClient, body: dict[str, Any]
-) -> Iterator[tuple[SampledToken, str | None]]:
+def _tokens_of(event: WorkerEvent, worker: WorkerClient, body: dict[str, Any]) -> Iterator[_Step]:
     for choice in event.choices:
         if choice.finish_reason not in (None, "stop", "length"):
             raise WorkerError(f"the {worker} ended the request with {choice.finish_reason!r}")
         for count, token in enumerate(choice.tokens(body.get("logprobs")), 1):
             is_last = count == len(choice.token_ids)
             yield token, choice.finish_reason if is_last else None
+        if choice.finish_reason and not choice.token_ids:
+            yield None, choice.finish_reason

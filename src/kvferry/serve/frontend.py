@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from kvferry.engines.transformers.text import Detokenizer, Tokenizer
-from kvferry.serve import api
+from kvferry.serve import api, sglang_api
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import ApiError, EventStream, event_stream, json_response, read_object
 from kvferry.serve.response import ResponseBuilder
@@ -101,7 +101,10 @@ class FrontEnd:
         if len(prompt) + max_tokens > limit:
             raise _too_long(f"the prompt has {len(prompt)} tokens, and max_tokens is {max_tokens}", limit)
         logprobs = {} if request.num_top_logprobs is None else {"logprobs": request.num_top_logprobs}
-        return request.sampling() | logprobs | {"prompt": prompt, "max_tokens": max_tokens}
+        body = request.sampling() | logprobs | {"prompt": prompt, "max_tokens": max_tokens}
+        if servers := [worker.sglang for worker in self._dispatcher.workers if worker.sglang]:
+            sglang_api.check_request(body, servers, self._tokenizer.vocab_size)
+        return body
 
     async def _tokenize(self, text: str, limit: int, special: bool) -> list[int]:
         if len(text) > limit * self._tokenizer.max_token_length:
@@ -138,8 +141,9 @@ class FrontEnd:
                     token, finish_reason = await anext(tokens)
                     if not response.num_completion_tokens:
                         self._metrics.first_token.observe(time.perf_counter() - began)
-                    response.add(token)
-                    piece = detokenizer.push(token.id, finish_reason)
+                    if token is not None:
+                        response.add(token)
+                    piece = detokenizer.push(None if token is None else token.id, finish_reason)
                     if detokenizer.stopped:
                         finish_reason = "stop"
                     if stream is None:

@@ -13,11 +13,13 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from kvferry.config import resolve_key
+from kvferry.deployment.engines.sglang import MODES
+from kvferry.deployment.engines.sglang_ferry import BACKEND
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.errors import KVFerryError
 from kvferry.host_port import join_host_port
 from kvferry.process import die_with
-from kvferry.serve import mixed_engines, sglang_engine
+from kvferry.serve import mixed_engines
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import serving
 from kvferry.serve.metrics import FrontEndMetrics
@@ -83,10 +85,10 @@ def _attach_notices(options: Options, workers: list[WorkerClient]) -> Iterator[s
         if worker.model.id != options.model:
             yield f"the {worker} calls its model {worker.model.id!r}, and gets the tokens of {options.model!r}"
         if worker.sglang:
-            mode = sglang_engine.MODES[worker.role] if options.disaggregated else "null"
+            mode = MODES[worker.role] if options.disaggregated else "null"
             if worker.sglang.disaggregation_mode != mode:
                 yield f"the {worker} has --disaggregation-mode {worker.sglang.disaggregation_mode}, and needs {mode}"
-            elif options.disaggregated and worker.sglang.disaggregation_transfer_backend != sglang_engine.BACKEND:
+            elif options.disaggregated and worker.sglang.disaggregation_transfer_backend != BACKEND:
                 yield f"the {worker} moves caches by {worker.sglang.disaggregation_transfer_backend}, not by kvferry"
     if options.disaggregated and mixed_engines.are_mixed(workers) and (obstacle := _mixing_obstacle(options)):
         yield f"requests will be refused: {obstacle}"

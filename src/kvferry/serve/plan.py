@@ -6,7 +6,7 @@ import shutil
 import socket
 from dataclasses import dataclass, field, replace
 
-from kvferry.errors import KVFerryError
+from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.native.gpus import num_gpus
 from kvferry.serve import sglang_engine, transformers_engine, vllm_engine
@@ -38,6 +38,10 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
     """Every worker. It adds to `notices`, and reserves ports, but in a dry run not those that the user named."""
     if options.attach:
         return [Planned(role, url) for role, servers in options.sections.items() for url in servers.urls]
+    if options.engine == "sglang" and _has_bootstrap_port(options) and options.deployment.context.num_instances > 1:
+        raise UsageError(
+            f"context workers cannot share one {sglang_engine.PORT_FLAG}: leave it out, or start each with --role"
+        )
     sides = options.deployment.running_sides
     num_ranks = sum(side.num_ranks * side.servers.num_instances for side in sides)
     gpus = _gpus() if options.device in ("auto", "cuda") else []
@@ -71,8 +75,7 @@ def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool
     """One worker at that address. A dry run's command has neither the executable's path nor the API key."""
     variables, command = ENGINES[options.engine].command(options, role, host, port)
     reservations = []
-    has_port = any(word.startswith(sglang_engine.PORT_FLAG) for word in options.engine_arguments)
-    if options.engine == "sglang" and role == "context" and not has_port:
+    if options.engine == "sglang" and role == "context" and not _has_bootstrap_port(options):
         reservations = [bind("127.0.0.1" if dry_run else host, 0)]
         command += [sglang_engine.PORT_FLAG, str(reservations[0].getsockname()[1])]
     if options.engine != "transformers" and not dry_run:
@@ -82,6 +85,10 @@ def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool
         if options.engine == "sglang":
             command.append(f"--api-key={options.api_key}")
     return Planned(role, join_host_port(host, port), command, variables, reservations)
+
+
+def _has_bootstrap_port(options: Options) -> bool:
+    return any(word.startswith(sglang_engine.PORT_FLAG) for word in options.engine_arguments)
 
 
 def _executable(engine: str) -> str:

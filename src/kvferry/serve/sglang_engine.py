@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from operator import attrgetter
 
 from kvferry.deployment.description import Side
 from kvferry.deployment.engines import sglang
+from kvferry.deployment.engines.sglang_ferry import BACKEND, VARIABLE
 from kvferry.deployment.formats.command_line import section_of_command
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
@@ -15,11 +16,8 @@ from kvferry.errors import UsageError
 from kvferry.models.dtypes import canonical_dtype
 from kvferry.serve.options import Options
 
-BACKEND = "kvferry"
-MODES = {"context": "prefill", "generation": "decode"}
 PORT_FLAG = "--disaggregation-bootstrap-port"
 
-_SETTINGS_VARIABLE = "KVFERRY_SGLANG_CONFIG"
 _VARIABLES = {
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # or each probe runs the model, and takes a second
     "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # before the temperature, as in the other engines
@@ -74,6 +72,8 @@ def applied_keys(options: Options, side: Side) -> set[str]:
         keys.add("data_parallel_size")
     if options.disaggregated:
         keys.add("--disaggregation-mode")
+        if _names_kvferry(side):
+            keys.add("--disaggregation-transfer-backend")
     if side.servers.mtp_draft_len:
         keys |= {f"speculative_config.{key}" for key in ("decoding_type", "num_nextn_predict_layers", "max_draft_len")}
     return keys
@@ -91,11 +91,8 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     if side.servers.pp_partition:
         variables["SGLANG_PP_LAYER_PARTITION"] = ",".join(map(str, side.servers.pp_partition))
     if options.disaggregated:
-        arguments += ["--disaggregation-mode", MODES[role], "--disaggregation-transfer-backend", BACKEND]
-        settings = _inherited_settings() | options.transfer_settings(role, host)
-        if "cache_transceiver_config.kv_transfer_timeout_ms" in side.settings:  # SGLang's default is not kvferry's
-            settings["timeout_s"] = options.deployment.transceiver_config(side).timeout_s
-        variables[_SETTINGS_VARIABLE] = json.dumps(settings)
+        arguments += ["--disaggregation-mode", sglang.MODES[role], "--disaggregation-transfer-backend", BACKEND]
+        variables[VARIABLE] = json.dumps(_transfer_settings(options, side, host))
     return variables, ["sglang", "serve", *arguments, *options.engine_arguments]
 
 
@@ -123,16 +120,32 @@ def check_commands(reader: Reader, options: Options) -> list[str]:
     return notices
 
 
-def _inherited_settings() -> dict[str, object]:
-    """Those that a serving file has no key for, such as `allowed_sources`, are given in the variable itself."""
+def _names_kvferry(side: Side) -> bool:
+    return isinstance(side, sglang.SglangSide) and side.uses_kvferry
+
+
+def _transfer_settings(options: Options, side: Side, host: str) -> dict[str, object]:
+    """Those in this process's variable, then the deployment's, then those in the side's own variable."""
+    config = options.deployment.transceiver_config(side)
+    settings = _settings_in(os.environ) | options.transfer_settings(side.role, host)
+    if "cache_transceiver_config.kv_transfer_timeout_ms" in side.settings:  # SGLang's default is not kvferry's
+        settings["timeout_s"] = config.timeout_s
+    own = _settings_in(side.environment)
+    if "nixl_plugin" in own and _names_kvferry(side):  # --nixl-plugin may have overridden it
+        own["nixl_plugin"] = config.nixl_plugin
+    return settings | own
+
+
+def _settings_in(environment: Mapping[str, str]) -> dict[str, object]:
+    """Those that a serving file has no key for, such as `checksums`, are given in the variable itself."""
     try:
-        settings = json.loads(os.environ.get(_SETTINGS_VARIABLE) or "{}")
+        settings = json.loads(environment.get(VARIABLE) or "{}")
     except ValueError:
         settings = None
     if not isinstance(settings, dict):
-        raise UsageError(f"{_SETTINGS_VARIABLE} must be a JSON object")
+        raise UsageError(f"{VARIABLE} must be a JSON object")
     if "key" in settings:
-        raise UsageError(f"{_SETTINGS_VARIABLE} would be printed with its key: give that in KVFERRY_KEY")
+        raise UsageError(f"{VARIABLE} would be printed with its key: give that in KVFERRY_KEY")
     return settings
 
 

@@ -95,7 +95,7 @@ class WorkerClient:
         sglang = None
         if model.owned_by == "sglang":
             sglang = msgspec.json.decode(await self._get("/server_info"), type=sglang_api.ServerInfo)
-            model.max_model_len = min(model.max_model_len, sglang.max_req_len)
+            model.max_model_len = min(model.max_model_len, sglang.max_req_len - sglang.num_reserved_tokens)
         self.model, self.sglang = model, sglang
 
     def _mark_unhealthy(self, error: Exception) -> None:

@@ -55,3 +55,10 @@ def test_a_run_of_byte_fallback_tokens_keeps_its_characters(tmp_path, prompt):
     tokenizer = Tokenizer(ModelSource(str(tmp_path)))
     stream, text = Detokenizer(tokenizer, tokenizer.encode(prompt)), "世界世a🙂\n\na"
     assert "".join(stream.push(token, None) for token in tokenizer.encode(text)) == text
+
+
+def test_a_tokens_text_is_decoded_once(tokenizer, monkeypatch):
+    [token] = tokenizer.encode("b", special=False)
+    assert tokenizer.token_text(token) == "b"
+    monkeypatch.setattr(tokenizer, "_tokenizer", None)
+    assert tokenizer.token_text(token) == "b"

@@ -72,7 +72,7 @@ def command(
     check_device(device)
     deployment = load_deployment(config, context=context, generation=generation, nixl_plugin=nixl_plugin)
     if not _was_given(invocation, "engine"):
-        engine = _default_engine(deployment, role)
+        engine = _default_engine(deployment, role, attach)
     if engine_arguments and (engine == "transformers" or attach):
         raise UsageError(
             f"{engine_arguments[0]!r} is not expected: further arguments are for --engine vllm or sglang. See --help"
@@ -113,10 +113,15 @@ def command(
         run_until_signalled(run_service(options, workers, listener, max_requests or 256))
 
 
-def _default_engine(deployment: "Deployment", role: str | None) -> EngineName:
+def _default_engine(deployment: "Deployment", role: str | None, attach: bool) -> EngineName:
     """That in whose flags the sides are written. With a role, that side counts first."""
     sides = sorted(deployment.running_sides, key=lambda side: side.role != role)
     named = [EngineName(side.ENGINE.lower()) for side in sides if side.ENGINE in ("vLLM", "SGLang")]
+    if len(set(named)) > 1 and not (role or attach):
+        raise UsageError(
+            "the sides are written for two engines, and one command starts only one: "
+            "start each side with --role and the front end with --attach, or choose one --engine for both"
+        )
     return named[0] if named else EngineName.transformers
 
 

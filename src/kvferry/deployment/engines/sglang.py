@@ -14,7 +14,7 @@ from kvferry.deployment.serving_keys import CacheTransceiver, KvCache, Servers, 
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import CacheOptions
 
-_MODES = {"context": "prefill", "generation": "decode"}
+MODES = {"context": "prefill", "generation": "decode"}
 _PAGE_SIZES = {
     "flashmla": (64,),
     "trtllm_mla": (32, 64),
@@ -120,8 +120,8 @@ def read(reader: Reader, section: Section) -> Side:
     if flags.tp_size % divisor:
         text = f"must be a multiple of {divisor}, the product of the attention DP and the context-parallel sizes"
         reader.error(path_of_flag(section, "tp_size"), text)
-    if flags.disaggregation_mode not in (None, _MODES[section.role]):
-        reader.error(path_of_flag(section, "disaggregation_mode"), f"must be {_MODES[section.role]} on this side")
+    if flags.disaggregation_mode not in (None, MODES[section.role]):
+        reader.error(path_of_flag(section, "disaggregation_mode"), f"must be {MODES[section.role]} on this side")
     transceiver = CacheTransceiver(backend="auto")
     if flags.disaggregation_transfer_backend == sglang_ferry.BACKEND:
         transceiver = sglang_ferry.transceiver(reader, section)

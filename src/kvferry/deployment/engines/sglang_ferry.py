@@ -16,7 +16,7 @@ from kvferry.deployment.serving_keys import CacheTransceiver
 from kvferry.errors import UsageError
 
 BACKEND = "kvferry"
-_VARIABLE = "KVFERRY_SGLANG_CONFIG"
+VARIABLE = "KVFERRY_SGLANG_CONFIG"
 _STAGING_VARIABLE = "SGLANG_DISAGG_STAGING_BUFFER"
 _KEYS = {field.name for field in fields(TransceiverConfig)} - {"port"} | {"model_identity"}
 _KEYS_FOLLOWED = ("backend", "nixl_plugin", "timeout_s", "staging_mb", "allowed_sources")
@@ -25,7 +25,7 @@ _REFUSED_FLAGS = {
     "enable_memory_saver": "peers map the pool",
     "enable_pd_role_switch": "a rank keeps its role",
     "enable_unified_memory": "it cannot move those pages",
-    "disaggregation_enable_kv_checksum": f"set checksums in {_VARIABLE}",
+    "disaggregation_enable_kv_checksum": f"set checksums in {VARIABLE}",
 }
 
 
@@ -52,11 +52,11 @@ def transceiver(reader: Reader, section: Section) -> CacheTransceiver:
         reader.error(f"{section.path} {_STAGING_VARIABLE}", "kvferry does not support it: it stages by itself")
     block = CacheTransceiver(backend="auto")
     try:
-        given = _settings(section.environment.get(_VARIABLE) or "{}")
+        given = _settings(section.environment.get(VARIABLE) or "{}")
         config = TransceiverConfig(**{key: given[key] for key in _KEYS_FOLLOWED if key in given})
         model_identity = read_model_identity(given)
     except UsageError as error:
-        reader.error(f"{section.path} {_VARIABLE}", str(error))
+        reader.error(f"{section.path} {VARIABLE}", str(error))
         return block
     return replace(
         block,

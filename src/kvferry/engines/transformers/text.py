@@ -1,6 +1,7 @@
 """Tokenizing, and detokenizing as tokens are generated."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jinja2
@@ -12,19 +13,24 @@ from kvferry.errors import UsageError
 
 _CONTEXT_TOKENS = 4
 _MAX_HELD_TOKENS = 16
+_MAX_CACHED_TEXTS = 1 << 16
 
 
 class Tokenizer:
     def __init__(self, source: ModelSource) -> None:
         with loading(source) as options:
-            transformers.AutoConfig.from_pretrained(source.name, **options)  # its errors are the clearer ones
+            config = transformers.AutoConfig.from_pretrained(source.name, **options)  # its errors are the clearer ones
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source.name, **options)
         vocabulary = self._tokenizer.get_vocab()
         if len(vocabulary) <= len(self._tokenizer.all_special_ids):
             raise UsageError(f"the model {source.name!r} has no tokenizer files")
+        text_config = getattr(config, "text_config", None) or config
+        self.vocab_size: int = getattr(text_config, "vocab_size", None) or len(self._tokenizer)
         self.max_token_length = max(map(len, vocabulary))
         self.can_chat = bool(self._tokenizer.chat_template)
         self._letter = self.encode("a", special=False)
+        self._letter_text = str(self._tokenizer.decode(self._letter, clean_up_tokenization_spaces=False))
+        self.token_text = lru_cache(_MAX_CACHED_TEXTS)(self._token_text)
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
         """The text of a conversation, ready for the assistant's turn. Encode it with `special=False`."""
@@ -41,13 +47,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def token_text(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         """Of one token, even a special one. It follows a letter, since a text's first token may lose its space."""
-        before, after = (
-            str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-            for tokens in (self._letter, [*self._letter, token])
-        )
-        return after.removeprefix(before)
+        text = str(self._tokenizer.decode([*self._letter, token], clean_up_tokenization_spaces=False))
+        return text.removeprefix(self._letter_text)
 
 
 class Detokenizer:
@@ -61,9 +64,9 @@ class Detokenizer:
         self._held_text = ""
         self.stopped = False
 
-    def push(self, token: int, finish_reason: str | None) -> str:
+    def push(self, token: int | None, finish_reason: str | None) -> str:
         """The text that is now certain. A token that ends the answer with "stop" has no text."""
-        if finish_reason != "stop":
+        if token is not None and finish_reason != "stop":
             self._held_tokens.append(token)
         tokens = self._context + self._held_tokens
         new_text = self._decode(tokens)[len(self._decode(self._context)) :]
