@@ -50,7 +50,7 @@ class Pair:
         settings = json.loads(os.environ.get("KVFERRY_SGLANG_CONFIG", "{}"))
         self.servers = []
         for role in ("prefill", "decode"):
-            server = Server(folder / f"{backend}-{role}.log", model, role, flags, setup, backend=backend, **settings)
+            server = Server(folder / f"{backend}-{role}.log", model, role, flags, setup, transfer=backend, **settings)
             self.servers.append(started(stack, server))
 
     def request(self, prompt):

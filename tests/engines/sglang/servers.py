@@ -106,14 +106,14 @@ class Server(Generator):
 
     headers = Service.headers | {"Authorization": f"Bearer {_ADMIN_KEY}"}
 
-    def __init__(self, log, model, role, flags="", setup=CPU, *, backend="kvferry", like=None, **settings):
-        """`like` is a server whose ports it takes over."""
+    def __init__(self, log, model, role, flags="", setup=CPU, *, transfer="kvferry", like=None, **settings):
+        """`transfer` is SGLang's backend, and `settings` are kvferry's. It takes over the ports of `like`."""
         port, self.bootstrap_port = (like.port, like.bootstrap_port) if like else (free_port(), free_port())
         command = [SGLANG, "serve", f"--model-path={model}", "--served-model-name=m", "--host=127.0.0.1"]
         command += [f"--port={port}", f"--nccl-port={free_port()}", *setup.flags.split(), *flags.split()]
         command.append(f"--admin-api-key={_ADMIN_KEY}")
         if role:
-            command += [f"--disaggregation-mode={role}", f"--disaggregation-transfer-backend={backend}"]
+            command += [f"--disaggregation-mode={role}", f"--disaggregation-transfer-backend={transfer}"]
             command += [f"--disaggregation-bootstrap-port={self.bootstrap_port}"]
         self._can_flush = role != "decode" or "--pp-size" not in flags  # there, SGLang 1.0.1's stages deadlock over it
         own = {"KVFERRY_SGLANG_CONFIG": json.dumps(settings)}
