@@ -7,6 +7,7 @@ from functools import cached_property
 from kvferry import TransceiverConfig
 from kvferry.deployment.description import ROLES, Deployment, Setting, Side
 from kvferry.deployment.model import Model
+from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
 from kvferry.engines.transformers.settings import ModelSource
 from kvferry.errors import UsageError
@@ -66,6 +67,14 @@ class Options:
         with suppress(UsageError):  # The side's dtype may not suit the model, which the engine's rules then say.
             return Model(self.model_config, geometry_of(self.model_config))
         return None
+
+    def check_model(self, reader: Reader, side: Side, model: Model | None) -> list[str]:
+        """What holds for every engine's command. Returns notices; errors go to `reader`."""
+        if model is None:
+            return [f"the cache of {self.model} is not known here, so the flags are not checked against it"]
+        if side.servers.pp_partition and sum(side.servers.pp_partition) != model.geometry.layers:
+            reader.error(side.path_of("pp_partition"), f"must add up to the model's {model.geometry.layers} layers")
+        return [f"warning: {self.model} is a preset, which has no weights; pass --model"] if model.is_preset else []
 
     def settings(self, role: str) -> dict[str, Setting]:
         """By key, all that the user wrote and that applies to one role."""

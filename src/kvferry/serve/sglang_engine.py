@@ -106,15 +106,9 @@ def check_commands(reader: Reader, options: Options) -> list[str]:
         section = section_of_command(side.role, arguments)
         started = sglang.read(reader, replace(section, path=f"{side.path}, as SGLang's", environment=variables))
         model = options.model_of(started)
-        if model is None:
-            notices.append(f"the cache of {options.model} is not known here, so the flags are not checked against it")
-            continue
-        if model.is_preset:
-            notices.append(f"warning: {options.model} is a preset, which has no weights; pass --model")
-        for path, text in started.errors(model):
+        notices += options.check_model(reader, side, model)
+        for path, text in started.errors(model) if model else ():
             reader.error(path, text)
-        if side.servers.pp_partition and sum(side.servers.pp_partition) != model.geometry.layers:
-            reader.error(side.path_of("pp_partition"), f"must add up to the model's {model.geometry.layers} layers")
     if options.api_key:
         notices.append("SGLang takes the API key only as a flag, which other users of a worker's host can read")
     return notices

@@ -104,15 +104,10 @@ def check_commands(reader: Reader, options: Options) -> list[str]:
         section = section_of_command(side.role, arguments)
         started = vllm.read(reader, replace(section, path=f"{side.path}, as vLLM's", environment=variables))
         model = options.model_of(started)
-        if model is None:
-            notices.append(f"the cache of {options.model} is not known here, so the flags are not checked against it")
-        elif model.is_preset:
-            notices.append(f"warning: {options.model} is a preset, which has no weights; pass --model")
+        notices += options.check_model(reader, side, model)
         problems = list(vllm_rules.startup_problems(started.flags, os.environ, model))
         if model:
             problems += vllm_rules.cache_problems(started.flags, model)
-            if side.servers.pp_partition and sum(side.servers.pp_partition) != model.geometry.layers:
-                reader.error(side.path_of("pp_partition"), f"must add up to the model's {model.geometry.layers} layers")
         for name, text in problems:
             reader.error(_path_of(side, name), text)
         if options.disaggregated:
