@@ -96,7 +96,7 @@ def test_other_mistakes_name_their_cause(make, cause):
         ({"start": 10}, "start must lie"),
         ({"stop": 10}, "stop must lie"),
         ({"tokens": 9.0}, "whole number"),
-        ({"source": "127.0.0.1:80"}, "not the `address`"),
+        ({"source": "127.0.0.1"}, "not the `address`"),
     ],
 )
 def test_a_mistake_in_a_request_raises_and_uses_nothing_up(arguments, cause):
