@@ -19,7 +19,7 @@ _MAX_NEW_ROOM = (1 << 53) - 1
 """A proxy may read every JSON number as a float."""
 ROOM_FIELD = "bootstrap_room"
 FIRST_TOKEN = "first_token"
-"""The key in an offer's `aux` of a `FirstToken`, as `msgspec.to_builtins` gives it."""
+"""The key in an offer's `aux` of prefill's `SampledToken`, for a decode engine that never runs the prompt."""
 
 
 class SampledToken(msgspec.Struct, frozen=True):
@@ -29,10 +29,6 @@ class SampledToken(msgspec.Struct, frozen=True):
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] = []
     """The likeliest tokens' ids and log-probabilities, best first."""
-
-
-FirstToken = SampledToken
-"""What prefill has sampled, for a decode engine that never runs the prompt."""
 
 
 def new_room() -> int:

@@ -7,7 +7,7 @@ import pytest
 
 import kvferry as kf
 from kvferry.engines.identity import MODEL
-from kvferry.engines.rooms import FirstToken
+from kvferry.engines.rooms import SampledToken
 from kvferry.engines.transformers import pool
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
@@ -48,10 +48,10 @@ def hand_off(prefill, decode, address, prompt, chunk=None, zeroed=False):
     for start in range(0, len(prompt), chunk or len(prompt)):
         stop = start + (chunk or len(prompt))
         prefill.prefill(id, prompt[start:stop], None)
-        prefill.publish(id, there, b"tag", FirstToken(7) if stop >= len(prompt) else None)
+        prefill.publish(id, there, b"tag", SampledToken(7) if stop >= len(prompt) else None)
     result = decode.transfer_result(id).result(20)
     assert result.error is None
-    assert result.first_token == FirstToken(7)
+    assert result.first_token == SampledToken(7)
     if zeroed:
         zero(decode)
     cache = decode.pool.load(here)

@@ -48,14 +48,14 @@ def receive(other, params, prompt):
 
 @pytest.mark.parametrize(
     ("logprobs", "expected"),
-    [(None, rooms.FirstToken(7)), (0, rooms.FirstToken(7, -2)), (2, rooms.FirstToken(7, -2, [(8, -1), (7, -2)]))],
+    [(None, rooms.SampledToken(7)), (0, rooms.SampledToken(7, -2)), (2, rooms.SampledToken(7, -2, [(8, -1), (7, -2)]))],
 )
 def test_an_offer_is_found_by_its_room_and_has_the_first_token(start, logprobs, expected):
     prefill, other = start(), start()
     transfer = receive(other, sample(prefill, logprobs), PROMPT)
     assert transfer.wait() is kf.Status.DONE
     assert (other.pool[1:4].flatten()[: len(PROMPT)] - 1).tolist() == PROMPT
-    assert msgspec.convert(transfer.aux[rooms.FIRST_TOKEN], rooms.FirstToken) == expected
+    assert msgspec.convert(transfer.aux[rooms.FIRST_TOKEN], rooms.SampledToken) == expected
 
 
 def test_a_room_gives_nothing_to_another_prompt(start):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from kvferry import PeerIncompatibleError
-from kvferry.engines.rooms import FIRST_TOKEN, FirstToken
+from kvferry.engines.rooms import FIRST_TOKEN, SampledToken
 
 _ROWS = "sglang.rows"
 _FOR_DRAFTS = ("output_topk_p", "output_topk_index", "output_hidden_states", "output_dsa_topk_indices")
@@ -30,7 +30,7 @@ class MetadataRows:
             if _ROWS in aux:
                 self._copy(row, msgspec.convert(aux[_ROWS], dict[str, bytes]))
             else:
-                self._make_up(row, msgspec.convert(aux.get(FIRST_TOKEN), FirstToken), req)
+                self._make_up(row, msgspec.convert(aux.get(FIRST_TOKEN), SampledToken), req)
         except (msgspec.ValidationError, RuntimeError) as error:
             raise PeerIncompatibleError(f"SGLang's decode needs the first token from prefill: {error}") from error
         if not 0 <= self._buffers.output_ids[row, 0] < req.vocab_size:
@@ -45,7 +45,7 @@ class MetadataRows:
             elif name not in _FOR_DRAFTS:
                 raise PeerIncompatibleError(f"{name} has {nbytes} bytes on prefill and {len(data[row])} on decode")
 
-    def _make_up(self, row: int, token: FirstToken, req: Any) -> None:
+    def _make_up(self, row: int, token: SampledToken, req: Any) -> None:
         buffers = self._buffers
         num_top = req.logprob.top_logprobs_num if req.return_logprob else 0
         lacks_logprobs = req.return_logprob and (token.logprob is None or len(token.top_logprobs) < num_top)

@@ -11,7 +11,7 @@ import pytest
 
 import kvferry as kf
 from kvferry.engines.identity import Identity
-from kvferry.engines.rooms import FIRST_TOKEN, FirstToken, prompt_tag
+from kvferry.engines.rooms import FIRST_TOKEN, SampledToken, prompt_tag
 from tests.engines.vllm.servers import wait_for
 
 pytestmark = pytest.mark.sglang
@@ -171,7 +171,7 @@ def from_another_engine(side, token):
 
 
 def test_another_engines_first_token_becomes_a_row(side):
-    receiver, rows = from_another_engine(side, FirstToken(9, -0.5, [(9, -0.5), (3, -2.0), (4, -3.0)]))
+    receiver, rows = from_another_engine(side, SampledToken(9, -0.5, [(9, -0.5), (3, -2.0), (4, -3.0)]))
     assert end_of(receiver) == SUCCESS
     token, cached, logprob, _, top, top_ids, *_ = rows.get_buf(ROW)
     assert (token[0], cached[0], logprob[0]) == (9, 0, -0.5)
@@ -182,10 +182,10 @@ def test_another_engines_first_token_becomes_a_row(side):
     ("token", "message"),
     [
         (None, "needs the first token"),
-        (FirstToken(9), "fewer log-probabilities"),
-        (FirstToken(9, -1.0, [(9, -1.0)]), "fewer log-probabilities"),
-        (FirstToken(100, -1.0, [(1, -1.0)] * 2), "not in the vocabulary"),
-        (FirstToken(1 << 40, -1.0, [(1, -1.0)] * 2), "needs the first token"),
+        (SampledToken(9), "fewer log-probabilities"),
+        (SampledToken(9, -1.0, [(9, -1.0)]), "fewer log-probabilities"),
+        (SampledToken(100, -1.0, [(1, -1.0)] * 2), "not in the vocabulary"),
+        (SampledToken(1 << 40, -1.0, [(1, -1.0)] * 2), "needs the first token"),
     ],
 )
 def test_a_first_token_that_will_not_do_fails_its_request(side, token, message):
