@@ -64,17 +64,24 @@ def test_a_request_may_be_far_larger_than_staging(pair, backend):
     assert receiver.holds("r", range(15, -1, -1))
 
 
-def test_a_small_request_overtakes_a_large_one(pair, backend):
+def test_a_small_request_overtakes_a_large_one(pair, backend, tap):
+    """Both offers arrive in one write: on a busy machine, the large copy is often over between two calls."""
     sender, receiver = pair(backend, slots=65, dim=4096, copy_threads=1)
     done(sender.send("warm", [64]), receiver.receive("warm", sender, [64]))
-    for attempt in range(5):  # a loaded machine may run the whole large copy between two calls
-        large, small = f"large {attempt}", f"small {attempt}"
-        outs = sender.send(large, range(64)), sender.send(small, [64])
+
+    def order_of_ends(large, small):
         receiver.ferry.poll()
-        done(receiver.receive(large, sender, range(64)), receiver.receive(small, sender, [64]), *outs)
-        if [transfer.id for transfer in receiver.ferry.poll()] == [small, large]:
-            return
-    pytest.fail("the small request waited each time")
+        tap.sizes.clear()
+        tap.dam("Offer")
+        outs = sender.send(large, range(64), fill=False), sender.send(small, [64], fill=False)
+        incs = receiver.receive(large, sender, range(64)), receiver.receive(small, sender, [64])
+        until(lambda: tap.count("Offer") == 2)
+        tap.release()
+        done(*incs, *outs)
+        return [transfer.id.split()[0] for transfer in receiver.ferry.poll()]
+
+    # The thread that reads the offers can still lose its core between them.
+    assert ["small", "large"] in (order_of_ends(f"large {n}", f"small {n}") for n in range(10))
 
 
 def test_receivers_that_stall_cannot_take_the_whole_ring(rank, tap):
