@@ -79,8 +79,7 @@ class WorkerServer:
 
     def _to_json(self, event: Token | Offer | CacheReceived) -> dict[str, Any]:
         if isinstance(event, Token):
-            token = rooms.SampledToken(event.id, event.logprob, event.top_logprobs)
-            return {"choices": [msgspec.to_builtins(Choice.of([token], event.finish_reason))]}
+            return {"choices": [msgspec.to_builtins(Choice.of([event.sampled], event.finish_reason))]}
         if isinstance(event, Offer):
             ticket = self._tickets.issue(event.id, event.source, event.num_tokens, event.tag, dp_rank=event.dp_rank)
             return {"kv_transfer_params": ticket | rooms.offer_fields(event.id, event.source)}

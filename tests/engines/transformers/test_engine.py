@@ -40,7 +40,7 @@ def run(scenario, name, *topologies, **settings):
 
 
 async def ids(events):
-    return [event.id async for event in events if isinstance(event, Token)]
+    return [event.sampled.id async for event in events if isinstance(event, Token)]
 
 
 async def hand_off(context, generation, prompt, sampling, streaming=False):

@@ -46,8 +46,8 @@ def answer(question: str, settings: EngineSettings, max_tokens: int, show: Calla
                 if isinstance(event, CacheReceived):
                     result.received = event
                     continue
-                piece = detokenizer.push(event.id, event.finish_reason)
-                result.token_ids.append(event.id)
+                piece = detokenizer.push(event.sampled.id, event.finish_reason)
+                result.token_ids.append(event.sampled.id)
                 result.text += piece
                 show(piece)
         await asyncio.gather(*[engine.stop() for engine in engines])

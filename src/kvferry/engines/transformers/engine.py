@@ -32,10 +32,8 @@ class HandoffError(KVFerryError):
 
 @dataclass(frozen=True)
 class Token:
-    id: int
+    sampled: SampledToken
     finish_reason: str | None
-    logprob: float | None
-    top_logprobs: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -240,7 +238,7 @@ class Engine:
             yield token
             if token.finish_reason:
                 return
-            token_by_rank = await replica.call("step", id, token.id, sampling)
+            token_by_rank = await replica.call("step", id, sampled.id, sampling)
             sampled = token_by_rank[0]
 
     def _token(self, sampled: SampledToken, num_generated: int, sampling: Sampling) -> Token:
@@ -249,7 +247,7 @@ class Engine:
             finish_reason = "stop"
         elif num_generated >= sampling.max_tokens:
             finish_reason = "length"
-        return Token(sampled.id, finish_reason, sampled.logprob, sampled.top_logprobs)
+        return Token(sampled, finish_reason)
 
 
 async def _wait_for_transfer(replica: Replica, id: str) -> list[TransferResult]:
