@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from kvferry.engines.rooms import new_room
+from kvferry.engines.rooms import new_room, request_fields
 from tests.engines.vllm.network import CLONE_NEWNET, set_namespace
 from tests.engines.vllm.servers import ENVIRONMENT, Service, each, free_port, wait_for
 
@@ -121,8 +121,7 @@ class Server(Generator):
 
     def room(self, number=None):
         """The fields by which a request meets this prefill server."""
-        number = number or new_room()
-        return {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port, "bootstrap_room": number}
+        return request_fields("127.0.0.1", self.bootstrap_port, number or new_room())
 
     def load(self, name):
         """One of the schedulers' counts, summed over the DP groups."""
