@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from kvferry.config import resolve_key
 from kvferry.deployment.engines.sglang import MODES
-from kvferry.deployment.engines.sglang_ferry import BACKEND
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.errors import KVFerryError
 from kvferry.host_port import join_host_port
@@ -27,6 +26,7 @@ from kvferry.serve.options import Options
 from kvferry.serve.plan import Planned
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
+from kvferry.sglang_settings import BACKEND
 
 if TYPE_CHECKING:
     from kvferry.serve.frontend import FrontEnd

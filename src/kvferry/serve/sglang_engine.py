@@ -8,13 +8,13 @@ from operator import attrgetter
 
 from kvferry.deployment.description import Side
 from kvferry.deployment.engines import sglang
-from kvferry.deployment.engines.sglang_ferry import BACKEND, VARIABLE
 from kvferry.deployment.formats.command_line import section_of_command
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
 from kvferry.errors import UsageError
 from kvferry.models.dtypes import canonical_dtype
 from kvferry.serve.options import Options
+from kvferry.sglang_settings import BACKEND, VARIABLE, read_variable
 
 PORT_FLAG = "--disaggregation-bootstrap-port"
 
@@ -132,12 +132,7 @@ def _transfer_settings(options: Options, side: Side, host: str) -> dict[str, obj
 
 def _settings_in(environment: Mapping[str, str]) -> dict[str, object]:
     """Those that a serving file has no key for, such as `checksums`, are given in the variable itself."""
-    try:
-        settings = json.loads(environment.get(VARIABLE) or "{}")
-    except ValueError:
-        settings = None
-    if not isinstance(settings, dict):
-        raise UsageError(f"{VARIABLE} must be a JSON object")
+    settings = read_variable(environment)
     if "key" in settings:
         raise UsageError(f"{VARIABLE} would be printed with its key: give that in KVFERRY_KEY")
     return settings

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import cast, get_args
 
+from kvferry import sglang_settings
 from kvferry.deployment.description import ROLES, Side
-from kvferry.deployment.engines import sglang_ferry
 from kvferry.deployment.engines.flags import ModelDtype, float_dtype
 from kvferry.deployment.engines.trtllm import repeats_sparse_attention
 from kvferry.deployment.nixl_plugin import PLUGIN_VARIABLE
@@ -94,7 +94,7 @@ def validate(options: Options) -> list[str]:
         notices.append(deployment.missing_settings)
     variables = {name for side in options.own_sides for name in side.environment if name != side.plugin_variable}
     if options.engine == "sglang" and options.disaggregated:
-        variables.discard(sglang_ferry.VARIABLE)
+        variables.discard(sglang_settings.VARIABLE)
     not_set = sorted(name for name in variables if not name.startswith(_VARIABLES_READ))
     if not_set and not options.attach:
         notices.append(f"the workers inherit the environment of kvferry serve, and do not get: {', '.join(not_set)}")

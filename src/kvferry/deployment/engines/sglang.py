@@ -13,6 +13,7 @@ from kvferry.deployment.section import Section
 from kvferry.deployment.serving_keys import CacheTransceiver, KvCache, Servers, Speculative
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import CacheOptions
+from kvferry.sglang_settings import BACKEND
 
 MODES = {"context": "prefill", "generation": "decode"}
 _PAGE_SIZES = {
@@ -33,7 +34,7 @@ class SglangSide(Side):
 
     @property
     def uses_kvferry(self) -> bool:
-        return self.flags.disaggregation_transfer_backend == sglang_ferry.BACKEND
+        return self.flags.disaggregation_transfer_backend == BACKEND
 
     @property
     def streams(self) -> bool:
@@ -80,7 +81,7 @@ class SglangSide(Side):
 
     def _mismatches_with(self, prefill: "SglangSide", model: Model) -> Iterator[str]:
         backends = prefill.flags.disaggregation_transfer_backend, self.flags.disaggregation_transfer_backend
-        if sglang_ferry.BACKEND in backends:
+        if BACKEND in backends:
             yield from _unequal("--disaggregation-transfer-backend", *backends)
             return
         yield from _unequal("--page-size", prefill._page_size(model), self._page_size(model))
@@ -123,7 +124,7 @@ def read(reader: Reader, section: Section) -> Side:
     if flags.disaggregation_mode not in (None, MODES[section.role]):
         reader.error(path_of_flag(section, "disaggregation_mode"), f"must be {MODES[section.role]} on this side")
     transceiver = CacheTransceiver(backend="auto")
-    if flags.disaggregation_transfer_backend == sglang_ferry.BACKEND:
+    if flags.disaggregation_transfer_backend == BACKEND:
         transceiver = sglang_ferry.transceiver(reader, section)
     chunk = flags.chunked_prefill_size
     servers = Servers(

@@ -1,8 +1,7 @@
 """The rules and settings of an SGLang server with `--disaggregation-transfer-backend kvferry`."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, cast
 
 from kvferry.config import TransceiverConfig, read_model_identity
@@ -14,11 +13,9 @@ from kvferry.deployment.schema import Reader, same
 from kvferry.deployment.section import Section
 from kvferry.deployment.serving_keys import CacheTransceiver
 from kvferry.errors import UsageError
+from kvferry.sglang_settings import VARIABLE, read_variable
 
-BACKEND = "kvferry"
-VARIABLE = "KVFERRY_SGLANG_CONFIG"
 _STAGING_VARIABLE = "SGLANG_DISAGG_STAGING_BUFFER"
-_KEYS = {field.name for field in fields(TransceiverConfig)} - {"port"} | {"model_identity"}
 _KEYS_FOLLOWED = ("backend", "nixl_plugin", "timeout_s", "staging_mb", "allowed_sources")
 _REFUSED_FLAGS = {
     "max_ep_size": "the ranks of an instance are fixed",
@@ -52,7 +49,11 @@ def transceiver(reader: Reader, section: Section) -> CacheTransceiver:
         reader.error(f"{section.path} {_STAGING_VARIABLE}", "kvferry does not support it: it stages by itself")
     block = CacheTransceiver(backend="auto")
     try:
-        given = _settings(section.environment.get(VARIABLE) or "{}")
+        given = read_variable(section.environment)
+    except UsageError as error:
+        reader.error(section.path, str(error))
+        return block
+    try:
         config = TransceiverConfig(**{key: given[key] for key in _KEYS_FOLLOWED if key in given})
         model_identity = read_model_identity(given)
     except UsageError as error:
@@ -80,15 +81,3 @@ def mixing_obstacle(model: Model) -> str | None:
     if not found:
         return None
     return f"the model has {found}, and only full attention and MLA cross between SGLang and another engine"
-
-
-def _settings(text: str) -> dict[str, Any]:
-    try:
-        given = json.loads(text)
-    except (ValueError, RecursionError):
-        given = None
-    if not isinstance(given, dict):
-        raise UsageError("must be a JSON object; on a command line, put it in single quotes")
-    if unknown := given.keys() - _KEYS:
-        raise UsageError(f"has no setting {', '.join(sorted(unknown))}")
-    return given

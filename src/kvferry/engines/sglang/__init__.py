@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from kvferry.errors import UsageError
+from kvferry.sglang_settings import BACKEND
 
-_NAME = "kvferry"
 _VERSION = "1.0.1"
 
 
@@ -16,13 +16,13 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.server_args import add_disagg_transfer_backend_choices
 
-    add_disagg_transfer_backend_choices([_NAME])
+    add_disagg_transfer_backend_choices([BACKEND])
     HookRegistry.register("sglang.srt.disaggregation.utils.TransferBackend._missing_", _look_up_name, HookType.AROUND)
     HookRegistry.register("sglang.srt.disaggregation.utils.get_kv_class", _look_up_class, HookType.AROUND)
 
 
 def _look_up_name(original: Callable[[object], Any], name: object) -> Any:
-    return _backend() if name == _NAME else original(name)
+    return _backend() if name == BACKEND else original(name)
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def _backend() -> Any:
     if version("sglang").partition("+")[0] != _VERSION:
         raise UsageError(f"kvferry knows SGLang {_VERSION}, and not {version('sglang')}")
     member = object.__new__(utils.TransferBackend)
-    member._name_, member._value_ = _NAME.upper(), _NAME
+    member._name_, member._value_ = BACKEND.upper(), BACKEND
     try:
         utils.get_kv_class(member, utils.KVClassType.BOOTSTRAP_SERVER)
     except ValueError as error:
@@ -42,7 +42,7 @@ def _backend() -> Any:
 
 
 def _look_up_class(original: Callable[[Any, Any], Any], transfer_backend: Any, class_type: Any) -> Any:
-    if transfer_backend.value != _NAME:
+    if transfer_backend.value != BACKEND:
         return original(transfer_backend, class_type)
     if class_type.value == "bootstrap_server":
         return SimpleNamespace  # nothing is to listen, since prefill's first rank takes the bootstrap port itself

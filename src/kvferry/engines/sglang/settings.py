@@ -1,7 +1,5 @@
 """A rank's settings, from SGLang's own and from KVFERRY_SGLANG_CONFIG."""
 
-import dataclasses
-import json
 import logging
 import os
 
@@ -11,10 +9,9 @@ from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_s
 from kvferry import TransceiverConfig, UsageError
 from kvferry.backends.fabric import is_loopback
 from kvferry.config import read_model_identity
+from kvferry.sglang_settings import VARIABLE, read_variable
 
-VARIABLE = "KVFERRY_SGLANG_CONFIG"
 WILDCARDS = ("0.0.0.0", "::")
-_KEYS = {field.name for field in dataclasses.fields(TransceiverConfig)} - {"port"} | {"model_identity"}
 
 
 def check_server(is_prefill: bool) -> None:
@@ -37,12 +34,7 @@ def check_server(is_prefill: bool) -> None:
 
 def read(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:
     """The Transceiver's config, and the operator's `model_identity`."""
-    try:
-        given = {**json.loads(os.environ.get(VARIABLE) or "{}")}
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{VARIABLE} must be a JSON object: {error}") from None
-    if unknown := given.keys() - _KEYS:
-        raise UsageError(f"{VARIABLE} has no setting {', '.join(sorted(unknown))}; it takes {', '.join(sorted(_KEYS))}")
+    given = read_variable(os.environ)
     label = read_model_identity(given)
     given.pop("model_identity", None)
     own_address = os.environ.get("SGLANG_HOST_IP") or "auto"
