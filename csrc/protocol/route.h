@@ -10,7 +10,8 @@ struct SenderInfo {
     std::string name;
     i64 rank = 0;
     double timeout_s = 0;
-    KV_FIELDS(name, rank, timeout_s)
+    std::string label;  // for logs and metrics
+    KV_FIELDS(name, rank, timeout_s, label)
 };
 
 struct SenderConnection : SenderInfo {

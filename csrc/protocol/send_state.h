@@ -18,7 +18,8 @@ struct ReceiverInfo {
     i64 rank = 0;
     i64 group_size = 0;  // the ranks of that group
     MaybeFault refusal;  // the answer to all its requests, if the two sides disagree
-    KV_FIELDS(name, claimant, rank, group_size, refusal)
+    std::string label;   // for logs and metrics
+    KV_FIELDS(name, claimant, rank, group_size, refusal, label)
 };
 
 // It lives until `SendStateMachine::lose` has returned.

@@ -1,14 +1,11 @@
-"""A Transceiver's settings, and where its key comes from."""
+"""A Transceiver's settings, and those that the environment gives."""
 
 import ipaddress
 import math
 import os
-import secrets
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from kvferry.allowed_sources import AllowedSources
@@ -16,6 +13,7 @@ from kvferry.errors import UsageError
 
 _WHOLE_NUMBERS = {
     "port": (0, 65535),
+    "advertise_port": (1, 65535),
     "max_transfers": (1, 1 << 24),
     "staging_mb": (1, 1 << 20),
     "chunk_mb": (1, 1024),
@@ -23,19 +21,34 @@ _WHOLE_NUMBERS = {
     "max_sms": (0, 4096),
     "spin_ms": (0, 50),
 }
-_TEXTS = ("backend", "host", "advertise_host", "key", "planner", "nixl_plugin")
-_FLAGS = ("checksums", "allow_tcp_fallback", "direct", "bounded_replay_on_generation")
+_TEXTS = ("backend", "host", "advertise_host", "name", "planner", "nixl_plugin")
+_FLAGS = ("checksums", "allow_tcp_fallback", "direct", "bounded_replay_on_generation", "tracing")
+_MAX_NAME_LENGTH = 128
+
+VARIABLES = {setting: f"KVFERRY_{setting.upper()}" for setting in ("host", "advertise_host", "advertise_port", "name")}
+"""The settings that the environment gives where the caller does not."""
+
+
+class _NotGiven(str):
+    """A default that gives way to the environment."""
+
+
+_LOOPBACK = _NotGiven("127.0.0.1")
 
 
 @dataclass(frozen=True)
 class TransceiverConfig:
     """The settings of one `Transceiver`. It is immutable.
 
+    Where they are not given, `host`, `advertise_host`, `advertise_port` and `name` come from the environment:
+    `KVFERRY_HOST`, `KVFERRY_ADVERTISE_HOST`, `KVFERRY_ADVERTISE_PORT` and `KVFERRY_NAME`.
+
     Attributes:
         backend: `auto`, `shm`, `cuda_ipc`, `tcp`, `nixl`, `ucx` or a plug-in's name. A named one is never replaced.
         host: The address or name to listen on. `auto` is the own address of the node where the Transceiver is made.
         port: The port to listen on. 0 picks a free one.
-        key: The shared secret. By default `KVFERRY_KEY`, or else this user's key file.
+        key: The shared secret, or a list of them, of which the first is used and all are accepted. By default
+            `KVFERRY_KEY`, the file in `KVFERRY_KEY_FILE`, or else this user's key file.
         timeout_s: A transfer fails after this long without progress.
         planner: The id of a planner to force.
         advertise_host: The host that peers dial, if it is not `host`. It may be `auto` too.
@@ -54,15 +67,19 @@ class TransceiverConfig:
         bounded_replay_on_generation: Whether the decode side recomputes the tail of each prompt. Both sides must agree.
         allowed_sources: The networks, IP addresses and host names that a `source` may name, each with a port or
             without. By default any.
+        advertise_port: The port that peers dial, if it is not `port`, as behind a port mapping.
+        name: What logs and metrics call this rank, on its peers too. By default its host and port.
+        slow_s: A transfer that takes longer than this logs where its time went.
+        tracing: Give OpenTelemetry a span for each transfer.
 
     Raises:
         UsageError: A value is out of range, or two settings contradict each other.
     """
 
     backend: str = "auto"
-    host: str = "127.0.0.1"
+    host: str = _LOOPBACK
     port: int = 0
-    key: str | None = field(default=None, repr=False)
+    key: str | Sequence[str] | None = field(default=None, repr=False)
     timeout_s: float = 60.0
     planner: str | None = None
     _: KW_ONLY
@@ -80,14 +97,28 @@ class TransceiverConfig:
     nixl_plugin: str = "UCX"
     bounded_replay_on_generation: bool = False
     allowed_sources: Sequence[str] | None = None
+    advertise_port: int | None = None
+    name: str | None = None
+    slow_s: float = 5.0
+    tracing: bool = False
 
     def __post_init__(self) -> None:
+        for name, value in environment_settings().items():
+            if getattr(self, name) is getattr(TransceiverConfig, name):
+                object.__setattr__(self, name, value)
+        if self.host is _LOOPBACK:
+            object.__setattr__(self, "host", str.__str__(_LOOPBACK))
         for name, value in vars(self).items():
             if value is None and getattr(TransceiverConfig, name) is None:
                 continue
             if name in _TEXTS:
                 if not isinstance(value, str) or not value:
                     raise UsageError(f"{name} must be a string that is not empty")
+            elif name == "key":
+                keys = value if isinstance(value, list | tuple) else [value]
+                if not keys or not all(isinstance(key, str) and key for key in keys):
+                    raise UsageError("key must be a string that is not empty, or a list of such")
+                object.__setattr__(self, name, value if isinstance(value, str) else tuple(value))
             elif name in _FLAGS:
                 if not isinstance(value, bool):
                     raise UsageError(f"{name} must be True or False, not {value!r}")
@@ -103,6 +134,8 @@ class TransceiverConfig:
                 object.__setattr__(self, name, int(value))
             elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise UsageError(f"{name} must be a positive, finite number of seconds, not {value!r}")
+        if self.name and (len(self.name) > _MAX_NAME_LENGTH or not self.name.isprintable()):
+            raise UsageError(f"name must have at most {_MAX_NAME_LENGTH} printable characters, not {self.name!r:.200}")
         if self.heartbeat_s < 0.25:
             raise UsageError(
                 f"heartbeat_s must be at least 0.25, not {self.heartbeat_s}: healthy peers would be dropped"
@@ -110,7 +143,7 @@ class TransceiverConfig:
         if self.chunk_mb and self.chunk_mb > self.staging_mb:
             raise UsageError(f"chunk_mb ({self.chunk_mb}) does not fit in staging_mb ({self.staging_mb})")
         advertised = self.advertise_host or self.host
-        if _is_wildcard(advertised):
+        if is_wildcard(advertised):
             raise UsageError(
                 f"peers cannot dial {advertised!r}: set advertise_host to this machine's name or address, or to 'auto'"
             )
@@ -118,6 +151,17 @@ class TransceiverConfig:
             raise UsageError(f"direct and nixl_plugin are settings of the nixl backend, not of {self.backend!r}")
         if self.backend == "tcp" and not self.allow_tcp_fallback:
             raise UsageError("backend 'tcp' contradicts allow_tcp_fallback=False")
+
+
+def environment_settings() -> dict[str, Any]:
+    """Those of `VARIABLES` that are set. An adapter lets them win over its engine's, and lose to the operator's."""
+    texts = {setting: os.environ.get(variable, "").strip() for setting, variable in VARIABLES.items()}
+    settings: dict[str, Any] = {setting: text for setting, text in texts.items() if text}
+    if port := settings.get("advertise_port"):
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise UsageError(f"{VARIABLES['advertise_port']} must be a whole number from 1 to 65535, not {port!r}")
+        settings["advertise_port"] = int(port)
+    return settings
 
 
 def read_model_identity(settings: Mapping[str, Any]) -> str | None:
@@ -128,46 +172,8 @@ def read_model_identity(settings: Mapping[str, Any]) -> str | None:
     return identity
 
 
-def _is_wildcard(host: str) -> bool:
+def is_wildcard(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_unspecified
     except ValueError:
         return not host.strip("0.*")
-
-
-def resolve_key(key: str | None) -> str:
-    """The given key, else KVFERRY_KEY, else this user's key file, which is made on first use."""
-    key = key or os.environ.get("KVFERRY_KEY")
-    if key:
-        return key
-    path = key_file()
-    try:
-        if not path.exists():
-            _create_key_file(path)
-        if path.stat().st_mode & 0o077:
-            raise UsageError(f"other users have access to the key file: run chmod 600 {path}")
-        key = path.read_text().strip()
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot use the key file {path} ({error}): set KVFERRY_KEY instead") from error
-    if not key:
-        raise UsageError(f"the key file {path} is empty: delete it, or write a key into it")
-    return key
-
-
-def key_file() -> Path:
-    """Where this user's key file lies, or would."""
-    try:
-        return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvferry" / "key"
-    except RuntimeError as error:
-        raise UsageError("this user has no home directory for a key file: set KVFERRY_KEY instead") from error
-
-
-def _create_key_file(path: Path) -> None:
-    """Ranks start together, so the file appears whole or not at all, and the first one wins."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        print(secrets.token_hex(32), file=draft, flush=True)
-        try:
-            os.link(draft.name, path)
-        except FileExistsError:
-            return

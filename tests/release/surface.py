@@ -156,7 +156,8 @@ def describe_routes():
     for module, node in syntax("serve"):
         match node:
             case ast.Call(ast.Attribute(ast.Name("web"), method), [ast.Constant(str(route)), _]) if route[:1] == "/":
-                surface[f"HTTP {module} {method.upper()} {route}"] = {}
+                server = "worker" if module.startswith("worker") else "frontend"
+                surface[f"HTTP {server} {method.upper()} {route}"] = {}
     return surface
 
 

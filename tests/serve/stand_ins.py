@@ -9,6 +9,7 @@ from aiohttp import web
 
 from kvferry.deployment import serving_keys
 from kvferry.engines.ticket import TicketIssuer
+from kvferry.keys import Keys
 from kvferry.serve import worker_client
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.frontend import FrontEnd
@@ -87,7 +88,7 @@ def player(llama, monkeypatch):
                 stack.callback(asyncio.create_task(worker.client.watch()).cancel)
             clients = [worker.client for worker in workers]
             routers = Router(clients[:1], policy), Router(clients[1:], policy)
-            dispatcher = Dispatcher(*routers, False, FrontEndMetrics(), lambda: TicketIssuer("key", 60), obstacle)
+            dispatcher = Dispatcher(*routers, False, FrontEndMetrics(), lambda: TicketIssuer(Keys("key"), 60), obstacle)
             front = FrontEnd("model", llama.tokenizer, dispatcher, 1, max_requests)
             front.started = True
             session = await stack.enter_async_context(aiohttp.ClientSession(f"http://{await listen(front.routes)}"))

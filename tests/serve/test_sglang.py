@@ -14,9 +14,9 @@ import pytest
 import torch
 import transformers
 
-from kvferry.config import resolve_key
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketIssuer
+from kvferry.keys import Keys
 from kvferry.serve import sglang_api
 from kvferry.serve.http import bind
 from tests.engines.sglang import servers as sglang
@@ -228,7 +228,7 @@ def test_a_vllm_decode_that_recomputes_ends_sglangs_prefill(service):
     prefill, decode = (f"http://{worker['url']}" for worker in service.workers())
     port = json.loads(fetch(f"{prefill}/server_info", key=KEY)[1])["disaggregation_bootstrap_port"]
     offered, other = [5, 6, 7], [5, 6, 8]
-    ticket = TicketIssuer(resolve_key(None), 60).issue("9", f"127.0.0.1:{port}", 3, rooms.prompt_tag(offered))
+    ticket = TicketIssuer(Keys(), 60).issue("9", f"127.0.0.1:{port}", 3, rooms.prompt_tag(offered))
     calls = {
         f"{prefill}/generate": sglang.generation(offered, stream=True, **rooms.request_fields("127.0.0.1", port, 9)),
         f"{decode}/v1/completions": {"prompt": other, "max_tokens": 2, "kv_transfer_params": ticket},

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketIssuer
+from kvferry.keys import Keys
 from kvferry.serve.http import event_stream, json_response
 from tests.serve.stand_ins import StandIn, until
 
@@ -123,7 +124,7 @@ def test_a_vllm_decode_gets_a_ticket_for_sglangs_room(play):
         context.stall_after = 0  # as when decode never asks
         assert await post() == "hello"
         await until(lambda: context.bodies)
-        ticket = TicketIssuer("key", 60).redeem(generation.bodies[0]["kv_transfer_params"])
+        ticket = TicketIssuer(Keys("key"), 60).redeem(generation.bodies[0]["kv_transfer_params"])
         prompt, room = context.bodies[0]["input_ids"], context.bodies[0]["bootstrap_room"]
         assert (ticket.id, ticket.source) == (rooms.transfer_id(room), "127.0.0.1:7000")
         assert (ticket.num_tokens, ticket.tag) == (len(prompt), rooms.prompt_tag(prompt))

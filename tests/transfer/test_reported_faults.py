@@ -14,6 +14,7 @@ import pytest
 import kvferry as kf
 from kvferry.backends import registry, tcp
 from kvferry.engines.ticket import TicketIssuer
+from kvferry.keys import Keys
 from kvferry.transfer.control.handshake import opening
 from kvferry.transfer.control.messages import Open, Opened
 from tests import world
@@ -338,7 +339,7 @@ def test_a_caller_can_name_no_address_outside_the_pool(pair, rank):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", pytest.param("::1", marks=needs_ipv6)])
 def test_every_form_of_address_survives_a_ticket(pair, host):
-    (sender, receiver), office = pair("tcp", host=host), TicketIssuer("key", 60)
+    (sender, receiver), office = pair("tcp", host=host), TicketIssuer(Keys("key"), 60)
     ticket = office.redeem(office.issue("r", sender.address, 8, b""))
     done(sender.send("r"), receiver.receive(ticket.id, ticket.source))
     assert receiver.holds("r")

@@ -14,6 +14,7 @@ import msgspec
 
 from kvferry.engines.rooms import prompt_tag
 from kvferry.errors import KVFerryError
+from kvferry.keys import Keys
 
 FIELD = "kvferry_ticket"
 CLOCK_SLACK_S = 120.0
@@ -63,8 +64,8 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
 class TicketIssuer:
     """Issues tickets and redeems each one once. `ttl_s` is the sending Transceiver's `timeout_s`. Not thread-safe."""
 
-    def __init__(self, key: str, ttl_s: float, clock: Callable[[], float] = time.time) -> None:
-        self._key = hmac.digest(key.encode(), b"kvferry ticket", "sha256")
+    def __init__(self, keys: Keys, ttl_s: float, clock: Callable[[], float] = time.time) -> None:
+        self._keys = keys
         self._ttl_s = ttl_s
         # A sender remembers an offer that timed out for another `ttl_s`. After that, a receive would wait in vain.
         self._slack_s = min(ttl_s, CLOCK_SLACK_S)
@@ -87,7 +88,7 @@ class TicketIssuer:
         ticket = Ticket(id, source, num_tokens, tag.hex(), expires, dp_rank, media)
         payload = base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()
         body = f"{_FORMAT}.{payload}"
-        return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{self._sign(body)}"}
+        return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{_sign(self._keys.first, body)}"}
 
     def read(self, params: Mapping[str, Any]) -> Ticket:
         """The ticket in `params`, if it is genuine. It may be stale or used."""
@@ -95,7 +96,7 @@ class TicketIssuer:
         if not isinstance(text, str):
             raise TicketError(f"kv_transfer_params has no {FIELD}: pass on those of a kvferry prefill, unchanged")
         body, _, signature = text.rpartition(".")
-        if len(text) > _MAX_LENGTH or not text.isascii() or not hmac.compare_digest(signature, self._sign(body)):
+        if len(text) > _MAX_LENGTH or not text.isascii() or not self._is_signed(body, signature):
             raise TicketError("the ticket's signature is wrong: it was altered, or prefill holds another key")
         version, _, payload = body.partition(".")
         if version != _FORMAT:
@@ -128,12 +129,17 @@ class TicketIssuer:
 
     def salt(self, media: Media) -> str:
         """A name for the media that no client can guess, and so none can give its own blocks in a prefix cache."""
-        return self._sign(f"media {media.digest}")
+        return _sign(self._keys.first, f"media {media.digest}")
 
     def _forget_expired(self) -> None:
         while self._expiries and self._clock() - self._expiries[0][0] > self._slack_s:
             _, name = heapq.heappop(self._expiries)
             self._used.remove(name)
 
-    def _sign(self, body: str) -> str:
-        return hmac.digest(self._key, body.encode(), "sha256").hex()
+    def _is_signed(self, body: str, signature: str) -> bool:
+        return any(hmac.compare_digest(signature, _sign(key, body)) for key in self._keys.all)
+
+
+def _sign(key: str, body: str) -> str:
+    ticket_key = hmac.digest(key.encode(), b"kvferry ticket", "sha256")
+    return hmac.digest(ticket_key, body.encode(), "sha256").hex()

@@ -15,6 +15,7 @@ from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
+from kvferry.serve.worker_request import complete
 
 _Step = tuple[SampledToken | None, str | None]
 """A token and a finish reason. The token is None where a worker gives the reason after its last token."""
@@ -25,7 +26,7 @@ class _WorkerCall:
 
     def __init__(self, stack: AsyncExitStack, worker: WorkerClient, body: dict[str, Any]) -> None:
         self.worker = worker
-        self._events = worker.complete(body)
+        self._events = complete(worker, body)
         self._prefetched: asyncio.Task[WorkerEvent] | None = None
         stack.push_async_callback(self._close)
 

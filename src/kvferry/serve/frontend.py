@@ -15,7 +15,6 @@ from kvferry.serve.http import ApiError, EventStream, event_stream, json_respons
 from kvferry.serve.response import ResponseBuilder
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import WorkerError
-from kvferry.transfer.metrics import render
 
 log = logging.getLogger(__name__)
 _MAX_INLINE_CHARACTERS = 10_000
@@ -45,9 +44,6 @@ class FrontEnd:
             web.post("/v1/chat/completions", self._complete),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{model:.+}", self._models),
-            web.get("/health", self._health),
-            web.get("/metrics", self._prometheus),
-            web.get("/cluster_info", self._cluster_info),
         ]
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
@@ -87,7 +83,7 @@ class FrontEnd:
 
     async def _worker_body(self, request: api.ChatRequest | api.CompletionRequest) -> dict[str, Any]:
         """The request as the workers take it: token ids, sampling, `logprobs` and `max_tokens`."""
-        limit = self._max_model_len()
+        limit = self.max_model_len()
         if isinstance(request, api.ChatRequest):
             text = self._tokenizer.render([message.for_template() for message in request.messages])
             prompt = await self._tokenize(text, limit, special=False)
@@ -166,7 +162,7 @@ class FrontEnd:
                 retries_left -= 1
                 self._metrics.retries.inc()
 
-    def _max_model_len(self) -> int:
+    def max_model_len(self) -> int:
         if not self.started:
             raise ApiError(503, "the workers are still starting", "no_worker")
         return self._dispatcher.max_model_len()
@@ -180,22 +176,6 @@ class FrontEnd:
         self._check_model(name)
         card = {"id": self._model, "object": "model", "created": self._created, "owned_by": "kvferry"}
         return json_response(card if name else {"object": "list", "data": [card]})
-
-    async def _health(self, _: web.Request) -> web.Response:
-        self._max_model_len()  # raises unless each section has a healthy worker
-        return json_response({"status": "ok"})
-
-    async def _prometheus(self, _: web.Request) -> web.Response:
-        return web.Response(text=render(self._metrics.collect(self._dispatcher.workers)))
-
-    async def _cluster_info(self, _: web.Request) -> web.Response:
-        context = [_describe(worker) for worker in self._dispatcher.context.workers]
-        generation = [_describe(worker) for worker in self._dispatcher.generation.workers]
-        return json_response({"model": self._model, "context_servers": context, "generation_servers": generation})
-
-
-def _describe(worker: WorkerClient) -> dict[str, Any]:
-    return {"url": worker.address, "healthy": worker.healthy, "requests": worker.num_requests, "pid": worker.pid}
 
 
 def _too_long(what: str, limit: int) -> ApiError:

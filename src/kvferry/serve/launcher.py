@@ -12,13 +12,14 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from kvferry.config import resolve_key
 from kvferry.deployment.engines.sglang import MODES
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.errors import KVFerryError
 from kvferry.host_port import join_host_port
+from kvferry.keys import Keys
 from kvferry.process import die_with
 from kvferry.serve import mixed_engines
+from kvferry.serve.admin import Admin
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import serving
 from kvferry.serve.metrics import FrontEndMetrics
@@ -53,7 +54,8 @@ async def run_service(options: Options, planned: list[Planned], listener: socket
                 if plan.command:
                     tasks.create_task(_supervise(plan, worker, started))
             front_end = await asyncio.to_thread(_build_front_end, options, workers, max_requests)
-            async with serving(front_end.routes, listener, options.api_key):
+            admin = Admin(options.served_name, front_end._dispatcher, front_end.max_model_len)
+            async with serving(front_end.routes + admin.routes, listener, options.api_key):
                 await _wait_until_ready(options, workers)
                 if options.attach:
                     for notice in _attach_notices(options, [worker for worker in workers if worker.healthy]):
@@ -115,7 +117,7 @@ def _build_front_end(options: Options, workers: list[WorkerClient], max_requests
         generation=Router([worker for worker in workers if worker.role == "generation"], deployment.generation.router),
         generation_first=deployment.service.schedule_style == "generation_first",
         metrics=FrontEndMetrics(),
-        tickets=cache(lambda: TicketIssuer(resolve_key(None), timeout_s)),
+        tickets=cache(lambda: TicketIssuer(Keys(), timeout_s)),
         mixing_obstacle=_mixing_obstacle(options),
     )
     tokenizer = Tokenizer(options.source("generation"))

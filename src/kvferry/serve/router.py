@@ -23,10 +23,13 @@ class Router:
         return healthy
 
     @contextmanager
-    def choose(self, num_tokens: int, tried: set[WorkerClient]) -> Iterator[WorkerClient]:
+    def choose(
+        self, num_tokens: int, tried: set[WorkerClient], source: WorkerClient | None = None
+    ) -> Iterator[WorkerClient]:
         """Choose a worker, and count the request in its load until the block ends.
 
-        One in `tried` is a last resort. The chosen one is added to `tried`.
+        One in `tried` is a last resort. The chosen one is added to `tried`. `source` is the context worker that it
+        will read from.
         """
         healthy = self.healthy_workers()
         untried = [worker for worker in healthy if worker not in tried]

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from kvferry.config import resolve_key
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketError, TicketIssuer
 from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
 from kvferry.engines.transformers.settings import EngineSettings, Sampling
 from kvferry.errors import UsageError
+from kvferry.keys import Keys
 from kvferry.serve import api
 from kvferry.serve.http import ApiError, event_stream, json_response, read_object, run_until_signalled, serving
 from kvferry.serve.worker_events import Choice
@@ -36,7 +36,7 @@ class WorkerServer:
         self._engine = engine
         config = engine.settings.transfer
         if config:
-            self._tickets = TicketIssuer(resolve_key(config.key), config.timeout_s)
+            self._tickets = TicketIssuer(Keys(config.key), config.timeout_s)
 
     @property
     def routes(self) -> list[web.RouteDef]:

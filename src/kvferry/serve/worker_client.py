@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
 from kvferry.serve import sglang_api
-from kvferry.serve.http import ApiError
-from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
+from kvferry.serve.worker_events import WorkerError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -27,9 +26,6 @@ class ModelCard(msgspec.Struct):
 
 class _ModelList(msgspec.Struct):
     data: list[ModelCard]
-
-
-_decode_event = msgspec.json.Decoder(WorkerEvent).decode
 
 
 class WorkerClient:
@@ -108,44 +104,27 @@ class WorkerClient:
         while self._waits:
             self._waits.pop().reschedule(0)
 
-    async def complete(self, body: dict[str, Any]) -> AsyncGenerator[WorkerEvent, None]:
-        """Post a completion request, and yield its events. Closing the generator ends the request on the worker.
+    async def post(self, path: str, body: dict[str, Any]) -> AsyncGenerator[tuple[int, bytes], None]:
+        """Yield the status with the answer, or with each JSON event of a stream. Closing it ends the worker's request.
 
-        Raises a 400 if the worker refuses the request, and WorkerError for any other failure.
+        Raises WorkerError if the connection fails, or the worker is found frozen meanwhile.
         """
-        read: Callable[[bytes], WorkerEvent]
-        if self.sglang:
-            path, body, read = "/generate", sglang_api.request(body), sglang_api.EventReader()
-        else:
-            body = body | {"model": self.model.id, "return_token_ids": True, "return_tokens_as_token_ids": True}
-            path, read = "/v1/completions", _decode_event
         try:
             response = await self._unless_unhealthy(self._session.post(path, data=msgspec.json.encode(body)))
             async with response:
                 if response.content_type != "text/event-stream":
-                    whole = await self._unless_unhealthy(response.read())
-                    yield self._checked(read(whole), response.status)
+                    yield response.status, await self._unless_unhealthy(response.read())
                     return
                 partial_line = b""
                 while received := await self._unless_unhealthy(response.content.readany()):
                     *lines, partial_line = (partial_line + received).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
-                            yield self._checked(read(line.removeprefix(b"data: ")), 200)
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+                            yield 200, line.removeprefix(b"data: ")
+        except (aiohttp.ClientError, OSError) as error:
             if self.healthy:
                 await self._probe()
             raise WorkerError(f"the {self} failed: {self._problem or error}") from error
-
-    def _checked(self, event: WorkerEvent, status: int) -> WorkerEvent:
-        if event.error is None and status == 200:
-            return event
-        error = event.error or {}
-        message = str(error.get("message", f"status {status}"))
-        if status == 400 or error.get("code") == 400:
-            raise ApiError(400, message)
-        kind = HandoffEnded if error.get("handoff_ended") else WorkerError
-        raise kind(f"the {self} failed: {message}")
 
     async def _get(self, path: str) -> bytes:
         async with self._session.get(path) as response:

@@ -21,6 +21,10 @@ class WorkerError(ApiError):
         super().__init__(503, message, "worker_failed")
 
 
+class WorkerLeft(WorkerError):
+    """The worker did not take the request, and is now out of the rotation. That is no attempt at the request."""
+
+
 class HandoffEnded(WorkerError):
     """An SGLang worker gave a request up after its hand-off had begun, so the other side learns of it too."""
 

@@ -23,7 +23,7 @@ from kvferry.cache.blocks import BlockChecker, is_from_builtin
 from kvferry.cache.native_layout import native_layout
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
-from kvferry.errors import BusyError, PeerLostError, ProtocolError
+from kvferry.errors import BusyError, PeerLostError
 from kvferry.native import _native, events
 from kvferry.native.faults import to_fault
 from kvferry.planning.describer import CacheDescriber
@@ -163,13 +163,11 @@ class Runtime:
             self._undo = undo.pop_all()
 
     def _greet(self, connection: Connection, message: Message) -> Handler:
-        if not isinstance(message, Hello | Join):
-            raise ProtocolError(f"a caller began with {type(message).__name__}")
-        if message.target != self.address.incarnation:
+        if isinstance(message, Hello | Join) and message.target != self.address.incarnation:
             raise PeerLostError(f"the peer has restarted: its port now belongs to {self.address}")
         if isinstance(message, Join):
             return self.membership.admit(connection, message)
-        return self.sending.greet(connection, message.profile, self.membership.roster)
+        return self.sending.greet(connection, message, self.membership.roster)
 
     def _wake_awaiters(self, event: events.WakeAwaiters) -> None:
         for wake in self.shared.awaiters.pop(event.transfer, ()):
@@ -230,4 +228,4 @@ def _spin_s(config: TransceiverConfig, table: PageTable) -> float:
 def _own_address(config: TransceiverConfig, port: int, leader: Address | None) -> Address:
     incarnation = secrets.token_hex(8)
     host = (config.advertise_host or config.host).strip("[]")
-    return Address(host, port, leader.instance if leader else incarnation, incarnation)
+    return Address(host, config.advertise_port or port, leader.instance if leader else incarnation, incarnation)

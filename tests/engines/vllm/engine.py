@@ -18,6 +18,7 @@ from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.worker import ConnectorWorker
 from kvferry.engines.vllm.worker_identity import WorkerIdentity
+from kvferry.keys import Keys
 from tests.engines.vllm.model_worker import ModelWorker
 
 WINDOW = 6
@@ -164,7 +165,7 @@ class StandInVllm:
             num_prefill_lookahead_tokens=lookahead,
         )
         self.vllm_config = vllm_config
-        self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer("key", 60))
+        self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer(Keys("key"), 60))
         self.scheduler.address = self.worker.transceiver.address
         self.cache = CacheManager(groups, block, self.pool)
         self.scheduler.bind(self.cache)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry import TransceiverConfig
-from kvferry.config import key_file, resolve_key
 from kvferry.engines.vllm import nodes
 from kvferry.errors import UsageError
+from kvferry.keys import Keys, key_file
 from kvferry.transfer.control.address import Address
 
 FIRST_NODE, SECOND_NODE = "192.0.2.1", "192.0.2.2"
@@ -86,7 +86,7 @@ def test_a_server_that_may_span_nodes_makes_no_key(parallel, monkeypatch, caplog
     assert not key_file().exists()
     assert not caplog.messages
 
-    shared = resolve_key(None)
+    shared = Keys().first
     assert nodes.worker_config(vllm_config({"host": "127.0.0.1"}, **parallel), 0).key == shared
     assert str(key_file()) in caplog.text
 

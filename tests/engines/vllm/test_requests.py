@@ -6,6 +6,7 @@ import pytest
 
 from kvferry.engines.rooms import prompt_tag
 from kvferry.engines.ticket import FIELD, TicketIssuer
+from kvferry.keys import Keys
 from tests.engines.vllm.engine import CHUNK, NO_OFFER, PREFILL, WINDOW, image
 
 PROMPT = list(range(100, 118))
@@ -233,7 +234,7 @@ def test_a_request_that_never_loads_frees_prefill(start, prompt):
 
 def test_an_abort_ends_a_load_that_is_stuck(start):
     prefill, decode = start(), start()
-    params = TicketIssuer("key", 60).issue("never sent", prefill.scheduler.address, *named(PROMPT))
+    params = TicketIssuer(Keys("key"), 60).issue("never sent", prefill.scheduler.address, *named(PROMPT))
     request = decode.add("d", PROMPT, params)
     decode.admit(request)
     decode.step()
@@ -263,7 +264,7 @@ def test_a_full_transceiver_fails_one_request(start):
 def test_a_load_that_cannot_start_gives_up_the_offer_it_held(start):
     prefill, decode = start(), start(max_transfers=1)
     decode.admit(
-        decode.add("stuck", PROMPT, TicketIssuer("key", 60).issue("x", prefill.scheduler.address, *named(PROMPT)))
+        decode.add("stuck", PROMPT, TicketIssuer(Keys("key"), 60).issue("x", prefill.scheduler.address, *named(PROMPT)))
     )
     request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
     decode.step()
@@ -276,7 +277,7 @@ def test_a_bad_ticket_fails_its_request_and_dials_nothing(start, fault, caplog):
     prefill, decode = start(), start(role="kv_producer" if fault == "role" else "kv_consumer")
     params, address = prefill.prefill("p", PROMPT), prefill.scheduler.address
     params, reason = {
-        "forged": (TicketIssuer("another key", 60).issue("p", address, *named(PROMPT)), "signature"),
+        "forged": (TicketIssuer(Keys("another key"), 60).issue("p", address, *named(PROMPT)), "signature"),
         "missing": ({"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 9}, f"no {FIELD}"),
         "role": (params, "kv_role"),
     }[fault]
@@ -311,7 +312,7 @@ def test_a_genuine_ticket_that_is_of_no_use_is_declined(start, kinds, prompt, fi
 
 def test_a_stale_ticket_recomputes_at_once(start):
     prefill, decode = start(), start()
-    params = TicketIssuer("key", 60, clock=lambda: 0).issue("p", prefill.scheduler.address, *named(PROMPT))
+    params = TicketIssuer(Keys("key"), 60, clock=lambda: 0).issue("p", prefill.scheduler.address, *named(PROMPT))
     samples = [decode.add(id, PROMPT, params) for id in ("0_d", "1_d")]
     assert ([decode.admit(sample) for sample in samples], decode.recomputes()) == ([0, 0], ["expired"] * 2)
 
@@ -330,7 +331,7 @@ def test_a_load_whose_offer_is_gone_starts_again_without_failing(start, fate):
     other.step()
     prefill.run_until("p")
     if fate == "forgotten":
-        params = TicketIssuer("key", 60).issue("long ago", prefill.scheduler.address, *named(PROMPT[:-1]))
+        params = TicketIssuer(Keys("key"), 60).issue("long ago", prefill.scheduler.address, *named(PROMPT[:-1]))
     request = decode.add("d", PROMPT, params)
     assert decode.admit(request) == len(PROMPT) - 1
     assert decode.run_until("d") == "missed"

@@ -10,6 +10,7 @@ import kvferry as kf
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm.identity import Origin
+from kvferry.keys import Keys
 from kvferry.transfer.control import address
 from tests.engines.vllm.engine import PREFILL, image
 
@@ -80,7 +81,7 @@ def test_a_ticket_for_a_host_and_port_is_loaded_or_declined(start, prompt, statu
     other.pool[1:4].flat[: len(PROMPT)] = np.array(PROMPT) + 1
     send = transceiver.send("5", blocks=BLOCKS, tokens=len(PROMPT), tag=tag, aux=other.worker.identity.stamp(Origin()))
     source = f"127.0.0.1:{address.parse(transceiver.address).port}"
-    request = decode.add("d", prompt, TicketIssuer("key", 60).issue("5", source, len(PROMPT), tag))
+    request = decode.add("d", prompt, TicketIssuer(Keys("key"), 60).issue("5", source, len(PROMPT), tag))
     decode.admit(request)
     decode.step()
     assert send.wait() is status

@@ -42,7 +42,7 @@ public:
         const i64 group_size = world.deployment.claimant_sizes[claimant];
         end.far = &sender.accept(path, {name, text("claimant ", claimant), rank, group_size, {}});
         end.far->far = &end;
-        endpoint_.add_sender(end.id, {sender.name, sender.rank, kTimeoutS});
+        endpoint_.add_sender(end.id, {sender.name, sender.rank, kTimeoutS, sender.name});
         if (reads(sender.rank)) open_link(end, sender);
         known = &end;
         return end;

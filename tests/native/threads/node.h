@@ -146,11 +146,11 @@ private:
         }
         const Region theirs = sender.ring_memory(link.send_ring);
         const ConnectionId accepted = sender.core_.adopt(far, "a receiver");
-        sender.core_.add_receiver(accepted, {"a receiver", text(number), 0, 1, {}});
+        sender.core_.add_receiver(accepted, {"a receiver", text(number), 0, 1, {}, "receiver"});
         sender.run(&Endpoint::set_outlet, accepted, sender.chunk_spec(accepted, theirs, far_data, true));
 
         const ConnectionId connection = core_.adopt(near, "a sender");
-        core_.add_sender(connection, {"a sender", 0, settings_.timeout_s});
+        core_.add_sender(connection, {"a sender", 0, settings_.timeout_s, "sender"});
         const ChunkSpec chunks = chunk_spec(connection, ring_memory(link.receive_ring), near_data, false);
         LinkSpec spec{"test", link.name, link.pushed || link.send_ring, chunks, std::nullopt};
         if (!link.pushed) {

@@ -21,6 +21,7 @@ from kvferry.engines.vllm.worker import ConnectorWorker
 from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker
 from kvferry.engines.vllm.worker_report import WorkerReport
 from kvferry.errors import UsageError
+from kvferry.keys import Keys
 
 
 @dataclass
@@ -56,7 +57,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
             self._key = nodes.server_key(vllm_config)
-            tickets = TicketIssuer(self._key, self._config.timeout_s)
+            tickets = TicketIssuer(Keys(self._key), self._config.timeout_s)
             self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
             settings.log_unused(vllm_config)
             sleep.handshake_before_resuming()

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from kvferry.backends.fabric import is_loopback
 from kvferry.backends.mapped import machine
-from kvferry.config import TransceiverConfig, key_file, resolve_key
+from kvferry.config import TransceiverConfig
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.commands import logger
 from kvferry.errors import UsageError
+from kvferry.keys import Keys, key_file
 from kvferry.transfer.control.address import parse as parse_address
 
 _PASS_THE_KEY = (
@@ -74,7 +75,7 @@ def server_key(vllm_config: Any) -> str:
     key = _given_key(vllm_config)
     if not key and _may_span_nodes(vllm_config) and not key_file().exists():
         raise UsageError(f"no kvferry key reached this process of a server that may span nodes: {_PASS_THE_KEY}")
-    return resolve_key(key)
+    return Keys(key).first
 
 
 def _given_key(vllm_config: Any) -> str | None:
@@ -132,4 +133,4 @@ def _network() -> str:
 
 
 def _digest(key: str | None) -> str:
-    return hmac.digest(resolve_key(key).encode(), b"kvferry vllm server", "sha256").hex()
+    return hmac.digest(Keys(key).first.encode(), b"kvferry vllm server", "sha256").hex()

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
-from kvferry.config import resolve_key
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import split_host_port
+from kvferry.keys import Keys
 from kvferry.tools.synthetic.worker import spawn
 
 log = logging.getLogger("kvferry")
@@ -62,7 +62,7 @@ def connect(address: str) -> socket.socket:
 
 
 def _key() -> bytes:
-    return hashlib.sha256(f"kvferry bench {resolve_key(None)}".encode()).digest()
+    return hashlib.sha256(f"kvferry bench {Keys().first}".encode()).digest()
 
 
 def _authenticate(peer: socket.socket, key: bytes, listening: bool) -> None:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from kvferry.config import TransceiverConfig, resolve_key
+from kvferry.config import TransceiverConfig
 from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
+from kvferry.keys import Keys
 from kvferry.native import _native, events
 from kvferry.native.faults import is_shortage, to_error
 from kvferry.reactor import Reactor
@@ -36,7 +37,7 @@ class Network:
         self, core: _native.Core, queue: events.Events, reactor: Reactor, config: TransceiverConfig, greet: Greeter
     ) -> None:
         self._core, self._reactor, self._greet = core, reactor, greet
-        self._heartbeat_s, self._key = config.heartbeat_s, resolve_key(config.key)
+        self._heartbeat_s, self._key = config.heartbeat_s, Keys(config.key).first
         self._dialer = Dialer(reactor, config)
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them

@@ -10,11 +10,13 @@ from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
 from kvferry.config import TransceiverConfig
 from kvferry.errors import PeerIncompatibleError, UsageError
+from kvferry.host_port import join_host_port
 from kvferry.planning.describer import CacheDescriber
 from kvferry.planning.matching import require_equal
 from kvferry.planning.rank_info import RankInfo
 from kvferry.planning.registry import candidates
 from kvferry.planning.selection import accept
+from kvferry.transfer.control.address import parse
 
 FEATURES: frozenset[str] = frozenset()
 """The additions to wire protocol 2 that this release knows."""
@@ -42,10 +44,17 @@ class Profile(Struct):
     timeout_s: Annotated[float, Meta(gt=0)]
     features: frozenset[str] = FEATURES
     requires: frozenset[str] = frozenset()
+    name: Annotated[str, Meta(max_length=200)] | None = None
 
     def __post_init__(self) -> None:
         if self.rank >= self.topology.size:
             raise UsageError(f"rank {self.rank} is outside {self.topology}, which has {self.topology.size} ranks")
+
+    @property
+    def label(self) -> str:
+        """What logs and metrics call the rank. Unlike its address, it can stay the same over a restart."""
+        address = parse(self.address)
+        return self.name or join_host_port(address.host, address.port)
 
     def rank_info(self) -> RankInfo:
         return RankInfo(
@@ -92,6 +101,7 @@ class Identity:
             bounded_replay_on_generation=config.bounded_replay_on_generation,
             checksums=config.checksums,
             timeout_s=float(config.timeout_s),
+            name=config.name,
         )
 
     def accept(self, profile: Profile, peer: RankInfo) -> list[str]:

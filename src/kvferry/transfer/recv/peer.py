@@ -128,7 +128,8 @@ class SenderConnection(Handler):
         if profile.address != self.name:
             raise ProtocolError(f"{self.name} calls itself {profile.address}")
         self.info = profile.rank_info()
-        self._context._core.add_sender(self.connection.number, (self.name, profile.rank, profile.timeout_s))
+        info = self.name, profile.rank, profile.timeout_s, profile.label
+        self._context._core.add_sender(self.connection.number, info)
         self.welcomed = True
         try:
             if welcome.refusal:

@@ -1,11 +1,11 @@
 """The receivers that have reached this rank."""
 
 from kvferry.backends.registry import Backends
-from kvferry.errors import KVFerryError
+from kvferry.errors import KVFerryError, ProtocolError
 from kvferry.native.faults import to_fault
 from kvferry.transfer.control.connection import Connection
-from kvferry.transfer.control.messages import Roster
-from kvferry.transfer.control.profile import Identity, Profile
+from kvferry.transfer.control.messages import Hello, Message, Roster
+from kvferry.transfer.control.profile import Identity
 from kvferry.transfer.send.peer import ReceiverConnection
 
 
@@ -14,7 +14,10 @@ class SendManager:
         self._identity, self._backends = identity, backends
         self.receivers: set[ReceiverConnection] = set()
 
-    def greet(self, connection: Connection, profile: Profile, roster: Roster) -> ReceiverConnection:
+    def greet(self, connection: Connection, message: Message, roster: Roster) -> ReceiverConnection:
+        if not isinstance(message, Hello):
+            raise ProtocolError(f"a caller began with {type(message).__name__}")
+        profile = message.profile
         receiver = ReceiverConnection(self._identity, self._backends, connection, profile, self.receivers.discard)
         receiver.welcome(roster)
         self.receivers.add(receiver)

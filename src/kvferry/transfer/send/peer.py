@@ -45,7 +45,7 @@ class ReceiverConnection(Handler):
         except PeerIncompatibleError as error:
             log.warning("refused %s: %s", profile.address, error)
             self._refusal = to_fault(error)
-        info = profile.address, claimant, profile.rank, topology.size // topology.dp, self._refusal
+        info = profile.address, claimant, profile.rank, topology.size // topology.dp, self._refusal, profile.label
         self.connection.rename(profile.address)
         self._core.add_receiver(self.connection.number, info)
         self.connection.tell(Welcome(self._identity.offering(accepted), roster, self._refusal))

@@ -1,0 +1,107 @@
+"""The route by which a front end asks a worker whether caches can reach it, and whether its engine still steps."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from kvferry.config import TransceiverConfig
+from kvferry.errors import KVFerryError
+
+ROUTE = "/v1/kv_path"
+LOOKUP_TIMEOUT_S = 2.5
+_MAX_BODY_BYTES = 1 << 20
+
+Scope = MutableMapping[str, Any]
+_Receive = Callable[[], Awaitable[Scope]]
+_Send = Callable[[Scope], Awaitable[None]]
+
+
+class Question(msgspec.Struct):
+    peers: Annotated[list[str], msgspec.Meta(max_length=4096)] = []
+    """The `host:port` of each rank that the worker should be able to read from."""
+
+
+class Report(msgspec.Struct):
+    addresses: list[str] = []
+    """The `host:port` at which peers reach each of the worker's ranks."""
+    unreachable: dict[str, str] = {}
+    """The peers that did not prove the key in time, each with the reason."""
+    stalled_s: float = 0.0
+    """For how long the engine has been in one step, at least."""
+
+
+async def find_unreachable(peers: Sequence[str], config: TransceiverConfig) -> dict[str, str]:
+    from kvferry.transfer.control.lookup import look_up
+
+    unreachable = {}
+
+    async def try_peer(peer: str) -> None:
+        try:
+            await look_up(peer, config, LOOKUP_TIMEOUT_S)
+        except KVFerryError as error:
+            unreachable[peer] = str(error)
+
+    await asyncio.gather(*map(try_peer, peers))
+    return unreachable
+
+
+class KvPathMiddleware:
+    """Adds the route to an engine's ASGI server. Each adapter has a subclass.
+
+    It lies outside the engine's own check of the API key, so it makes that check too.
+    """
+
+    def __init__(self, app: Callable[[Scope, _Receive, _Send], Awaitable[None]]) -> None:
+        self._app = app
+        self._step: asyncio.Future[None] | None = None
+        self._step_began = 0.0
+
+    def api_keys(self, scope: Scope) -> Sequence[str]:
+        """Empty if the server needs none."""
+        raise NotImplementedError
+
+    def config(self, scope: Scope) -> TransceiverConfig:
+        """That of the server's ranks, for its keys and `allowed_sources`."""
+        raise NotImplementedError
+
+    def addresses(self, scope: Scope) -> list[str]:
+        """Those that are known. It must not wait for the engine."""
+        return []
+
+    async def pass_step(self, scope: Scope) -> None:
+        """Return once the engine is between two steps. One with a watchdog of its own need not wait."""
+
+    async def __call__(self, scope: Scope, receive: _Receive, send: _Send) -> None:
+        if (scope["type"], scope.get("method"), scope.get("path")) != ("http", "POST", ROUTE):
+            await self._app(scope, receive, send)
+            return
+        status, answer = await self._answer(scope, receive)
+        await send(
+            {"type": "http.response.start", "status": status, "headers": [(b"content-type", b"application/json")]}
+        )
+        await send({"type": "http.response.body", "body": msgspec.json.encode(answer)})
+
+    async def _answer(self, scope: Scope, receive: _Receive) -> tuple[int, object]:
+        keys, given = self.api_keys(scope), dict(scope["headers"]).get(b"authorization", b"")
+        if keys and not any(hmac.compare_digest(given, f"Bearer {key}".encode()) for key in keys):
+            return 401, {"error": {"message": "the API key is missing or wrong"}}
+        body, has_more = b"", True
+        while has_more and len(body) <= _MAX_BODY_BYTES:
+            message = await receive()
+            body, has_more = body + message.get("body", b""), message.get("more_body", False)
+        try:
+            question = msgspec.json.decode(body, type=Question)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            return 400, {"error": {"message": f"the body is not a list of peers: {error}"}}
+        stalled_s = self._stalled_s(scope)
+        unreachable = await find_unreachable(question.peers, self.config(scope))
+        return 200, Report(self.addresses(scope), unreachable, stalled_s)
+
+    def _stalled_s(self, scope: Scope) -> float:
+        if self._step is None or self._step.done():
+            self._step, self._step_began = asyncio.ensure_future(self.pass_step(scope)), time.monotonic()
+        return time.monotonic() - self._step_began
