@@ -10,12 +10,13 @@ from contextlib import AsyncExitStack, ExitStack
 from kvferry.deployment.load import load_deployment
 from kvferry.engines.transformers.engine import Engine
 from kvferry.serve import transformers_engine
+from kvferry.serve.drain import Drain
 from kvferry.serve.http import bind, serving
 from kvferry.serve.launcher import run_service
 from kvferry.serve.options import Options
 from kvferry.serve.plan import Planned
 from kvferry.serve.validation import validate
-from kvferry.serve.worker import WorkerServer
+from kvferry.serve.worker_service import WorkerService
 from tests.serve.service import Service, eventually, fetch
 
 HOST = "127.0.0.1"
@@ -42,12 +43,14 @@ async def _serve(options, engines, scenario):
         workers = []
         for role, engine in engines:
             listener = bind(HOST, 0)
-            await stack.enter_async_context(serving(WorkerServer(engine).routes, listener, None))
+            await stack.enter_async_context(
+                serving(WorkerService(engine, options.step_timeout_s).routes, listener, None)
+            )
             workers.append(Planned(role, f"{HOST}:{listener.getsockname()[1]}"))
         listener = bind(HOST, 0)
         listener.listen()  # so that the first probe waits for the front end
         service = Service(None, f"http://{HOST}:{listener.getsockname()[1]}", None)
-        front_end = asyncio.create_task(run_service(options, workers, listener, max_requests=256))
+        front_end = asyncio.create_task(run_service(options, workers, listener, 256, Drain(0)))
         try:
             await asyncio.to_thread(eventually, lambda: fetch(f"{service.url}/health")[0] == 200)
             await asyncio.to_thread(scenario, service)

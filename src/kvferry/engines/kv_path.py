@@ -10,6 +10,8 @@ import msgspec
 
 from kvferry.config import TransceiverConfig
 from kvferry.errors import KVFerryError
+from kvferry.host_port import join_host_port
+from kvferry.transfer.control.address import parse
 
 ROUTE = "/v1/kv_path"
 LOOKUP_TIMEOUT_S = 2.5
@@ -32,6 +34,12 @@ class Report(msgspec.Struct):
     """The peers that did not prove the key in time, each with the reason."""
     stalled_s: float = 0.0
     """For how long the engine has been in one step, at least."""
+
+
+def host_and_port(address: str) -> str:
+    """Of a Transceiver's `address`."""
+    parsed = parse(address)
+    return join_host_port(parsed.host, parsed.port)
 
 
 async def find_unreachable(peers: Sequence[str], config: TransceiverConfig) -> dict[str, str]:

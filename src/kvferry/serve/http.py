@@ -1,25 +1,35 @@
 """What the front end and the workers share as HTTP servers: errors in OpenAI's shape, the API key, event streams."""
 
-import asyncio
 import errno
 import hmac
 import logging
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import join_host_port
-from kvferry.process import stop_signals
+from kvferry.serve import access_log
+from kvferry.serve.drain import DRAINING, Drain
 
 log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 8 << 20
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers what is not HTTP, or cannot be decoded, with 400, but logs a traceback too."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+_protocol_log = log.getChild("protocol")
+_protocol_log.addFilter(_is_our_fault)
 
 
 class ApiError(KVFerryError):
@@ -33,6 +43,14 @@ class ApiError(KVFerryError):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """The answer to a request that ended with `error`, which is noted for the access log."""
+        answer = cls._of(error)
+        if access := access_log.current.get():
+            access.error = str(answer)
+        return answer
+
+    @classmethod
+    def _of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
         if isinstance(error, web.HTTPException):
@@ -58,6 +76,8 @@ class EventStream:
 
     async def send(self, event: object) -> None:
         if not self.response.prepared:
+            if access := access_log.current.get():
+                self.response.headers[access_log.HEADER] = access.id
             await self.response.prepare(self._request)
         await self.response.write(b"data: %s\n\n" % msgspec.json.encode(event))
 
@@ -106,19 +126,38 @@ def bind(host: str, port: int, if_remote: str = "") -> socket.socket:
 
 
 @asynccontextmanager
-async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: str | None) -> AsyncIterator[None]:
+async def serving(
+    routes: list[web.RouteDef], listener: socket.socket, api_key: str | None, drain: Drain | None = None
+) -> AsyncIterator[None]:
     """Serve `routes` until the block ends. A client that disconnects cancels its handler."""
     expected = f"Bearer {api_key}".encode(errors="replace")
+    drain = drain or Drain(0)
+
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if api_key and request.path != "/health" and not hmac.compare_digest(given, expected):
+            raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+        is_work = request.path.endswith("/completions")
+        if drain.has_begun and (is_work or request.path == "/health"):
+            raise ApiError(503, "the server is draining, and takes no new request", DRAINING)
+        if not is_work:
+            return await handler(request)
+        with drain.request():
+            return await handler(request)
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if api_key and request.path != "/health" and not hmac.compare_digest(given, expected):
-                raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
-            return await handler(request)
-        except Exception as error:
-            return ApiError.of(error).response()
+        with access_log.logged(request) as access:
+            try:
+                response = await admit(request, handler)
+            except Exception as error:
+                response = ApiError.of(error).response()
+            if not response.prepared:
+                response.headers[access_log.HEADER] = access.id
+                if drain.has_begun:
+                    response.force_close()
+            access.status = response.status
+            return response
 
     try:
         listener.listen()
@@ -126,28 +165,10 @@ async def serving(routes: list[web.RouteDef], listener: socket.socket, api_key: 
         raise UsageError(f"cannot listen on {join_host_port(*listener.getsockname()[:2])}: {error}") from error
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, logger=_protocol_log, shutdown_timeout=1)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=1024).start()
         yield
     finally:
         await runner.cleanup()
-
-
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Run `main`. The first SIGINT, SIGTERM or SIGHUP cancels it, and later ones let it finish cleaning up."""
-
-    async def run() -> None:
-        task = asyncio.create_task(main)
-
-        def cancel_once() -> None:
-            if not task.cancelling():
-                task.cancel()
-
-        for number in stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, cancel_once)
-        with suppress(asyncio.CancelledError):
-            await task
-
-    asyncio.run(run())

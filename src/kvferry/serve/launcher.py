@@ -21,6 +21,7 @@ from kvferry.process import die_with
 from kvferry.serve import mixed_engines
 from kvferry.serve.admin import Admin
 from kvferry.serve.dispatcher import Dispatcher
+from kvferry.serve.drain import Drain
 from kvferry.serve.http import serving
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.options import Options
@@ -43,7 +44,9 @@ _STABLE_AFTER_S = 300.0
 """A worker that ran for this long restarts after the shortest back-off."""
 
 
-async def run_service(options: Options, planned: list[Planned], listener: socket.socket, max_requests: int) -> None:
+async def run_service(
+    options: Options, planned: list[Planned], listener: socket.socket, max_requests: int, drain: Drain
+) -> None:
     """Serve until cancelled. Raises KVFerryError if a worker ends before all have started."""
     workers = [WorkerClient(plan.role, plan.address, options.api_key) for plan in planned]
     started = asyncio.Event()
@@ -55,7 +58,7 @@ async def run_service(options: Options, planned: list[Planned], listener: socket
                     tasks.create_task(_supervise(plan, worker, started))
             front_end = await asyncio.to_thread(_build_front_end, options, workers, max_requests)
             admin = Admin(options.served_name, front_end._dispatcher, front_end.max_model_len)
-            async with serving(front_end.routes + admin.routes, listener, options.api_key):
+            async with serving(front_end.routes + admin.routes, listener, options.api_key, drain):
                 await _wait_until_ready(options, workers)
                 if options.attach:
                     for notice in _attach_notices(options, [worker for worker in workers if worker.healthy]):

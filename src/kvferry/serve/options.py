@@ -14,6 +14,9 @@ from kvferry.errors import UsageError
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import geometry_of, load_config
 
+DRAIN_TIMEOUT_S = 25  # Kubernetes kills after 30
+STEP_TIMEOUT_S = 300  # as in vLLM and SGLang, whose first step may compile kernels
+
 
 @dataclass(frozen=True)
 class Options:
@@ -29,6 +32,10 @@ class Options:
     """Appended to the command of each vLLM or SGLang worker."""
     role: str | None = None
     """That of the only worker to start. The other side may then run another engine."""
+    kv_port: int | None = None
+    """That of the first rank of the first worker. The others' count up from it."""
+    drain_timeout_s: int = DRAIN_TIMEOUT_S
+    step_timeout_s: int = STEP_TIMEOUT_S
 
     @property
     def own_sides(self) -> list[Side]:

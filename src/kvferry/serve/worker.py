@@ -1,7 +1,5 @@
 """A transformers engine behind the part of vLLM's HTTP interface that the front end uses. It always streams."""
 
-import asyncio
-import socket
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -13,15 +11,12 @@ from aiohttp import web
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketError, TicketIssuer
 from kvferry.engines.transformers.engine import CacheReceived, Engine, Offer, Token
-from kvferry.engines.transformers.settings import EngineSettings, Sampling
+from kvferry.engines.transformers.settings import Sampling
 from kvferry.errors import UsageError
 from kvferry.keys import Keys
 from kvferry.serve import api
-from kvferry.serve.http import ApiError, event_stream, json_response, read_object, run_until_signalled, serving
+from kvferry.serve.http import event_stream, json_response, read_object
 from kvferry.serve.worker_events import Choice
-from kvferry.transfer.metrics import render
-
-_FROZEN_AFTER_S = 10.0
 
 
 class _WorkerRequest(api.SamplingFields, kw_only=True):
@@ -43,8 +38,6 @@ class WorkerServer:
         return [
             web.post("/v1/completions", self._complete),
             web.get("/v1/models", self._models),
-            web.get("/health", self._health),
-            web.get("/metrics", self._metrics),
         ]
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
@@ -92,32 +85,3 @@ class WorkerServer:
             "max_model_len": self._engine.max_seq_len,
         }
         return json_response({"object": "list", "data": [card]})
-
-    async def _health(self, _: web.Request) -> web.Response:
-        for number, rank in enumerate(self._engine.ranks):
-            if rank.silent_s > _FROZEN_AFTER_S:
-                raise ApiError(503, f"rank {number} is frozen", "worker_failed")
-        return json_response({"status": "ok"})
-
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(text=render(await self._engine.metrics()))
-
-
-def run_worker(settings: EngineSettings, listener: socket.socket, api_key: str | None) -> None:
-    """Serve until signalled. A rank that dies ends the worker."""
-    engine = Engine(settings)
-
-    async def main() -> None:
-        await engine.start()
-        try:
-            async with serving(WorkerServer(engine).routes, listener, api_key):
-                ended, _ = await asyncio.wait([rank.ended for rank in engine.ranks], return_when="FIRST_COMPLETED")
-                exit_error = ended.pop().result()
-                raise exit_error
-        finally:
-            await engine.stop()
-
-    try:
-        run_until_signalled(main())
-    finally:
-        engine.kill()

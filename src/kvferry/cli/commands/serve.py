@@ -63,7 +63,8 @@ def command(
     from kvferry.cli.plugin_trial import with_usable_plugin
     from kvferry.deployment.load import load_deployment
     from kvferry.engines.transformers.settings import check_device
-    from kvferry.serve.http import bind, run_until_signalled
+    from kvferry.serve.drain import Drain, run_until_signalled
+    from kvferry.serve.http import bind
     from kvferry.serve.launcher import LAUNCHED, run_service
     from kvferry.serve.options import Options
     from kvferry.serve.plan import plan
@@ -110,7 +111,8 @@ def command(
         print("\n".join(f"# {worker.role} worker at {worker.address}\n{worker}" for worker in workers))
     else:
         listener = bind(host or deployment.service.hostname, deployment.service.port if port is None else port)
-        run_until_signalled(run_service(options, workers, listener, max_requests or 256))
+        drain = Drain(options.drain_timeout_s)
+        run_until_signalled(run_service(options, workers, listener, max_requests or 256, drain), drain)
 
 
 def _default_engine(deployment: "Deployment", role: str | None, attach: bool) -> EngineName:
@@ -155,6 +157,6 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
     else:
         listener = bind(host, port)
         settings = transformers_engine.settings(options, role, listener.getsockname()[0])
-        from kvferry.serve.worker import run_worker
+        from kvferry.serve.worker_service import run_worker
 
-        run_worker(settings, listener, options.api_key)
+        run_worker(settings, listener, options)

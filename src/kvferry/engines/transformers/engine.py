@@ -65,6 +65,8 @@ class Engine:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.replicas: list[Replica] = []
+        self.addresses: list[str] = []
+        """Of the ranks' Transceivers, once started."""
         self._folder = tempfile.TemporaryDirectory(prefix="kvferry-") if settings.num_shards > 1 else None
         rendezvous = f"{self._folder.name}/rendezvous" if self._folder else ""
         self.ranks = [RunnerProcess(settings, rank, rendezvous) for rank in range(settings.topology.tp)]
@@ -79,8 +81,8 @@ class Engine:
         limits = [settings.max_seq_len, self._model.max_positions, _MAX_SEQ_LEN]
         self.max_seq_len = min(limit for limit in limits if limit)
         if settings.transfer:
-            self._address = await self.ranks[0].call("connect", None)
-            await asyncio.gather(*[rank.call("connect", self._address) for rank in self.ranks[1:]])
+            leader = await self.ranks[0].call("connect", None)
+            self.addresses = [leader, *await asyncio.gather(*[rank.call("connect", leader) for rank in self.ranks[1:]])]
         for first in range(0, len(self.ranks), settings.num_shards):
             ranks = self.ranks[first : first + settings.num_shards]
             self.replicas.append(Replica(ranks, settings, self._model.has_state))
@@ -145,7 +147,7 @@ class Engine:
         id = rooms.transfer_id(rooms.new_room())
         with self._assign_replica(id) as replica:
             dp_rank = self.replicas.index(replica) if self.settings.topology.attention_dp else None
-            offer = Offer(id, self._address, len(prompt), rooms.prompt_tag(prompt), dp_rank)
+            offer = Offer(id, self.addresses[0], len(prompt), rooms.prompt_tag(prompt), dp_rank)
             async with replica.batch_slots, replica.allocate(id, len(prompt)) as allocation:
                 if streaming:
                     await replica.call("start_streaming", id, allocation, offer.tag)

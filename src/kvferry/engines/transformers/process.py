@@ -22,6 +22,7 @@ from kvferry.process import die_with
 
 log = logging.getLogger(__name__)
 _HEARTBEAT_S = 1.0
+_HEARTBEAT_ID = -1
 
 
 class RunnerProcess:
@@ -40,6 +41,8 @@ class RunnerProcess:
         self._call_ids = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._heard_at = time.monotonic()
+        self.stalled_s = 0.0
+        """For how long the runner had been in one call, at its last heartbeat."""
 
     @property
     def silent_s(self) -> float:
@@ -77,6 +80,8 @@ class RunnerProcess:
                 size = int.from_bytes(await reader.readexactly(4))
                 call_id, result = pickle.loads(await reader.readexactly(size))
                 self._heard_at = time.monotonic()
+                if call_id == _HEARTBEAT_ID:
+                    self.stalled_s = result
                 future = self._calls.pop(call_id, None)
                 if future is None or future.done():  # a heartbeat, a posted call or a cancelled one
                     continue
@@ -107,6 +112,7 @@ def _serve(
     logging.getLogger("kvferry").setLevel(log_level)
     send_lock = threading.Lock()
     runner: ModelRunner | None = None
+    call_began: float | None = None
 
     def reply(call_id: int | None, result: Any) -> None:
         if isinstance(result, Future):
@@ -120,7 +126,8 @@ def _serve(
         interval_s = min(_HEARTBEAT_S, settings.transfer.timeout_s / 4) if settings.transfer else _HEARTBEAT_S
         while True:
             time.sleep(interval_s)
-            reply(None, None)
+            began = call_began
+            reply(_HEARTBEAT_ID, time.monotonic() - began if began else 0.0)
             try:
                 if runner:
                     runner.keep_alive()
@@ -133,6 +140,7 @@ def _serve(
         call_id, method, arguments = pickle.load(calls)
         try:
             runner = runner or ModelRunner(settings, rank, rendezvous)
+            call_began = time.monotonic()
             result = getattr(runner, method)(*arguments)
         except KVFerryError as error:
             result = error
@@ -141,4 +149,5 @@ def _serve(
                 raise
             log.exception("%s failed", method)
             result = KVFerryError(f"{method} failed: {error!r}")
+        call_began = None
         reply(call_id, result)

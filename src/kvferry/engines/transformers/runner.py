@@ -11,6 +11,7 @@ import msgspec
 
 import kvferry as kf
 from kvferry.engines.identity import MODEL
+from kvferry.engines.rank_config import config_of_rank
 from kvferry.engines.rooms import FIRST_TOKEN, SampledToken
 from kvferry.engines.transformers.model import CausalLM
 from kvferry.engines.transformers.pool import Allocation, TransferPool
@@ -89,7 +90,7 @@ class ModelRunner:
             leader=leader,
             architecture=type(self.model.module).__name__,
             facts=self.pool.facts,
-            config=settings.transfer,
+            config=settings.transfer and config_of_rank(settings.transfer, self._rank, settings.topology.size),
         )
         return self._transceiver.address
 
