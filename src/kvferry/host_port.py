@@ -33,6 +33,11 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
+def is_loopback(host: str) -> bool:
+    address = as_ip(host)
+    return address.is_loopback if address else host.lower().rstrip(".") == "localhost"
+
+
 def plain_host(host: str) -> str:
     """The usual spelling of an IP address or a name. Raises UsageError for any other text."""
     if (address := as_ip(host)) and _INTERFACE.fullmatch(host.partition("%")[2]):

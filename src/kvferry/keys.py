@@ -16,7 +16,7 @@ log = logging.getLogger("kvferry")
 
 KEY_VARIABLE = "KVFERRY_KEY"
 FILE_VARIABLE = "KVFERRY_KEY_FILE"
-_REREAD_AFTER_S = 1.0
+REREAD_AFTER_S = 1.0
 _SHORT = 16
 
 
@@ -28,34 +28,59 @@ class Keys:
 
     def __init__(self, given: str | Sequence[str] | None = None) -> None:
         key, named_file = os.environ.get(KEY_VARIABLE), os.environ.get(FILE_VARIABLE)
-        self._path: Path | None = None
-        self._read_at = time.monotonic()
+        self._file: _NamedFile | None = None
+        self._fixed: tuple[str, ...] = ()
         if given:
-            self._keys = (given,) if isinstance(given, str) else tuple(given)
+            self._fixed = (given,) if isinstance(given, str) else tuple(given)
         elif key and named_file:
             raise UsageError(f"both {KEY_VARIABLE} and {FILE_VARIABLE} are set: unset one")
         elif named_file:
-            self._path = Path(os.path.expanduser(named_file)).absolute()
-            self._keys = _read_named_file(self._path)
+            self._file = _named_file(Path(os.path.expanduser(named_file)).absolute())
         else:
-            self._keys = (key or _read_user_file(),)
-        _warn_if_short(self._keys)
+            self._fixed = (key or _read_user_file(),)
+        _warn_if_short(self._fixed)
 
     @property
     def all(self) -> tuple[str, ...]:
-        """As they are now. While the named file cannot be used, its last keys stay."""
-        if self._path and time.monotonic() - self._read_at >= _REREAD_AFTER_S:
-            self._read_at = time.monotonic()
-            try:
-                self._keys = _read_named_file(self._path)
-            except UsageError as error:
-                _warn_once(f"{error}. The keys that were read before stay in use")
-            _warn_if_short(self._keys)
-        return self._keys
+        """As they are now."""
+        return self._file.keys() if self._file else self._fixed
 
     @property
     def first(self) -> str:
         return self.all[0]
+
+    @property
+    def can_change(self) -> bool:
+        return self._file is not None
+
+
+class _NamedFile:
+    """While it cannot be used, its last keys stay."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._problem = path, ""
+        self._keys, self._read_at = _read_named_file(path), time.monotonic()
+
+    def keys(self) -> tuple[str, ...]:
+        if time.monotonic() - self._read_at >= REREAD_AFTER_S:
+            self._read_at = time.monotonic()
+            self._read()
+        return self._keys
+
+    def _read(self) -> None:
+        try:
+            keys = _read_named_file(self._path)
+        except UsageError as error:
+            if str(error) != self._problem:
+                log.warning("%s. The keys that were read before stay in use", error)
+            self._problem = str(error)
+            return
+        if keys != self._keys:
+            log.info("the key file %s has changed, and has %d key(s)", self._path, len(keys))
+        self._keys, self._problem = keys, ""
+
+
+_named_file = functools.cache(_NamedFile)  # so that all parts of a process change keys together
 
 
 def is_in_environment() -> bool:
@@ -92,6 +117,7 @@ def _read_named_file(path: Path) -> tuple[str, ...]:
         keys.append(line)
     if not keys:
         raise UsageError(f"{FILE_VARIABLE}: {path} holds no key")
+    _warn_if_short(keys)
     return tuple(keys)
 
 

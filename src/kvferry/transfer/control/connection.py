@@ -9,7 +9,7 @@ from kvferry.errors import KVFerryError, PeerLostError, ProtocolError
 from kvferry.native import _native
 from kvferry.native.faults import to_fault
 from kvferry.reactor import Reactor, Timer
-from kvferry.transfer.control import messages
+from kvferry.transfer.control import causes, messages
 from kvferry.transfer.control.dialer import Dial
 from kvferry.transfer.control.handshake import Handshake
 from kvferry.transfer.control.messages import Message
@@ -159,7 +159,7 @@ class Connection:
             connection.send(output, socket.MSG_NOSIGNAL)  # a few bytes into an empty buffer
         if self._timer:
             self._timer.cancel()
-        silent = PeerLostError(f"{self.name} is frozen or cut off: silent for {patience_s:g} s")
+        silent = causes.frozen(self.name, patience_s)
         self._timer = self._reactor.call_later(patience_s, lambda: self.close(silent))
 
     def _end_handshake(self, connection: socket.socket) -> None:
@@ -168,6 +168,4 @@ class Connection:
             self._timer.cancel()
 
     def _fail(self, error: Exception) -> None:
-        if not isinstance(error, KVFerryError):
-            error = PeerLostError(f"lost the connection to {self.name}: {str(error) or repr(error)}")
-        self.close(error)
+        self.close(error if isinstance(error, KVFerryError) else causes.hung_up(self.name, error))

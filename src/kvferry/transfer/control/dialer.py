@@ -6,6 +6,7 @@ first contact with an instance dials all its ranks at once.
 
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,14 +14,16 @@ from typing import Any
 
 from kvferry.allowed_sources import AllowedSources
 from kvferry.config import TransceiverConfig
-from kvferry.errors import BusyError, KVFerryError, PeerLostError
+from kvferry.errors import BusyError, KVFerryError
 from kvferry.host_port import as_ip
 from kvferry.reactor import Reactor, Timer
+from kvferry.transfer.control import causes
 from kvferry.transfer.control.address import Address, HostPort
 from kvferry.transfer.control.turns import Turns
 
 _MAX_LOOKUPS, _MAX_SOCKETS = 32, 256  # for a `host:port` that has never proved the key
 _MAX_PROVEN = 1024
+_SLOW_RESOLVER_S = 0.5
 
 
 class Dialer:
@@ -67,9 +70,9 @@ class Dial:
         if ip := as_ip(host):
             self._found([str(ip)])
         elif self._allowed and not self._allowed.may_look_up(host, port):
-            self._fail("allowed_sources does not list it")
+            self._failed(causes.not_allowed(self._address))
         else:
-            self._in_turn(self._dialer.lookups, self._look_up, "its name was not resolved")
+            self._in_turn(self._dialer.lookups, self._look_up, self._not_resolved_in_time)
 
     def end(self, proven: bool) -> None:
         self._ended = True
@@ -84,73 +87,77 @@ class Dial:
         if self._socket:
             self._socket.close()
 
-    def _in_turn(self, turns: Turns, step: Callable[[], None], too_late: str) -> None:
+    def _in_turn(self, turns: Turns, step: Callable[[], None], too_late: Callable[[], None]) -> None:
         if not self._takes_turns:
             step()
             return
-        self._set_timer(partial(self._fail, f"{too_late} within {self._dialer.patience_s:g} s"))
+        self._set_timer(too_late)
         turns.join(self, step, self._crowded_out)
 
     def _look_up(self) -> None:
         self._looking_up = True
-        look_up = partial(socket.getaddrinfo, *self._address[:2], type=socket.SOCK_STREAM)
-        self._reactor.run_in_thread(look_up, self._looked_up, join=False)
+        looked_up = partial(self._looked_up, time.monotonic())
+        self._reactor.run_in_thread(partial(resolve, *self._address[:2]), looked_up, join=False)
 
-    def _looked_up(self, found: list[Any] | Exception) -> None:
+    def _looked_up(self, began: float, found: list[str] | Exception) -> None:
         self._looking_up = False
         self._dialer.lookups.leave(self)
         if self._ended:
             return
-        if isinstance(found, Exception):
-            self._fail(found)
+        if isinstance(found, BusyError):
+            self._failed(causes.cannot_reach(self._address, found))
+        elif isinstance(found, Exception):
+            self._failed(causes.unresolved(self._address, found, time.monotonic() - began > _SLOW_RESOLVER_S))
         else:
-            self._found([_ip_of(address) for *_, address in found])
+            self._found(found)
 
     def _found(self, ips: list[str]) -> None:
         """The addresses that are checked are the very ones that are dialled."""
         host, port = self._address[:2]
         self._untried = [ip for ip in ips if not self._allowed or self._allowed.may_dial(host, ip, port)]
         if self._untried:
-            self._in_turn(self._dialer.sockets, self._connect, "other new sources left it no turn")
+            self._in_turn(self._dialer.sockets, self._connect, self._got_no_turn)
         else:
-            self._fail("allowed_sources does not list it")
+            self._failed(causes.not_allowed(self._address))
 
     def _connect(self) -> None:
         ip = self._untried.pop(0)
         try:
-            family, kind, _, _, target = socket.getaddrinfo(
-                ip, self._address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
-            )[0]
-            attempt = self._socket = socket.socket(family, kind)
-            attempt.setblocking(False)
+            attempt, target = open_socket(ip, self._address.port)
+            self._socket = attempt
             with suppress(BlockingIOError):
                 attempt.connect(target)
             self._reactor.register(attempt.fileno(), lambda _: self._answered(attempt, ip))
             self._reactor.want_writable(attempt.fileno(), True)
         except (OSError, ValueError, MemoryError) as error:
-            self._try_next(error)
+            self._try_next(causes.not_connected(self._address, error))
         else:
-            self._set_timer(partial(self._try_next, "timed out"))
+            self._set_timer(partial(self._try_next, causes.dropped(self._address, self._dialer.patience_s)))
 
     def _answered(self, attempt: socket.socket, ip: str) -> None:
         code = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
-            self._try_next(OSError(code, os.strerror(code)))
+            self._try_next(causes.not_connected(self._address, OSError(code, os.strerror(code))))
         elif _is_connected(attempt):  # the event may have been for an earlier socket with this descriptor
             self._reactor.unregister(attempt.fileno())
             self._socket = None
             self._cancel_timer()
             self._connected(attempt, ip)
 
-    def _try_next(self, reason: object) -> None:
+    def _try_next(self, error: KVFerryError) -> None:
         self._drop_socket()
         if self._untried:
             self._connect()
         else:
-            self._fail(reason)
+            self._failed(error)
 
-    def _fail(self, reason: object) -> None:
-        self._failed(PeerLostError(f"cannot reach {self._address}: {reason}"))
+    def _not_resolved_in_time(self) -> None:
+        reason = f"no answer within {self._dialer.patience_s:g} s"
+        self._failed(causes.unresolved(self._address, reason, was_slow=self._looking_up))
+
+    def _got_no_turn(self) -> None:
+        reason = f"other new sources left it no turn within {self._dialer.patience_s:g} s"
+        self._failed(causes.cannot_reach(self._address, reason))
 
     def _crowded_out(self) -> None:
         self._failed(BusyError(f"gave up on {self._address}: too many new sources are being dialled at once"))
@@ -169,6 +176,19 @@ class Dial:
             self._reactor.unregister(self._socket.fileno())
             self._socket.close()
             self._socket = None
+
+
+def resolve(host: str, port: int) -> list[str]:
+    """It blocks."""
+    return [_ip_of(address) for *_, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+
+
+def open_socket(ip: str, port: int) -> tuple[socket.socket, Any]:
+    """A socket that does not block, and what to give its `connect`."""
+    family, kind, _, _, target = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)[0]
+    connection = socket.socket(family, kind)
+    connection.setblocking(False)
+    return connection, target
 
 
 def _ip_of(address: tuple[Any, ...]) -> str:

@@ -2,7 +2,8 @@
 
     caller: opening(nonce)    listener: opening(nonce)    caller: proof    listener: proof
 
-The listener proves nothing to a caller that has not. A data connection sends an opening with a ticket instead.
+A caller proves the first of its keys. The listener accepts any of its own, and answers under that one.
+It proves nothing to a caller that has not. A data connection sends an opening with a ticket instead.
 
 A lookup has proofs of its own, which open no connection. The listener's covers its address, and is followed by it.
 Only the caller's proof tells the two kinds apart, since version 1 takes any other opening for a ticket and drops it.
@@ -11,6 +12,7 @@ Only the caller's proof tells the two kinds apart, since version 1 takes any oth
 import hmac
 import secrets
 import struct
+from collections.abc import Sequence
 
 from kvferry.errors import AuthenticationError, PeerIncompatibleError, ProtocolError
 
@@ -21,7 +23,7 @@ SECRET_BYTES = 32
 ADDRESS_BYTES = 320  # with padding; the longest address has 303
 _MAGIC = b"kvferry\0"
 _NOT_KVFERRY = "the other end does not speak kvferry"
-_KEY_DIFFERS = "key differs: give both sides the same `key` or KVFERRY_KEY"
+_KEY_DIFFERS = "key differs: give both sides the same `key`, KVFERRY_KEY or KVFERRY_KEY_FILE"
 _REFUSAL = bytes(SECRET_BYTES)
 _CALLER, _LISTENER = b"kvferry caller", b"kvferry listener"
 _LOOKUP, _ADDRESS = b"kvferry lookup", b"kvferry address"
@@ -36,10 +38,12 @@ class Handshake:
     """Feed it `wanted` bytes at a time, until that is 0. After each feed, even one that raises, send `take()`.
 
     `address` is the listener's. A listener is given it, and a caller with `is_lookup` learns it.
+    `key` is the one that was proved.
     """
 
-    def __init__(self, key: str, calling: bool, is_lookup: bool = False, address: str = "") -> None:
-        self._key, self._calling = key.encode(errors="surrogateescape"), calling
+    def __init__(self, keys: str | Sequence[str], calling: bool, is_lookup: bool = False, address: str = "") -> None:
+        self._keys = [keys] if isinstance(keys, str) else keys
+        self.key, self._calling = self._keys[0], calling
         self.is_lookup, self.address = is_lookup, address
         self._address_proof = b""
         self._ours, self._theirs = secrets.token_bytes(SECRET_BYTES), b""
@@ -87,15 +91,17 @@ class Handshake:
         self.wanted = SECRET_BYTES
 
     def _check_caller(self, proof: bytes) -> None:
-        if hmac.compare_digest(proof, self._proof(_CALLER)):
-            self._output = self._proof(_LISTENER)
-        elif hmac.compare_digest(proof, self._proof(_LOOKUP)):
-            address = self.address.encode().ljust(ADDRESS_BYTES, b"\0")
-            self._output, self.is_lookup = self._proof(_ADDRESS, address) + address, True
-        else:
-            self._output = _REFUSAL
-            raise AuthenticationError(_KEY_DIFFERS)
-        self.wanted = 0
+        for key in self._keys:
+            self.key = key
+            if hmac.compare_digest(proof, self._proof(_CALLER)):
+                self._output, self.wanted = self._proof(_LISTENER), 0
+                return
+            if hmac.compare_digest(proof, self._proof(_LOOKUP)):
+                address = self.address.encode().ljust(ADDRESS_BYTES, b"\0")
+                self._output, self.is_lookup, self.wanted = self._proof(_ADDRESS, address) + address, True, 0
+                return
+        self._output = _REFUSAL
+        raise AuthenticationError(_KEY_DIFFERS)
 
     def _check_listener(self, proof: bytes, expected: bytes) -> None:
         if not hmac.compare_digest(proof, expected):
@@ -103,5 +109,8 @@ class Handshake:
         self.wanted = 0
 
     def _proof(self, purpose: bytes, subject: bytes = b"") -> bytes:
+        return self._digest(self.key, purpose, subject)
+
+    def _digest(self, key: str, purpose: bytes, subject: bytes = b"") -> bytes:
         nonces = self._ours + self._theirs if self._calling else self._theirs + self._ours
-        return hmac.digest(self._key, purpose + nonces + subject, "sha256")
+        return hmac.digest(key.encode(errors="surrogateescape"), purpose + nonces + subject, "sha256")

@@ -20,6 +20,7 @@ from kvferry.transfer.control.connection import Connection, Handler
 from kvferry.transfer.control.dialer import Dial, Dialer
 from kvferry.transfer.control.handshake import SECRET_BYTES, Handshake, opening
 from kvferry.transfer.control.messages import Message
+from kvferry.transfer.control.turned_away import TurnedAway
 
 log = logging.getLogger("kvferry")
 
@@ -37,13 +38,14 @@ class Network:
         self, core: _native.Core, queue: events.Events, reactor: Reactor, config: TransceiverConfig, greet: Greeter
     ) -> None:
         self._core, self._reactor, self._greet = core, reactor, greet
-        self._heartbeat_s, self._key = config.heartbeat_s, Keys(config.key).first
+        self._heartbeat_s, self._keys = config.heartbeat_s, Keys(config.key)
         self._dialer = Dialer(reactor, config)
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
         self._unidentified: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
         self._tickets: dict[bytes, Callable[[socket.socket], None]] = {}
         self._entering: set[SimpleQueue[socket.socket | Exception]] = set()
+        self._turned_away = TurnedAway()
         self._accepting = True
         self.closed = False
         queue.subscribe(events.Control, lambda event: self._lent[event.connection].deliver(event.body))
@@ -57,14 +59,15 @@ class Network:
     def dial(self, address: Address, handler: Handler, is_source: bool = False) -> Connection:
         """`is_source` says that the address came from a caller, and not from a peer with the key."""
         connection = self._connection(str(address), handler)
-        self._call(connection, address, is_source, Handshake(self._key, calling=True), partial(self._lend, connection))
+        handshake = Handshake(self._keys.all, calling=True)
+        self._call(connection, address, is_source, handshake, partial(self._lend, connection))
         return connection
 
     def look_up(self, source: HostPort, then: Callable[[Address | KVFerryError], None]) -> Connection:
         """Asks for the address of the rank that listens there. Whatever is at `source` may only be forwarding bytes,
         so the connection carries nothing else. `then` is called once it has closed.
         """
-        handshake, handler = Handshake(self._key, calling=True, is_lookup=True), _LookupHandler(then)
+        handshake, handler = Handshake(self._keys.all, calling=True, is_lookup=True), _LookupHandler(then)
         connection = self._connection(str(source), handler)
 
         def answered() -> None:
@@ -185,14 +188,18 @@ class Network:
         self._accepting = True
         if len(self._unidentified) >= _MAX_UNIDENTIFIED:
             next(iter(self._unidentified)).close(BusyError("too many handshakes at once"))
-        handler = _HelloHandler(self._unidentified, self._greet)
+        handler = _HelloHandler(self._unidentified, self._greet, partial(self._turned_away.report, host))
         connection = handler.connection = self._connection(f"{host} port {port}", handler)
         self._unidentified[connection] = None
-        handshake = Handshake(self._key, calling=False, address=str(self.address))
+        handshake = Handshake(self._keys.all, calling=False, address=str(self.address))
         connection.shake_hands(accepted, handshake, self._heartbeat_s, partial(self._admit, connection, handshake))
 
     def _admit(self, connection: Connection, handshake: Handshake) -> None:
+        if connection.closed:
+            return
         if handshake.is_lookup:
+            del self._unidentified[connection]
+            connection.handler = Handler()
             connection.end_lookup()
             return
         if not handshake.ticket:
@@ -224,8 +231,10 @@ class _LookupHandler(Handler):
 class _HelloHandler(Handler):
     connection: Connection
 
-    def __init__(self, unidentified: dict[Connection, None], greet: Greeter) -> None:
-        self._unidentified, self._greet = unidentified, greet
+    def __init__(
+        self, unidentified: dict[Connection, None], greet: Greeter, report: Callable[[str, KVFerryError], None]
+    ) -> None:
+        self._unidentified, self._greet, self._report = unidentified, greet, report
 
     def handle(self, message: Message) -> None:
         self.connection.handler = self._greet(self.connection, message)
@@ -233,8 +242,7 @@ class _HelloHandler(Handler):
 
     def lost(self, error: KVFerryError) -> None:
         del self._unidentified[self.connection]
-        level = logging.DEBUG if isinstance(error, PeerLostError) else logging.WARNING
-        log.log(level, "turned away %s: %s", self.connection.name, error)
+        self._report(self.connection.name, error)
 
 
 _networks: weakref.WeakSet[Network] = weakref.WeakSet()
