@@ -189,10 +189,12 @@ class Deployment:
             f"rank with default settings stands in; give them with {' and '.join(f'--{role}' for role in roles)}"
         )
 
-    def transceiver_config(self, side: Side) -> TransceiverConfig:
+    def transceiver_config(self, side: Side, host: str = TransceiverConfig.host, port: int = 0) -> TransceiverConfig:
         block = side.servers.cache_transceiver_config
         return TransceiverConfig(
             backend=self.backend,
+            host=host,
+            port=port,
             timeout_s=block.kv_transfer_timeout_ms / 1000,
             staging_mb=block.kv_cache_bounce_size_mb or TransceiverConfig.staging_mb,
             nixl_plugin=self.nixl_plugin,

@@ -12,9 +12,10 @@ from kvferry.config import TransceiverConfig
 from kvferry.errors import KVFerryError
 from kvferry.host_port import join_host_port
 from kvferry.transfer.control.address import parse
+from kvferry.transfer.control.lookup import look_up
 
 ROUTE = "/v1/kv_path"
-LOOKUP_TIMEOUT_S = 2.5
+LOOKUP_TIMEOUT_S = 3.0
 _MAX_BODY_BYTES = 1 << 20
 
 Scope = MutableMapping[str, Any]
@@ -35,6 +36,11 @@ class Report(msgspec.Struct):
     stalled_s: float = 0.0
     """For how long the engine has been in one step, at least."""
 
+    def failure(self, ranks: Sequence[str]) -> str | None:
+        """Why one server's ranks cannot be read from. `allowed_sources` need list only the one that requests name."""
+        first, *others = (self.unreachable.get(rank) for rank in ranks)
+        return first or next((reason for reason in others if reason and "allowed_sources" not in reason), None)
+
 
 def host_and_port(address: str) -> str:
     """Of a Transceiver's `address`."""
@@ -43,8 +49,6 @@ def host_and_port(address: str) -> str:
 
 
 async def find_unreachable(peers: Sequence[str], config: TransceiverConfig) -> dict[str, str]:
-    from kvferry.transfer.control.lookup import look_up
-
     unreachable = {}
 
     async def try_peer(peer: str) -> None:

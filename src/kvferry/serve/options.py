@@ -1,10 +1,11 @@
 """What the command line adds to a serving file."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from kvferry import TransceiverConfig
+from kvferry.config import environment_settings
 from kvferry.deployment.description import ROLES, Deployment, Setting, Side
 from kvferry.deployment.model import Model
 from kvferry.deployment.schema import Reader
@@ -33,7 +34,7 @@ class Options:
     role: str | None = None
     """That of the only worker to start. The other side may then run another engine."""
     kv_port: int | None = None
-    """That of the first rank of the first worker. The others' count up from it."""
+    """That of the first rank. The others' count up from it."""
     drain_timeout_s: int = DRAIN_TIMEOUT_S
     step_timeout_s: int = STEP_TIMEOUT_S
 
@@ -95,10 +96,19 @@ class Options:
     def model_identity(self, role: str) -> str | None:
         return self.deployment.sides[role].model_identity
 
+    def transceiver_config(self, role: str, host: str) -> TransceiverConfig:
+        """That of a worker whose HTTP server listens on `host`."""
+        host = environment_settings().get("host", host)
+        return self.deployment.transceiver_config(self.deployment.sides[role], host, self.kv_port or 0)
+
     def transfer_settings(self, role: str, host: str) -> dict[str, object]:
-        """Those of a vLLM or SGLang worker that differ from kvferry's defaults."""
-        config = replace(self.deployment.transceiver_config(self.deployment.sides[role]), host=host)
-        changed = {name: value for name, value in vars(config).items() if value != getattr(TransceiverConfig, name)}
+        """Those of a vLLM or SGLang worker that differ from kvferry's defaults, and that it does not inherit."""
+        config, inherited = self.transceiver_config(role, host), environment_settings()
+        changed = {
+            name: value
+            for name, value in vars(config).items()
+            if value != getattr(TransceiverConfig, name) and name not in inherited
+        }
         if model_identity := self.model_identity(role):
             changed["model_identity"] = model_identity
         return changed

@@ -6,6 +6,8 @@ import shutil
 import socket
 from dataclasses import dataclass, field, replace
 
+from kvferry.config import VARIABLES, environment_settings
+from kvferry.cores import num_cores
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.native.gpus import num_gpus
@@ -52,8 +54,10 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
         notices.append(f"{num_ranks} ranks share {len(gpus)} GPU(s){advice}")
     shared = {}
     if "OMP_NUM_THREADS" not in os.environ and options.engine == "transformers":
-        shared["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // (num_ranks + 1)))
-    workers = []
+        shared["OMP_NUM_THREADS"] = str(max(1, num_cores() // (num_ranks + 1)))
+    _check_kv_ports(options, num_ranks)
+    name = environment_settings().get("name")
+    workers: list[Planned] = []
     for side in sides:
         for url in side.servers.urls or ["127.0.0.1:0"] * side.servers.num_instances:
             host, port = split_host_port(url)
@@ -62,7 +66,11 @@ def plan(options: Options, notices: list[str], dry_run: bool = False) -> list[Pl
                 reservations = [bind(host, port, ". For a worker on another host, start it there and use --attach")]
                 host, port = reservations[0].getsockname()[:2]
             worker = plan_worker(options, side.role, host, port, dry_run)
+            if options.kv_port:
+                options = replace(options, kv_port=options.kv_port + side.num_ranks)
             variables = shared | worker.variables
+            if name:
+                variables[VARIABLES["name"]] = f"{name}-{side.role}-{len(workers)}"
             if gpus:  # its own come first; the others stay visible, so that it can read from them
                 variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
                 turn = side.num_ranks % len(gpus)
@@ -76,8 +84,8 @@ def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool
     variables, command = ENGINES[options.engine].command(options, role, host, port)
     reservations = []
     if options.engine == "sglang" and role == "context" and not _has_bootstrap_port(options):
-        reservations = [bind("127.0.0.1" if dry_run else host, 0)]
-        command += [sglang_engine.PORT_FLAG, str(reservations[0].getsockname()[1])]
+        reservations = [] if options.kv_port else [bind("127.0.0.1" if dry_run else host, 0)]
+        command += [sglang_engine.PORT_FLAG, str(options.kv_port or reservations[0].getsockname()[1])]
     if options.engine != "transformers" and not dry_run:
         command[0] = _executable(options.engine)
     if options.api_key and not dry_run:
@@ -85,6 +93,13 @@ def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool
         if options.engine == "sglang":
             command.append(f"--api-key={options.api_key}")
     return Planned(role, join_host_port(host, port), command, variables, reservations)
+
+
+def _check_kv_ports(options: Options, num_ranks: int) -> None:
+    if options.disaggregated and "advertise_port" in environment_settings():
+        raise UsageError(f"workers cannot share one {VARIABLES['advertise_port']}: start each with --role")
+    if options.kv_port and options.kv_port + num_ranks > 1 << 16:
+        raise UsageError(f"--kv-port {options.kv_port} leaves no room for the ports of {num_ranks} ranks")
 
 
 def _has_bootstrap_port(options: Options) -> bool:

@@ -6,14 +6,23 @@ from contextlib import contextmanager
 from kvferry.deployment import serving_keys
 from kvferry.serve.http import ApiError
 from kvferry.serve.worker_client import WorkerClient
+from kvferry.serve.worker_events import WorkerError
 
 
 class Router:
     def __init__(self, workers: Sequence[WorkerClient], policy: serving_keys.RouterConfig) -> None:
-        self.workers = workers
+        self.workers = list(workers)
         self._policy = policy
         self._queue = list(workers)
         """Least recently chosen first."""
+
+    def add(self, worker: WorkerClient) -> None:
+        self.workers.append(worker)
+        self._queue.append(worker)
+
+    def remove(self, worker: WorkerClient) -> None:
+        self.workers.remove(worker)
+        self._queue.remove(worker)
 
     def healthy_workers(self) -> list[WorkerClient]:
         """Raises a 503 if there is none."""
@@ -31,7 +40,9 @@ class Router:
         One in `tried` is a last resort. The chosen one is added to `tried`. `source` is the context worker that it
         will read from.
         """
-        healthy = self.healthy_workers()
+        healthy = [worker for worker in self.healthy_workers() if source not in worker.cut_off_from]
+        if not healthy:
+            raise WorkerError(f"no generation worker can reach the {source}")
         untried = [worker for worker in healthy if worker not in tried]
         worker = min(untried or healthy, key=self._load)
         tried.add(worker)

@@ -13,7 +13,7 @@ from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
 from kvferry.errors import UsageError
 from kvferry.models.dtypes import canonical_dtype
-from kvferry.serve.options import Options
+from kvferry.serve.options import STEP_TIMEOUT_S, Options
 from kvferry.sglang_settings import BACKEND, VARIABLE, read_variable
 
 PORT_FLAG = "--disaggregation-bootstrap-port"
@@ -84,6 +84,8 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     side = options.deployment.sides[role]
     arguments = ["--model-path", options.model, "--host", host, "--port", str(port)]
     arguments += ["--incremental-streaming-output", "--log-level-http", "warning"]
+    if options.step_timeout_s != STEP_TIMEOUT_S:
+        arguments += ["--watchdog-timeout", str(options.step_timeout_s)]
     flags, _ = _fitted_flags(options, side)
     for flag, values in flags.items():
         arguments += [flag, *map(str, values)]
@@ -120,7 +122,7 @@ def _names_kvferry(side: Side) -> bool:
 
 def _transfer_settings(options: Options, side: Side, host: str) -> dict[str, object]:
     """Those in this process's variable, then the deployment's, then those in the side's own variable."""
-    config = options.deployment.transceiver_config(side)
+    config = options.transceiver_config(side.role, host)
     settings = _settings_in(os.environ) | options.transfer_settings(side.role, host)
     if "cache_transceiver_config.kv_transfer_timeout_ms" in side.settings:  # SGLang's default is not kvferry's
         settings["timeout_s"] = config.timeout_s

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 
 from kvferry import Topology
 from kvferry.deployment.description import Side
@@ -50,7 +49,7 @@ def applied_keys(options: Options, side: Side) -> set[str]:
 def settings(options: Options, role: str, host: str) -> EngineSettings:
     side = options.deployment.sides[role]
     servers = side.servers
-    transfer = replace(options.deployment.transceiver_config(side), host=host) if options.disaggregated else None
+    transfer = options.transceiver_config(role, host) if options.disaggregated else None
     return EngineSettings(
         options.source(role),
         device=options.device,
@@ -70,4 +69,7 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     """The environment variables and the arguments that start one worker."""
     deployment = [*options.deployment_arguments, "--model", options.model, "--engine", "transformers"]
     worker = ["--role", role, "--host", host, "--port", str(port), "--device", options.device]
+    worker += ["--drain-timeout", str(options.drain_timeout_s), "--step-timeout", str(options.step_timeout_s)]
+    if options.kv_port:
+        worker += ["--kv-port", str(options.kv_port)]
     return {}, [sys.executable, "-m", "kvferry", "serve", *deployment, *worker]

@@ -14,7 +14,8 @@ from kvferry.deployment.formats.command_line import section_of_command
 from kvferry.deployment.model import Model
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
-from kvferry.serve.options import Options
+from kvferry.serve.options import STEP_TIMEOUT_S, Options
+from kvferry.vllm_settings import MODULE
 
 _VALUES = {
     "dtype": "--dtype",
@@ -75,6 +76,7 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     side = options.deployment.sides[role]
     servers = side.servers
     arguments = ["--host", host, "--port", str(port), "--generation-config", "vllm", "--disable-uvicorn-access-log"]
+    arguments += ["--middleware", f"{MODULE}.KVPathMiddleware", "--shutdown-timeout", str(options.drain_timeout_s)]
     flags, _ = _fitted_flags(options, side)
     for flag, value in flags.items():
         arguments += [flag] if value is None else [flag, value]
@@ -85,12 +87,14 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     if options.disaggregated:
         connector = {
             "kv_connector": CONNECTOR,
-            "kv_connector_module_path": "kvferry.engines.vllm",
+            "kv_connector_module_path": MODULE,
             "kv_role": "kv_producer" if role == "context" else "kv_consumer",
             "kv_connector_extra_config": options.transfer_settings(role, host),
         }
         arguments += ["--kv-transfer-config", json.dumps(connector)]
     variables = {"VLLM_PP_LAYER_PARTITION": ",".join(map(str, servers.pp_partition))} if servers.pp_partition else {}
+    if options.step_timeout_s != STEP_TIMEOUT_S:
+        variables["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(options.step_timeout_s)
     return variables, ["vllm", "serve", options.model, *arguments, *options.engine_arguments]
 
 

@@ -2,20 +2,26 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
-from kvferry.serve import sglang_api
-from kvferry.serve.worker_events import WorkerError
+from kvferry.engines import kv_path
+from kvferry.serve import access_log, sglang_api
+from kvferry.serve.options import STEP_TIMEOUT_S
+from kvferry.serve.worker_events import WorkerError, WorkerLeft
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 PROBE_INTERVAL_S = 0.5
 PROBE_TIMEOUT_S = 10.0
 _KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5
+_LAST_BYTES_S = 2.0
+"""For how long a worker that no longer listens may still be sending the end of an answer."""
 
 
 class ModelCard(msgspec.Struct):
@@ -28,22 +34,37 @@ class _ModelList(msgspec.Struct):
     data: list[ModelCard]
 
 
+class _BadStatus(aiohttp.ClientError):
+    def __init__(self, path: str, status: int, body: str) -> None:
+        super().__init__(f"{path} answers {status}: {body:.200}")
+        self.status, self.body = status, body
+
+
 class WorkerClient:
     """Construct it in the event loop and run `watch`, which keeps `healthy` current and closes it when cancelled."""
 
     model: ModelCard
-    """Known once the worker has been healthy."""
+    """Known once the worker has been up."""
 
-    def __init__(self, role: str, address: str, api_key: str | None) -> None:
+    def __init__(self, role: str, address: str, api_key: str | None, step_timeout_s: float = STEP_TIMEOUT_S) -> None:
         self.role = role
         self.address = address
-        self.healthy = False
-        self._problem = ""
         self.num_requests = 0
         self.num_tokens = 0
         self.pid: int | None = None
         self.sglang: sglang_api.ServerInfo | None = None
         """None unless the worker runs SGLang."""
+        self.is_leaving = False
+        self.says_it_failed = False
+        """Whether `/health` has named a rank that is frozen or hung."""
+        self.hung = asyncio.Event()
+        self.kv_problem: str | None = None
+        """Why no cache can cross between this worker and any of the other role."""
+        self.cut_off_from: set[WorkerClient] = set()
+        """The context workers that this one is not to read from."""
+        self._step_timeout_s = step_timeout_s
+        self._http_problem: str | None = "it has not answered yet"
+        self._up_at = math.inf
         self._waits: set[asyncio.Timeout] = set()
         headers = {"Content-Type": "application/json"}
         if api_key:
@@ -66,78 +87,136 @@ class WorkerClient:
     def runs_vllm(self) -> bool:
         return not (self.runs_transformers or self.sglang)
 
+    @property
+    def answers(self) -> bool:
+        """Whether its `/health` is good."""
+        return self._http_problem is None
+
+    @property
+    def own_problem(self) -> str | None:
+        """What keeps it out of the rotation, whatever the other workers do."""
+        if self.is_leaving:
+            return "it is being removed"
+        return "a forward pass has hung" if self.hung.is_set() else self._http_problem
+
+    @property
+    def problem(self) -> str | None:
+        return self.own_problem or self.kv_problem
+
+    @property
+    def healthy(self) -> bool:
+        return self.problem is None
+
     async def watch(self) -> None:
         try:
             while True:
-                await self._probe()
-                await asyncio.sleep(PROBE_INTERVAL_S if self.healthy else PROBE_INTERVAL_S / 5)
+                await self.probe()
+                await asyncio.sleep(PROBE_INTERVAL_S if self.answers else PROBE_INTERVAL_S / 5)
         finally:
+            self._end_waits()
             await self._session.close()
 
-    async def _probe(self) -> None:
+    async def probe(self) -> None:
+        """A worker that drains leaves the rotation and keeps its requests. One that is frozen or gone loses them."""
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
-                await self._get("/health")
-                if not self.healthy:
+                await self._fetch("/health")
+                if not self.answers:
                     await self._identify()
         except (aiohttp.ClientError, OSError, msgspec.DecodeError, IndexError) as error:
-            self._mark_unhealthy(error)
+            self._mark_down(error)
+            self.says_it_failed = isinstance(error, _BadStatus) and "worker_failed" in error.body
+            may_be_draining = isinstance(error, _BadStatus) and not self.says_it_failed
+            if not may_be_draining or time.monotonic() - self._up_at > self._step_timeout_s:
+                self._end_waits(0 if isinstance(error, TimeoutError | _BadStatus) else _LAST_BYTES_S)
         else:
-            self.healthy = True
-            self._problem = ""
+            self._http_problem, self.says_it_failed, self._up_at = None, False, time.monotonic()
 
-    async def _identify(self) -> None:
-        model = msgspec.json.decode(await self._get("/v1/models"), type=_ModelList).data[0]
-        sglang = None
-        if model.owned_by == "sglang":
-            sglang = msgspec.json.decode(await self._get("/server_info"), type=sglang_api.ServerInfo)
-            model.max_model_len = min(model.max_model_len, sglang.max_req_len - sglang.num_reserved_tokens)
-        self.model, self.sglang = model, sglang
-
-    def _mark_unhealthy(self, error: Exception) -> None:
-        problem = str(error) or f"no answer in {PROBE_TIMEOUT_S:.0f} s"
-        is_news = problem != self._problem and not isinstance(error, OSError)  # one that is starting refuses to connect
-        if self.healthy or is_news:
-            log.warning("%s is out of the rotation: %s", self, problem)
-        self.healthy = False
-        self._problem = problem
-        while self._waits:
-            self._waits.pop().reschedule(0)
+    async def ask_kv_path(self, peers: list[str]) -> kv_path.Report | None:
+        """None from a worker that lacks the route. Raises WorkerError if there is no answer."""
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S):
+                answer = await self._fetch(kv_path.ROUTE, kv_path.Question(peers))
+            report = msgspec.json.decode(answer, type=kv_path.Report)
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            if isinstance(error, _BadStatus) and error.status in (404, 405):
+                return None
+            raise WorkerError(_describe(error)) from error
+        if report.stalled_s <= self._step_timeout_s:
+            self.hung.clear()
+        elif not self.hung.is_set():
+            log.warning("%s is out of the rotation: it has been in one step for %.0f s", self, report.stalled_s)
+            self.hung.set()
+            self._end_waits()
+        return report
 
     async def post(self, path: str, body: dict[str, Any]) -> AsyncGenerator[tuple[int, bytes], None]:
         """Yield the status with the answer, or with each JSON event of a stream. Closing it ends the worker's request.
 
-        Raises WorkerError if the connection fails, or the worker is found frozen meanwhile.
+        Raises WorkerLeft if the worker is gone or draining, and so has not taken the request. Raises WorkerError if
+        the connection fails later, or the worker is found frozen meanwhile.
         """
+        access = access_log.current.get()
+        headers = access.headers_for(self.address) if access else None
         try:
-            response = await self._unless_unhealthy(self._session.post(path, data=msgspec.json.encode(body)))
+            response = await self._wait(self._session.post(path, data=msgspec.json.encode(body), headers=headers))
             async with response:
+                if response.status == 503:
+                    await self.probe()
+                    if not self.answers:
+                        raise WorkerLeft(f"the {self} takes no request: {self.problem}")
                 if response.content_type != "text/event-stream":
-                    yield response.status, await self._unless_unhealthy(response.read())
+                    yield response.status, await self._wait(response.read())
                     return
                 partial_line = b""
-                while received := await self._unless_unhealthy(response.content.readany()):
+                while received := await self._wait(response.content.readany()):
                     *lines, partial_line = (partial_line + received).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
                             yield 200, line.removeprefix(b"data: ")
+        except aiohttp.ClientConnectorError as error:
+            self._mark_down(error)
+            raise WorkerLeft(f"the {self} failed: {error}") from error
         except (aiohttp.ClientError, OSError) as error:
-            if self.healthy:
-                await self._probe()
-            raise WorkerError(f"the {self} failed: {self._problem or error}") from error
+            if not self.own_problem:
+                await self.probe()
+            raise WorkerError(f"the {self} failed: {self.own_problem or error}") from error
 
-    async def _get(self, path: str) -> bytes:
-        async with self._session.get(path) as response:
+    async def _identify(self) -> None:
+        model = msgspec.json.decode(await self._fetch("/v1/models"), type=_ModelList).data[0]
+        sglang = None
+        if model.owned_by == "sglang":
+            sglang = msgspec.json.decode(await self._fetch("/server_info"), type=sglang_api.ServerInfo)
+            model.max_model_len = min(model.max_model_len, sglang.max_req_len - sglang.num_reserved_tokens)
+        self.model, self.sglang = model, sglang
+
+    def _mark_down(self, error: Exception) -> None:
+        problem = _describe(error)
+        is_news = problem != self._http_problem and not isinstance(error, OSError)  # one that starts refuses to connect
+        if self.answers or is_news:
+            log.warning("%s is out of the rotation: %s", self, problem)
+        self._http_problem = problem
+
+    async def _fetch(self, path: str, body: object = None) -> bytes:
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        async with self._session.request(method, path, data=data) as response:
             if not response.ok:
-                body = await response.text(errors="replace")
-                raise aiohttp.ClientError(f"{path} answers {response.status}: {body:.200}")
+                raise _BadStatus(path, response.status, await response.text(errors="replace"))
             return await response.read()
 
-    async def _unless_unhealthy(self, answer: Awaitable[T]) -> T:
-        """Await `answer`, but raise TimeoutError if a probe fails meanwhile: a frozen worker would never answer."""
+    async def _wait(self, answer: Awaitable[T]) -> T:
+        """Await `answer`, but raise TimeoutError after `_end_waits`: a frozen worker would never answer."""
         async with asyncio.timeout(None) as wait:
             self._waits.add(wait)
             try:
                 return await answer
             finally:
                 self._waits.discard(wait)
+
+    def _end_waits(self, after_s: float = 0) -> None:
+        while self._waits:
+            self._waits.pop().reschedule(asyncio.get_running_loop().time() + after_s)
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or f"no answer in {PROBE_TIMEOUT_S:.0f} s"

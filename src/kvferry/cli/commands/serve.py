@@ -52,6 +52,16 @@ def command(
     max_requests: Annotated[
         int | None, typer.Option(min=1, help="Requests in flight, by default 256; further ones get 429.")
     ] = None,
+    kv_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The first rank's KV port. Further ranks count up from it.")
+    ] = None,
+    drain_timeout: Annotated[
+        int | None, typer.Option(min=0, help="Seconds for requests to end after SIGTERM, by default 25.")
+    ] = None,
+    step_timeout: Annotated[
+        int | None, typer.Option(min=1, help="Seconds after which a forward pass has hung, by default 300.")
+    ] = None,
+    access_log: Annotated[bool, typer.Option(help="Write a line for each request to standard error.")] = True,
     engine_arguments: Annotated[
         list[str] | None, typer.Argument(help="After --: more flags for vllm serve or sglang serve.")
     ] = None,
@@ -63,11 +73,13 @@ def command(
     from kvferry.cli.plugin_trial import with_usable_plugin
     from kvferry.deployment.load import load_deployment
     from kvferry.engines.transformers.settings import check_device
+    from kvferry.serve.access_log import enable as enable_access_log
     from kvferry.serve.drain import Drain, run_until_signalled
     from kvferry.serve.http import bind
-    from kvferry.serve.launcher import LAUNCHED, run_service
-    from kvferry.serve.options import Options
+    from kvferry.serve.launcher import run_service
+    from kvferry.serve.options import DRAIN_TIMEOUT_S, STEP_TIMEOUT_S, Options
     from kvferry.serve.plan import plan
+    from kvferry.serve.supervisor import LAUNCHED
     from kvferry.serve.validation import validate
 
     check_device(device)
@@ -86,6 +98,10 @@ def command(
         raise UsageError("--attach starts no worker: give --nixl-plugin to each worker where it starts")
     if nixl_plugin and not deployment.context.num_instances:
         raise UsageError("--nixl-plugin has no effect: there are no context servers, so no cache moves")
+    if kv_port and attach:
+        raise UsageError("--attach starts no worker: give --kv-port to each worker where it starts")
+    if kv_port and not deployment.context.num_instances:
+        raise UsageError("--kv-port has no effect: there are no context servers, so no cache moves")
     if role and max_requests:
         raise UsageError("--max-requests is for the front end, which --role does not start")
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
@@ -98,12 +114,25 @@ def command(
     given = {"-c": config, "--context": context, "--generation": generation, "--nixl-plugin": nixl_plugin}
     arguments = tuple(word for flag, value in given.items() if value for word in (flag, str(value)))
     options = Options(
-        deployment, arguments, model, engine, device, attach, api_key, tuple(engine_arguments or ()), role
+        deployment,
+        arguments,
+        model,
+        engine,
+        device,
+        attach,
+        api_key,
+        tuple(engine_arguments or ()),
+        role,
+        kv_port,
+        DRAIN_TIMEOUT_S if drain_timeout is None else drain_timeout,
+        step_timeout or STEP_TIMEOUT_S,
     )
     notices = validate(options)
     workers = [] if role else plan(options, notices, dry_run)
     if LAUNCHED not in os.environ:
         tell(*notices)
+        if access_log:
+            enable_access_log()
 
     if role:
         _run_worker(options, role, host, port, dry_run)
@@ -133,6 +162,8 @@ def _was_given(invocation: typer.Context, name: str) -> bool:
 
 
 def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
+    from kvferry.config import environment_settings, is_wildcard
+    from kvferry.cores import num_cores
     from kvferry.host_port import split_host_port
     from kvferry.serve import transformers_engine
     from kvferry.serve.http import bind
@@ -145,8 +176,10 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
     host, port = host or listed[0], port or listed[1]
     if not port:
         raise UsageError(f"--role needs --port, unless {role}_servers.urls has exactly one entry")
-    if host in ("0.0.0.0", "::") and options.disaggregated:
-        raise UsageError(f"other workers cannot dial {host}: give --host the address at which they reach this one")
+    if is_wildcard(host) and options.disaggregated and not environment_settings().keys() & {"host", "advertise_host"}:
+        raise UsageError(
+            f"other workers cannot dial {host}: give --host, or KVFERRY_HOST, the address at which they reach this one"
+        )
     worker = plan_worker(options, role, host, port, dry_run)
     if dry_run:
         print(worker)
@@ -155,6 +188,8 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
             reservation.set_inheritable(True)
         os.execve(worker.command[0], worker.command, os.environ | worker.variables)
     else:
+        num_ranks = options.deployment.sides[role].num_ranks
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, num_cores() // num_ranks)))  # before torch is imported
         listener = bind(host, port)
         settings = transformers_engine.settings(options, role, listener.getsockname()[0])
         from kvferry.serve.worker_service import run_worker
