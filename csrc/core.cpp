@@ -11,6 +11,7 @@ constexpr double kTickS = 0.05;
 constexpr double kExpectS = 500e-6;  // longer than a caller's checks take
 constexpr size_t kReserveBytes = MiB;
 constexpr int kLockSpins = 2000;
+constexpr i64 kMaxGatheredEvents = 64;
 
 MoverPtr make_copier(Completions& completions, const CoreSettings& settings) {
     if (settings.kernel) return std::make_shared<cuda::Copier>(completions, *settings.kernel);
@@ -120,7 +121,7 @@ void Core::rename(ConnectionId connection, std::string name) {
 std::vector<Event> Core::take_events() {
     const Command command(*this, true);
     eventfd_t ignored;
-    if (!events_.empty()) eventfd_read(has_events_.get(), &ignored);
+    if (std::exchange(announced_, false) && !stopped_) eventfd_read(has_events_.get(), &ignored);
     return std::exchange(events_, {});
 }
 
@@ -173,6 +174,7 @@ void Core::send(ConnectionId id, const Message& message) {
         reserve_ = std::vector<char>();
         return mark_ending(id, {out_of_memory(), false});
     }
+    if (has_requests() && !std::holds_alternative<Beat>(message)) connection->must_deliver();
     if (!is_listed && connection->has_backlog()) unflushed_.push_back(id);
 }
 
@@ -185,8 +187,14 @@ void Core::disconnect(ConnectionId id, const Fault& why) {
 
 void Core::emit(Event event) {
     if (stopped_) return;
+    const auto* ended = std::get_if<event::TransferEnded>(&event);
+    const bool can_wait = ended && ended->can_wait() && !endpoint_.receiver().is_draining();
     events_.push_back(std::move(event));
-    if (length(events_) == 1) eventfd_write(has_events_.get(), 1);
+    if (!can_wait || length(events_) >= kMaxGatheredEvents) announce_events();
+}
+
+void Core::announce_events() {
+    if (!events_.empty() && !std::exchange(announced_, true)) eventfd_write(has_events_.get(), 1);
 }
 
 // The progress thread. It spins only while transfers are in flight, and for `spin_s_` after something has happened.
@@ -288,6 +296,7 @@ void Core::tick(double time) {
         if (const MaybeFault why = connection.verdict(time, kTickS)) disconnect(id, *why);
     }
     endpoint_.tick();
+    announce_events();
     try {
         reserve_.reserve(kReserveBytes);
     } catch (const std::bad_alloc&) {

@@ -32,6 +32,14 @@ struct After {
     KV_FIELDS(stream, watched)
 };
 
+struct Snapshot {
+    Metrics sends, receives;
+    PeerMetrics::Table peers;
+    Offers offers;
+    bool draining = false;
+    KV_FIELDS(sends, receives, peers, offers, draining)
+};
+
 class Core : private Environment {
 public:
     explicit Core(CoreSettings settings);
@@ -45,14 +53,17 @@ public:
 
     // core_transfers.cpp: the caller's commands.
     TransferPtr send(std::string id, Terms terms, Tables tables, Blob aux, bool streaming, std::optional<After> after,
-                     bool logged);
+                     std::optional<Notes> notes);
     TransferPtr receive(RequestName name, Wanted wanted, std::optional<i64> hint, std::optional<After> after,
-                        bool logged);
+                        std::optional<Notes> notes);
     void advance(const TransferPtr& transfer, Advance change, std::optional<After> after);
     void pass_fence(const TransferPtr& transfer, FenceId fence, MaybeFault failure);
     void hold(RequestName name);
     void decline(RequestName name);
     bool receivers_waiting(std::string id);
+
+    // Refuses new requests from now on. True if none is left, and the peers have all that was said of them.
+    bool drain();
 
     // The transfer then ends promptly, or else it `lingers`.
     void cancel(const TransferPtr& transfer);
@@ -64,7 +75,7 @@ public:
     bool await(const TransferPtr& transfer);
 
     std::vector<TransferPtr> take_ended() { return transfers_.take_ended(); }
-    std::pair<Metrics, Metrics> metrics();
+    Snapshot metrics();
     i64 in_flight();
 
     // core_movers.cpp: these give a mover's number.
@@ -89,7 +100,7 @@ public:
     void add_sender(ConnectionId connection, SenderInfo info);
     void rename(ConnectionId connection, std::string name);
 
-    // Readable while there are events.
+    // Readable while there are events. Those that can wait are gathered first, for a tick at most.
     i64 event_fd() { return has_events_.get(); }
     std::vector<Event> take_events();
 
@@ -139,9 +150,12 @@ private:
     void finish(ConnectionId id);
     void recover() noexcept;
     void check_open() const;
+    void announce_events();
+    bool has_requests() { return transfers_.in_flight() || endpoint_.receiver().num_holds(); }
 
     template <typename Post>
-    TransferPtr post(std::string id, bool sending, bool logged, double began, Fence& fence, Post work);
+    TransferPtr post(std::string id, bool sending, std::optional<Notes>& notes, i64 num_tokens, double began,
+                     Fence& fence, Post work);
     void give_up(Transfer& transfer);
     void watch(const TransferPtr& transfer, Fence& fence);
     void fence_passed(const Transfer& transfer, FenceId fence, const MaybeFault& failure);
@@ -170,6 +184,7 @@ private:
     std::map<i64, std::pair<MoverPtr, JobPtr>> copies_;
     i64 next_copy_ = 0;
     std::vector<Event> events_;
+    bool announced_ = false;     // `has_events_` is readable
     std::vector<char> reserve_;  // freed when memory runs out, so that requests can still be failed
     double ticked_at_;
     bool polling_ = false;             // there is work that has no descriptor

@@ -18,42 +18,48 @@ struct Core::Fence {
 };
 
 TransferPtr Core::send(std::string id, Terms terms, Tables tables, Blob aux, bool streaming, std::optional<After> after,
-                       bool logged) {
+                       std::optional<Notes> notes) {
     const double began = now();
     const i64 aux_bytes = length(aux.data);
+    const i64 num_tokens = terms.num_tokens;
     auto readiness = std::make_unique<Readiness>(endpoint_.layout(), std::move(terms));
     Progress progress = readiness->begin(std::move(tables), std::move(aux), streaming);
     Fence fence(after);
-    return post(std::move(id), true, logged, began, fence, [&](const TransferPtr& transfer) {
+    return post(std::move(id), true, notes, num_tokens, began, fence, [&](const TransferPtr& transfer) {
         transfer->aux_bytes = aux_bytes;
         endpoint_.sender().post(transfer, std::move(readiness), std::move(progress), fence.id);
     });
 }
 
 TransferPtr Core::receive(RequestName name, Wanted wanted, std::optional<i64> hint, std::optional<After> after,
-                          bool logged) {
+                          std::optional<Notes> notes) {
     const double began = now();
     wanted.check(endpoint_.layout());
     Fence fence(after);
-    return post(name.id, false, logged, began, fence, [&](const TransferPtr& transfer) {
+    return post(name.id, false, notes, wanted.range.num_tokens, began, fence, [&](const TransferPtr& transfer) {
         endpoint_.receiver().post(transfer, name, std::move(wanted), hint, fence.id);
     });
 }
 
 template <typename Post>
-TransferPtr Core::post(std::string id, bool sending, bool logged, double began, Fence& fence, Post work) {
+TransferPtr Core::post(std::string id, bool sending, std::optional<Notes>& notes, i64 num_tokens, double began,
+                       Fence& fence, Post work) {
     const auto transfer = std::make_shared<Transfer>();
     transfer->id = std::move(id);
     transfer->sending = sending;
-    transfer->logged = logged;
+    if (notes) transfer->notes = std::move(*notes);
+    transfer->num_tokens = num_tokens;
     transfer->began = began;
+    transfer->stopwatch.start(began);
     const Command command(*this, true);
     check_open();
     transfers_.begin(*transfer);
     fence.number(next_fence_);
     try {
-        if (logged)
-            emit(event::Log{event::Log::kDebug, text(sending ? "send '" : "receive '", transfer->id, "' began")});
+        if (transfer->notes.logged) {
+            emit(event::Log{event::Log::kDebug,
+                            text(sending ? "send '" : "receive '", transfer->id, "' began", transfer->origin())});
+        }
         work(transfer);
         watch(transfer, fence);
     } catch (...) {
@@ -110,6 +116,19 @@ void Core::decline(RequestName name) {
     endpoint_.receiver().decline(name);
 }
 
+bool Core::drain() {
+    const Command command(*this);
+    if (closed_) return !transfers_.in_flight();
+    if (!endpoint_.receiver().is_draining()) {
+        emit(event::Log{event::Log::kInfo, text("draining: ", transfers_.metrics(true).in_flight, " sends, ",
+                                                transfers_.metrics(false).in_flight, " receives and ",
+                                                endpoint_.receiver().num_holds(), " holds are in flight")});
+        endpoint_.drain();
+    }
+    const auto has_delivered = [](const auto& each) { return each.second.has_delivered(); };
+    return !has_requests() && std::all_of(connections_.begin(), connections_.end(), has_delivered);
+}
+
 void Core::cancel(const TransferPtr& transfer) {
     const Command command(*this);
     give_up(*transfer);
@@ -143,9 +162,10 @@ bool Core::await(const TransferPtr& transfer) {
     return true;
 }
 
-std::pair<Metrics, Metrics> Core::metrics() {
+Snapshot Core::metrics() {
     const Command command(*this, true);
-    return {transfers_.metrics(true), transfers_.metrics(false)};
+    return {transfers_.metrics(true), transfers_.metrics(false), transfers_.peers(), endpoint_.sender().offers(),
+            endpoint_.receiver().is_draining()};
 }
 
 i64 Core::in_flight() {

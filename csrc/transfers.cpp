@@ -17,7 +17,10 @@ void make_room(std::vector<TransferPtr>& list, size_t more) {
 }  // namespace
 
 Transfers::Transfers(Environment& environment, MetricSettings settings, i64 limit)
-    : environment_(environment), settings_(std::move(settings)), limit_(limit) {
+    : environment_(environment),
+      settings_(std::move(settings)),
+      limit_(limit),
+      peers_(settings_.max_peers, settings_.peer_idle_s) {
     for (Metrics& metrics : metrics_) metrics.buckets.resize(settings_.bucket_bounds_s.size() + 1);
 }
 
@@ -38,7 +41,11 @@ void Transfers::retract(const Transfer& transfer) { metrics_[transfer.sending].i
 
 void Transfers::end(const TransferPtr& transfer) {
     if (std::exchange(transfer->ended, true)) return;
-    transfer->stats.total_s = environment_.now() - transfer->began;
+    const double now = environment_.now();
+    Stats& stats = transfer->stats;
+    stats.total_s = now - transfer->began;
+    stats.phases = transfer->stopwatch.read(now);
+    transfer->slow = stats.total_s - transfer->stopwatch.seconds(kAdvance, now) > settings_.slow_s;
     unpublished_.push_back(transfer);
 }
 
@@ -56,6 +63,7 @@ void Transfers::publish() {
         if (transfer->has_sleepers) syscall(SYS_futex, &transfer->status, FUTEX_WAKE_PRIVATE, INT_MAX);
         try {
             if (transfer->awaited) environment_.emit(event::WakeAwaiters{transfer->number});
+            report(*transfer);
             count(*transfer);
         } catch (const std::bad_alloc&) {
             continue;  // it has ended all the same
@@ -71,13 +79,22 @@ std::vector<TransferPtr> Transfers::take_ended() {
     return taken;
 }
 
+void Transfers::report(const Transfer& transfer) {
+    const Status status = transfer.final_status();
+    if (!transfer.notes.logged && !transfer.notes.span && !transfer.slow && status != kFailed) return;
+    std::vector<std::string> labels;
+    for (const Peer& peer : transfer.peers) labels.push_back(peer.label);
+    environment_.emit(event::TransferEnded{transfer.id, transfer.sending, status, transfer.fault, transfer.stats,
+                                           transfer.notes, transfer.began, transfer.num_tokens, std::move(labels),
+                                           transfer.slow});
+}
+
 void Transfers::count(const Transfer& transfer) {
     Metrics& metrics = metrics_[transfer.sending];
     const Stats& stats = transfer.stats;
-    if (transfer.logged || transfer.final_status() == kFailed) {
-        environment_.emit(
-            event::TransferEnded{transfer.id, transfer.sending, transfer.final_status(), transfer.fault, stats});
-    }
+    metrics.phases.add(stats.phases);
+    metrics.num_slow += transfer.slow;
+    peers_.count(transfer, transfer.began + stats.total_s);
     if (const MaybeFault& failure = transfer.fault) {
         metrics.outcomes[{transfer.final_status(),
                           contains(settings_.faults, failure->kind) ? failure->kind : "KVFerryError"}]++;

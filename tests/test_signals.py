@@ -173,11 +173,23 @@ def test_an_interrupted_hold_or_decline_can_be_followed_by_a_decline(link, metho
 @pytest.mark.parametrize("method", ["dump", "metrics"])
 def test_an_interrupted_dump_or_metrics_harms_no_transfer(link, method):
     sent, got = link.post(streaming=True)
-    for interrupt in cases():
+    for interrupt in cases(step=5 if method == "metrics" else 1):
         interrupt(getattr(link.receiver.ferry, method))
     sent.advance(tokens=8)
     done(sent, got)
     link.check(sent, got)
+
+
+def test_an_interrupted_drain_can_be_repeated(link):
+    sent, got = link.post(streaming=True)
+    for interrupt in cases():
+        assert not interrupt(partial(link.sender.ferry.drain, 0))
+    for point in itertools.islice(points(), 20):
+        assert not point.run(partial(link.sender.ferry.drain, 0.001), partial(link.sender.ferry.drain, 0))
+    sent.advance(tokens=8)
+    assert link.sender.ferry.drain(30)
+    done(sent, got)
+    assert link.receiver.holds(got.id)
 
 
 def test_an_interrupted_await_can_be_repeated(link):

@@ -89,17 +89,17 @@ struct CoreHolder {
     }
 
     void send(Object transfer, std::string id, Terms terms, Tables tables, Blob aux, bool streaming,
-              std::optional<After> after, bool logged) {
+              std::optional<After> after, std::optional<Notes> notes) {
         post(std::move(transfer), [&] {
             return core->send(std::move(id), std::move(terms), std::move(tables), std::move(aux), streaming, after,
-                              logged);
+                              std::move(notes));
         });
     }
 
     void receive(Object transfer, RequestName name, Wanted wanted, std::optional<i64> hint, std::optional<After> after,
-                 bool logged) {
+                 std::optional<Notes> notes) {
         post(std::move(transfer),
-             [&] { return core->receive(std::move(name), std::move(wanted), hint, after, logged); });
+             [&] { return core->receive(std::move(name), std::move(wanted), hint, after, std::move(notes)); });
     }
 
     template <typename Work>
@@ -231,6 +231,7 @@ PyMethodDef core_methods[] = {
     method<&Core::expect_receive>("expect_receive"),
     method<&Core::hold>("hold"),
     method<&Core::decline>("decline"),
+    method<&Core::drain>("drain"),
     method<&Core::receivers_waiting>("receivers_waiting"),
     method<&Core::metrics>("metrics"),
     method<&Core::in_flight>("in_flight"),

@@ -31,7 +31,8 @@ struct Job {
     // The rest belongs to the mover.
     i64 number = 0;
     i64 cursor = 0;
-    int num_workers = 0;  // threads that touch the job's memory right now
+    double queued_until = 0;  // set by a mover that can tell how long the job stood behind others
+    int num_workers = 0;      // threads that touch the job's memory right now
     bool reported = false;
     MaybeFault fault;
     std::shared_ptr<Job> next;

@@ -1,5 +1,7 @@
 #include "copy/thread_pool.h"
 
+#include <limits>
+
 #include "copy/host_loop.h"
 
 namespace kvferry {
@@ -32,6 +34,7 @@ void ThreadPool::start(const JobPtr& job) {
         completions_.report(job, failure);
         return;
     }
+    job->queued_until = std::numeric_limits<double>::infinity();
     queue_.push(job, is_small(copy));
     if (copy.nbytes() > kSliceBytes) {
         has_work_.notify_all();
@@ -79,6 +82,7 @@ void ThreadPool::work() {
             queue_.served(0, true);
             continue;
         }
+        if (!job->cursor) job->queued_until = monotonic();
         const Copy slice = job->copy.slice(job->cursor, std::min(kSliceBytes, job->copy.nbytes() - job->cursor));
         job->cursor += slice.nbytes();
         queue_.served(slice.nbytes(), job->cursor == job->copy.nbytes());

@@ -1,5 +1,7 @@
 #include "net/connection.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "system.h"
@@ -40,6 +42,13 @@ void Connection::queue(const Message& message) {
         mute_ = true;
         throw;
     }
+    num_queued_ += outbox_.size() - before;
+}
+
+bool Connection::has_delivered() const {
+    int unacknowledged = 0;
+    if (mute_ || ioctl(fd_, SIOCOUTQ, &unacknowledged) < 0) return true;
+    return num_queued_ - static_cast<i64>(outbox_.size() - written_) - unacknowledged >= owed_;
 }
 
 void Connection::flush(double now) {

@@ -19,6 +19,11 @@ public:
     void flush(double now);
     bool has_backlog() const { return written_ < outbox_.size(); }
 
+    // `has_delivered` is false until the peer's machine has acknowledged all that was queued before `must_deliver`.
+    // From then on, closing the socket cannot lose it.
+    void must_deliver() { owed_ = num_queued_; }
+    bool has_delivered() const;
+
     // Reads what has come. Throws Fault if the peer has gone.
     void receive(double now);
 
@@ -48,6 +53,7 @@ private:
     std::string inbox_, outbox_;
     size_t parsed_ = 0;
     size_t written_ = 0;
+    i64 num_queued_ = 0, owed_ = 0;  // bytes, from the first
     bool mute_ = false;
 };
 

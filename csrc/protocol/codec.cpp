@@ -113,13 +113,13 @@ private:
     std::string_view rest_;
 };
 
-template <size_t kType = 0>
-Message decode_as(size_t type, std::string_view body) {
-    if constexpr (kType == std::variant_size_v<Message>) {
-        throw malformed("its type is unknown");
+template <size_t kPlace = 0>
+std::optional<Message> decode_as(size_t place, std::string_view body) {
+    if constexpr (kPlace == std::variant_size_v<Message>) {
+        return std::nullopt;
     } else {
-        if (type != kType) return decode_as<kType + 1>(type, body);
-        std::variant_alternative_t<kType, Message> message;
+        if (place != kPlace) return decode_as<kPlace + 1>(place, body);
+        std::variant_alternative_t<kPlace, Message> message;
         Decoder(body).get_fields(message);
         return message;
     }
@@ -128,7 +128,9 @@ Message decode_as(size_t type, std::string_view body) {
 }  // namespace
 
 void encode(const Message& message, std::string& out) {
-    std::visit([&](const auto& body) { Encoder(out).put(body, message.index()); }, message);
+    const size_t place = message.index();
+    const size_t type = place < kNumRequired ? place : place - kNumRequired + kFirstOptionalType;
+    std::visit([&](const auto& body) { Encoder(out).put(body, type); }, message);
 }
 
 i64 whole_frame_size(std::string_view bytes) {
@@ -144,8 +146,9 @@ i64 whole_frame_size(std::string_view bytes) {
 std::optional<Message> decode(std::string_view frame) {
     if (length(frame) <= kFrameHeadBytes) throw malformed("it is empty");
     const size_t type = static_cast<unsigned char>(frame[kFrameHeadBytes]);
-    if (type >= kFirstOptionalType) return std::nullopt;
-    return decode_as(type, frame.substr(kFrameHeadBytes + 1));
+    if (kNumRequired <= type && type < kFirstOptionalType) throw malformed("its type is unknown");
+    return decode_as(type < kNumRequired ? type : type - kFirstOptionalType + kNumRequired,
+                     frame.substr(kFrameHeadBytes + 1));
 }
 
 }  // namespace kvferry

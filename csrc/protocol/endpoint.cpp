@@ -150,6 +150,8 @@ void Endpoint::handle_sender(SenderConnection& sender, Message& message) {
         sender.link->confirm(*confirm);
     } else if (auto* digest = std::get_if<Digest>(&message); digest && sender.link) {
         sender.link->digest(*digest);
+    } else if (auto* draining = std::get_if<Draining>(&message)) {
+        receiver_.turned_away(sender, *draining);
     } else {
         throw out_of_turn("the sender", message);
     }
@@ -168,6 +170,11 @@ void Endpoint::lose(ConnectionId connection, const Fault& why, bool idle) {
         if (const std::unique_ptr<Link> link = std::move((*sender)->link)) in_use = link->close();
         senders_.erase(connection);
     }
+}
+
+void Endpoint::drain() {
+    sender_.drain();
+    receiver_.drain();
 }
 
 void Endpoint::settle() {

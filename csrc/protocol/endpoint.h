@@ -74,6 +74,9 @@ public:
     void handle(ConnectionId connection, Message& message);
     void lose(ConnectionId connection, const Fault& why, bool idle);
 
+    // From now on, new requests are refused.
+    void drain();
+
     // Call it after anything else, before the lock is let go.
     void settle();
     void tick();

@@ -25,4 +25,6 @@ public:
     virtual void end(const TransferPtr& transfer) = 0;
 };
 
+inline Fault refused_by_drain() { return fault("BusyError", "this rank is draining, and takes no new requests"); }
+
 }  // namespace kvferry

@@ -93,14 +93,22 @@ struct CopyEnded {
     KV_FIELDS(copy, fault)
 };
 
-// For the log and the timing file.
+// For the log, the timing file and tracing.
 struct TransferEnded {
     std::string id;
     bool sending;
     i64 status;
     MaybeFault fault;
     Stats stats;
-    KV_FIELDS(id, sending, status, fault, stats)
+    Notes notes;
+    double began;
+    i64 num_tokens;
+    std::vector<std::string> peers;  // labels
+    bool slow;
+    KV_FIELDS(id, sending, status, fault, stats, notes, began, num_tokens, peers, slow)
+
+    // Only its span is wanted, which has its own times.
+    bool can_wait() const { return !notes.logged && !slow && status != kFailed; }
 };
 
 struct WakeAwaiters {

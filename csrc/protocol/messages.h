@@ -77,7 +77,8 @@ struct Report {
     std::string backend, transport, planner;
     double plan_s = 0;
     double copy_s = 0;
-    KV_FIELDS(nbytes, fragments, backend, transport, planner, plan_s, copy_s)
+    double staging_s = 0;  // the part of `copy_s` in which none of the request's bytes moved
+    KV_FIELDS(nbytes, fragments, backend, transport, planner, plan_s, copy_s, staging_s)
 };
 
 struct Commit {
@@ -159,13 +160,21 @@ struct Digest {
     KV_FIELDS(read, crc)
 };
 
-// A message's place here is its type on the wire.
+// The sender does not have the request, and takes no new ones. Unlike Failed, it leaves other DP groups in the running.
+struct Draining {
+    i64 serial = 0;
+    KV_FIELDS(serial)
+};
+
+// A message's place here is its type on the wire. Those after the first `kNumRequired` are numbered from 128, and a
+// peer that does not know one ignores it.
+constexpr size_t kNumRequired = 17;
 using Message = std::variant<Beat, Bye, Control, Ask, Blocks, Offer, Commit, Held, Failed, Abort, Withdraw, Renew,
-                             Gather, Packed, Release, Confirm, Digest>;
+                             Gather, Packed, Release, Confirm, Digest, Draining>;
 
 constexpr const char* kMessageNames[] = {"Beat",   "Bye",    "Control", "Ask",     "Blocks",   "Offer",
                                          "Commit", "Held",   "Failed",  "Abort",   "Withdraw", "Renew",
-                                         "Gather", "Packed", "Release", "Confirm", "Digest"};
+                                         "Gather", "Packed", "Release", "Confirm", "Digest",   "Draining"};
 static_assert(std::size(kMessageNames) == std::variant_size_v<Message>);
 
 }  // namespace kvferry

@@ -7,6 +7,13 @@ constexpr i64 kMaxReservedBlocks = 4 * MiB;  // a caller may state any number of
 
 i64 length_of(const std::optional<Words>& table) { return table ? length(*table) : 0; }
 
+// Slots have been checked, so only -1 has the sign bit.
+i64 count_slots(const Words& table, i64 first = 0) {
+    i64 count = length(table) - first;
+    for (i64 n = first; n < length(table); n++) count += table[n] >> 63;
+    return count;
+}
+
 void check_append(const Group& group, const Words& table, const Words& appended) {
     if (table.empty() || appended.empty()) return;
     if (!group.rows) {
@@ -109,9 +116,14 @@ void Readiness::store(Tables tables, const Tables& appended, bool complete) {
     for (i64 n = 0; n < length(tables_); n++) {
         if (!limits[n]) continue;
         Words& table = tables_[n];
-        if (tables[n]) table = std::move(*tables[n]);
+        const i64 num_kept = tables[n] ? 0 : length(table);
+        if (tables[n]) {
+            num_blocks_ -= count_slots(table);
+            table = std::move(*tables[n]);
+        }
         const i64 num_new = std::min(length_of(appended[n]), limits[n] - length(table));
         if (num_new) table.insert(table.end(), appended[n]->begin(), appended[n]->begin() + num_new);
+        num_blocks_ += count_slots(table, num_kept);
     }
 }
 

@@ -46,6 +46,7 @@ public:
 
     const Terms& terms() const { return terms_; }
     const Words& table(i64 group) const { return tables_[group]; }
+    i64 num_blocks() const { return num_blocks_; }  // in all its tables, that have a slot
     Offer offer(i64 serial, const Progress& progress) const;
 
 private:
@@ -59,6 +60,7 @@ private:
     std::vector<Words> tables_;  // without spare blocks
     Words num_offered_;          // blocks by group
     Words ready_;                // tokens, in the order of the layout's layers
+    i64 num_blocks_ = 0;
     bool complete_ = false;
     Blob aux_;
 };

@@ -41,10 +41,12 @@ void RecvStateMachine::read_offer(Request& request, Leg& leg, Offer& offer) {
                                               piece.range, piece.dst_start(wanted), piece.selection,
                                               leg.supply.tables_of(target, piece), wanted.tables});
             leg.num_running++;
+            request.num_plans++;
             continue;
         }
         Planned plan;
         const double began = environment_.now();
+        transfer.stopwatch.enter(kPlan, began);
         plan.parts = leg.supply.plan(*target.lanes, wanted, piece);
         if (target.check_lanes) plan.check_parts = leg.supply.plan(*target.check_lanes, wanted, piece);
         plan.plan_s = environment_.now() - began;
@@ -57,6 +59,7 @@ void RecvStateMachine::planned(i64 serial, ConnectionId sender, Planned answer) 
     if (!request) return;
     attempt(*request, [&] {
         if (answer.fault) throw *answer.fault;
+        request->num_plans--;
         Leg& leg = request->legs.at(sender);
         start_reads(*request, leg, std::move(answer));
         step_ended(*request, leg);
@@ -86,16 +89,24 @@ void RecvStateMachine::start_reads(Request& request, Leg& leg, Planned plan) {
 }
 
 // Counts a read or a check as running, and gives the callback for its end.
-Done RecvStateMachine::begin_copy(Request& request, Leg& leg) {
+Done RecvStateMachine::begin_copy(Request& request, Leg& leg, bool is_check) {
+    const double began = environment_.now();
     leg.num_running++;
-    if (request.num_copies++ == 0) request.copying_since = environment_.now();
-    return [this, serial = request.serial, sender = leg.member->sender->id](const MaybeFault& failure) {
+    leg.copying.open(began);
+    request.copying.open(began);
+    note_phase(request, began);
+    if (is_check) request.transfer->stopwatch.begin_job(began);
+    return [this, serial = request.serial, sender = leg.member->sender->id, is_check](const MaybeFault& failure) {
         const RequestPtr live = request_of(serial);
         if (!live) return;
-        if (--live->num_copies == 0) live->transfer->stats.copy_s += environment_.now() - live->copying_since;
+        const double now = environment_.now();
+        Leg& its_leg = live->legs.at(sender);
+        its_leg.copying.close(now);
+        live->copying.close(now);
+        if (is_check) live->transfer->stopwatch.end_job(0, now);
         attempt(*live, [&] {
             if (failure) throw *failure;
-            step_ended(*live, live->legs.at(sender));
+            step_ended(*live, its_leg);
         });
     };
 }
@@ -104,7 +115,7 @@ void RecvStateMachine::step_ended(Request& request, Leg& leg) {
     if (--leg.num_running == 0) {
         leg.reads.clear();
         for (const PlanPtr& check : std::exchange(leg.checks, {})) {
-            leg.reads.push_back(link_of(*leg.member).verify(request.name.id, check, begin_copy(request, leg)));
+            leg.reads.push_back(link_of(*leg.member).verify(request.name.id, check, begin_copy(request, leg, true)));
         }
     }
     commit_if_read(request, leg.member->sender->id, leg);
@@ -114,14 +125,15 @@ void RecvStateMachine::step_ended(Request& request, Leg& leg) {
 Report RecvStateMachine::report(const Request& request, const Leg& leg) const {
     const Stats& stats = request.transfer->stats;
     const Link* link = leg.member->sender->link.get();
-    const double running_s = request.num_copies ? environment_.now() - request.copying_since : 0;
+    const double now = environment_.now();
     return {leg.nbytes,
             leg.fragments,
             link ? link->backend() : stats.backend,
             link ? link->transport() : stats.transport,
             stats.planner,
             stats.plan_s,
-            stats.copy_s + running_s};
+            request.copying.seconds(now),
+            request.transfer->stopwatch.read(now).staging};
 }
 
 }  // namespace kvferry

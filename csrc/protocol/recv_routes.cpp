@@ -67,9 +67,9 @@ void RecvStateMachine::search(Request& request) {
 
 void RecvStateMachine::check_hint(Request& request, const Source& source) {
     if (!request.hint || !source.num_groups || *request.hint < source.num_groups) return;
-    environment_.emit(
-        event::Log{event::Log::kWarning, text("request '", request.name.id, "': source_dp_rank ", *request.hint,
-                                              " is not one of ", source.num_groups, " DP groups")});
+    environment_.emit(event::Log{
+        event::Log::kWarning, text("request '", request.name.id, "': source_dp_rank ", *request.hint, " is not one of ",
+                                   source.num_groups, " DP groups", request.transfer->origin())});
     request.hint.reset();
     request.searches_all = true;
 }

@@ -6,6 +6,12 @@ namespace {
 constexpr double kHintPatienceS = 0.25;
 constexpr i64 kIdsPerRenew = 1024;
 
+// The host and port in a source, which label a sender that was never met.
+std::string_view host_and_port(std::string_view entry) {
+    if (const size_t slashes = entry.find("//"); slashes != entry.npos) entry.remove_prefix(slashes + 2);
+    return entry.substr(0, entry.find('/'));
+}
+
 }  // namespace
 
 RecvStateMachine::RecvStateMachine(Environment& environment, Settings settings)
@@ -19,9 +25,13 @@ RecvStateMachine::RecvStateMachine(Environment& environment, Settings settings)
 void RecvStateMachine::post(const TransferPtr& transfer, const RequestName& name, Wanted wanted,
                             std::optional<i64> hint, FenceId fence) {
     transfer->fault = refusal(name);
-    if (transfer->fault) return environment_.end(transfer);
-    auto writes = std::make_shared<PoolWrites>(environment_, transfer);
+    if (transfer->fault) {
+        peer_in(transfer->peers, label_of(name));
+        return environment_.end(transfer);
+    }
     const i64* held = lookup(serials_, name.key());
+    if (draining_ && !held) throw refused_by_drain();
+    auto writes = std::make_shared<PoolWrites>(environment_, transfer);
     const RequestPtr request = held ? request_of(*held) : open(name);
     num_holds_--;
     transfer->serial = request->serial;
@@ -30,6 +40,7 @@ void RecvStateMachine::post(const TransferPtr& transfer, const RequestName& name
     request->wanted = std::move(wanted);
     request->hint = hint;
     request->searches_all = held || !hint;
+    if (fence) note_phase(*request, transfer->began);
     attempt(*request, [&] {
         deadlines_.put(request->serial, environment_.now());
         if (hint && request->broken.count(*hint)) throw request->broken.at(*hint);
@@ -41,6 +52,7 @@ void RecvStateMachine::post(const TransferPtr& transfer, const RequestName& name
 
 void RecvStateMachine::hold(const RequestName& name) {
     if (serials_.count(name.key()) || refusal(name)) return;
+    if (draining_) throw refused_by_drain();
     if (num_holds_ >= settings_.max_holds) {
         throw fault("BusyError", "this rank already holds max_transfers (", settings_.max_holds, ") offers");
     }
@@ -63,6 +75,7 @@ void RecvStateMachine::pass_fence(const Transfer& transfer, const MaybeFault& fa
     if (!request) return;
     if (failure) return fail(*request, fault("BackendError", "the receiver's stream failed: ", failure->text));
     request->asking = true;
+    if (transfer.stopwatch.phase() == kStream) note_phase(*request, environment_.now());
     for (const auto& [sender, leg] : request->legs) ask(*request, sender, leg);
 }
 
@@ -100,6 +113,7 @@ void RecvStateMachine::offered(ConnectionId sender, Offer& message) {
         if (!request->route) choose(*request, leg->route);
         read_offer(*request, *leg, message);
         leg->final = message.complete;
+        request->streams |= !message.complete;
         if (message.commit_last) request->last = sender;
         if (leg->final && --request->num_offering == 0) {
             for (auto& [each, its_leg] : request->legs) commit_if_read(*request, each, its_leg);
@@ -126,6 +140,16 @@ void RecvStateMachine::failed(ConnectionId sender, const Failed& message) {
     if (leg && leg->is_needed()) fail(*request, message.fault);
 }
 
+// That DP group can never complete the request, just as if the rank had gone.
+void RecvStateMachine::turned_away(const SenderConnection& sender, const Draining& message) {
+    const RequestPtr request = request_of(message.serial);
+    const Leg* leg = request ? lookup(request->legs, sender.id) : nullptr;
+    if (!leg || !leg->is_needed()) return;
+    break_route(*request, *leg->route,
+                fault("BusyError", "the sender ", sender.label, " is draining, and will not send request '",
+                      request->name.id, "'"));
+}
+
 void RecvStateMachine::lose(ConnectionId sender, const Fault& why) {
     for (auto& [instance, source] : sources_) {
         for (auto kept = source.routes.begin(); kept != source.routes.end();) {
@@ -149,10 +173,11 @@ void RecvStateMachine::tick(bool links_moved) {
     // Waiting behind a link that moves is not a stall.
     for (auto entry = live_.begin(); links_moved && entry != live_.end(); ++entry) {
         const Request& request = *entry->second;
-        const bool moves = request.num_copies && std::any_of(request.legs.begin(), request.legs.end(), [](auto& each) {
-                               const Link* link = each.second.member->sender->link.get();
-                               return each.second.num_running && link && link->moved();
-                           });
+        const bool moves =
+            request.copying.num_open && std::any_of(request.legs.begin(), request.legs.end(), [](auto& each) {
+                const Link* link = each.second.member->sender->link.get();
+                return each.second.num_running && link && link->moved();
+            });
         if (moves) progressed(request);
     }
     while (const std::optional<i64> serial = deadlines_.lapsed(now)) {
@@ -247,10 +272,50 @@ void RecvStateMachine::commit_if_read(Request& request, ConnectionId sender, Leg
 
 void RecvStateMachine::advance(Request& request) {
     if (request.num_unsettled) {
+        note_phase(request, environment_.now());
         progressed(request);
     } else {
         end(request, {});
     }
+}
+
+void RecvStateMachine::note_phase(const Request& request, double now) {
+    Phase phase = kPeer;
+    if (!request.asking) {
+        phase = kStream;
+    } else if (request.copying.num_open) {
+        phase = kStaging;
+    } else if (request.num_plans) {
+        phase = kPlan;
+    } else if (request.streams && request.num_offering) {
+        phase = kAdvance;
+    }
+    request.transfer->stopwatch.enter(phase, now);
+}
+
+// Those that were read or, after a failure, all that were asked.
+void RecvStateMachine::name_peers(const Request& request, bool failed) {
+    std::vector<Peer> peers;
+    for (const auto& [sender, leg] : request.legs) {
+        if (!failed && !leg.member->target) continue;
+        Peer& peer = peer_in(peers, leg.member->sender->label);
+        peer.nbytes += leg.nbytes;
+        peer.copy_s = std::max(peer.copy_s, leg.copying.ended_s);
+    }
+    if (peers.empty()) peer_in(peers, label_of(request.name));
+    request.transfer->peers = std::move(peers);
+}
+
+// Of the rank by which the caller named the instance.
+std::string_view RecvStateMachine::label_of(const RequestName& name) const {
+    if (const Source* source = lookup(sources_, name.instance)) {
+        for (const auto& [group, route] : source->routes) {
+            for (const Route::Member& member : route->members) {
+                if (member.sender->name == name.entry) return member.sender->label;
+            }
+        }
+    }
+    return host_and_port(name.entry);
 }
 
 void RecvStateMachine::progressed(const Request& request) {
@@ -279,7 +344,9 @@ void RecvStateMachine::end(Request& request, const MaybeFault& failure) {
     outcomes_.put(key, environment_.now(), transfer ? nullptr : std::make_shared<const Fault>(*failure));
     if (transfer) {
         transfer->fault = failure;
+        transfer->stats.copy_s = request.copying.ended_s;
         transfer->stats.peers.reserve(request.legs.size());
+        name_peers(request, failure.has_value());
     }
     for (const auto& [sender, leg] : request.legs) {
         Link* link = leg.member->sender->link.get();

@@ -47,6 +47,11 @@ public:
     void cancel(Transfer& transfer);
     void cancel_all();
 
+    // From now on `hold` and `post` throw Fault for a request that is not known here.
+    void drain() { draining_ = true; }
+    bool is_draining() const { return draining_; }
+    i64 num_holds() const { return num_holds_; }
+
     // From Python, which makes routes. One that is not kept serves only the requests that now wait for it.
     void add_route(const std::string& instance, const RoutePtr& route, bool keep);
     void drop_route(const std::string& instance, i64 group);
@@ -63,6 +68,7 @@ public:
     void offered(ConnectionId sender, Offer& message);
     void held(ConnectionId sender, const Held& message);
     void failed(ConnectionId sender, const Failed& message);
+    void turned_away(const SenderConnection& sender, const Draining& message);
     void lose(ConnectionId sender, const Fault& why);
 
     // `links_moved` is whether `Link::moved` holds for any link.
@@ -72,6 +78,17 @@ public:
     std::vector<std::pair<std::string, std::string>> describe() const;
 
 private:
+    // The time during which at least one read or check is open.
+    struct Busy {
+        i64 num_open = 0;
+        double since = 0;
+        double ended_s = 0;
+
+        void open(double now) { since = num_open++ ? since : now; }
+        void close(double now) { ended_s += --num_open ? 0 : now - since; }
+        double seconds(double now) const { return ended_s + (num_open ? now - since : 0); }
+    };
+
     // A request's dealings with one sending rank.
     struct Leg {
         RoutePtr route;
@@ -80,6 +97,7 @@ private:
         Words reads;                  // their numbers on the link
         std::vector<PlanPtr> checks;  // to verify once the reads have ended
         i64 num_running = 0;          // reads, checks, and plans that Python owes
+        Busy copying;
         i64 nbytes = 0;
         i64 fragments = 0;
         bool final = false;
@@ -105,8 +123,9 @@ private:
         i64 num_offering = 0;              // legs of that route whose last offer has not come
         i64 num_unsettled = 0;             // and those that are uncommitted or unconfirmed
         std::optional<ConnectionId> last;  // the sender that wants its commit after all others have confirmed
-        i64 num_copies = 0;
-        double copying_since = 0;
+        Busy copying;
+        i64 num_plans = 0;     // that Python owes
+        bool streams = false;  // an offer has said that more is to come
         bool ended = false;
     };
     using RequestPtr = std::shared_ptr<Request>;
@@ -128,6 +147,9 @@ private:
     void choose(Request& request, RoutePtr route);
     void commit_if_read(Request& request, ConnectionId sender, Leg& leg);
     void advance(Request& request);
+    void note_phase(const Request& request, double now);
+    void name_peers(const Request& request, bool failed);
+    std::string_view label_of(const RequestName& name) const;
     void progressed(const Request& request);
     void give_up(Request& request, const char* how);
     void fail(Request& request, const Fault& why);
@@ -143,7 +165,7 @@ private:
 
     void read_offer(Request& request, Leg& leg, Offer& offer);
     void start_reads(Request& request, Leg& leg, Planned plan);
-    Done begin_copy(Request& request, Leg& leg);
+    Done begin_copy(Request& request, Leg& leg, bool is_check = false);
     void step_ended(Request& request, Leg& leg);
     Report report(const Request& request, const Leg& leg) const;
 
@@ -171,6 +193,7 @@ private:
     TtlMap<i64> deadlines_, hinted_;
     TtlMap<std::string, std::shared_ptr<const Fault>> outcomes_;  // a fault only for what befell a hold
     std::set<i64> to_renew_;                                      // holds, and transfers that have moved
+    bool draining_ = false;
     bool overflowed_ = false;
 };
 

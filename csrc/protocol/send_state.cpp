@@ -5,6 +5,7 @@ namespace {
 
 constexpr i64 kSlotsPerFrame = 32 * KiB;
 constexpr i64 kMaxReportedBytes = i64{1} << 50;
+constexpr double kMaxReportedS = 1e9;
 
 Fault offer_taken(const std::string& id) {
     return fault("OfferTakenError", "request '", id, "' was claimed by another receive");
@@ -26,6 +27,9 @@ std::string listed(Words numbers) {
     for (i64 number : numbers) out += text(out.empty() ? "" : ", ", number);
     return text("[", out, "]");
 }
+
+// A peer may report anything, even NaN.
+double within(double seconds, double most) { return seconds > 0 ? std::min(seconds, most) : 0; }
 
 // A sender's figures are those that its receivers reported.
 void add_report(Stats& stats, i64 rank, const Report& report) {
@@ -77,14 +81,22 @@ void SendStateMachine::post(const TransferPtr& transfer, std::unique_ptr<Readine
     if ((known && known->transfer) || (outcome && outcome->posted)) {
         throw fault("UsageError", "id '", id, "' was already sent; a retry takes a new id");
     }
+    if (draining_) throw refused_by_drain();
     if (outcome) {
+        if (outcome->peer) peer_in(transfer->peers, *outcome->peer);
         transfer->fault = outcome->fault ? *outcome->fault : offer_taken(id);
-        outcomes_.put(id, environment_.now(), {outcome->fault, outcome->winner, true});
+        outcomes_.put(id, environment_.now(), {outcome->fault, outcome->winner, true, nullptr});
         return environment_.end(transfer);
     }
+    std::list<double> began{transfer->began};
+    const Phase phase = progress.complete ? kStream : kAdvance;
     leases_.put(id, environment_.now());
     Request& request = entry(id);
     request.pending.push_back({fence, std::move(progress)});
+    request.began = began.begin();
+    began_.splice(began_.end(), began);
+    num_blocks_ += readiness->num_blocks();
+    transfer->stopwatch.enter(phase, transfer->began);
     request.transfer = transfer;
     request.readiness = std::move(readiness);
     if (refusal_) return end(request, refusal_);
@@ -97,8 +109,10 @@ void SendStateMachine::advance(const Transfer& transfer, Advance change, FenceId
     Request& request = live_.at(transfer.id);
     std::list<Pending> added(1);  // first, so that nothing can fail once the readiness has changed
     if (!request.claims.empty()) advanced_.push_back(request.id);
+    const i64 num_blocks = request.readiness->num_blocks();
     std::optional<Progress> progress = request.readiness->advance(std::move(change));
     if (!progress) return;
+    num_blocks_ += request.readiness->num_blocks() - num_blocks;
     added.front() = {fence, std::move(*progress)};
     request.pending.splice(request.pending.end(), added);
     if (request.claims.empty()) publish(request);
@@ -147,6 +161,19 @@ void SendStateMachine::refuse_all(const Fault& why) {
     }
 }
 
+void SendStateMachine::drain() {
+    draining_ = true;
+    for (auto next = live_.begin(); next != live_.end();) {
+        Request& request = next->second;
+        while (!request.transfer && !request.claims.empty()) {
+            const Claim& claim = request.claims.back();
+            environment_.send(claim.receiver->id, Draining{claim.ask.serial});
+            remove_claim(request, *claim.receiver);
+        }
+        next = request.transfer ? std::next(next) : live_.erase(next);
+    }
+}
+
 void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
     const auto fail = [&](const Fault& why) { environment_.send(receiver.id, Failed{message.serial, why}); };
     if (receiver.refusal) {
@@ -157,6 +184,7 @@ void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
         const bool own = !outcome->winner || outcome->winner == hash_of(receiver.claimant);
         return fail(own && outcome->fault ? *outcome->fault : offer_taken(message.id));
     }
+    if (draining_ && !live_.count(message.id)) return environment_.send(receiver.id, Draining{message.serial});
     Request& request = entry(message.id);
     if (!request.open_to(receiver.claimant) || request.reports.count(receiver.rank))
         return fail(offer_taken(message.id));
@@ -167,6 +195,7 @@ void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
             fail(fault("BusyError", "the sender's max_transfers, ", settings_.max_claims, ", is reached"));
             return settle(request);
         }
+        peer_in(request.peers, receiver.label);
         request.claims.push_back({&receiver, {}, {}});
         receiver.num_claims++;
     }
@@ -183,10 +212,19 @@ void SendStateMachine::commit(ReceiverConnection& receiver, const Commit& messag
     if (!claim || claim->ask.serial != message.serial) return;  // a duplicate, or it was told of a failure
     if (!request->offered || !request->offered->complete) return;
     if (message.confirm) environment_.send(receiver.id, Held{message.serial});
+    const double offered_at = claim->offered_at;
     award(*request, receiver.claimant);
     remove_claim(*request, receiver);
     request->reports[receiver.rank] = message.report;
-    if (length(request->reports) >= receiver.group_size) return end(*request, {});
+    Peer& peer = peer_in(request->peers, receiver.label);
+    peer.committed = true;
+    peer.nbytes =
+        std::min(peer.nbytes + std::clamp<i64>(message.report.nbytes, 0, kMaxReportedBytes), kMaxReportedBytes);
+    peer.copy_s = std::max(peer.copy_s, within(message.report.copy_s, kMaxReportedS));
+    if (length(request->reports) >= receiver.group_size) {
+        explain_wait(*request->transfer, offered_at, message.report);
+        return end(*request, {});
+    }
     leases_.put(request->id, environment_.now());
 }
 
@@ -194,6 +232,7 @@ void SendStateMachine::abort(ReceiverConnection& receiver, const Abort& message)
     if (outcomes_.find(message.id)) return;
     Request& request = entry(message.id);
     if (!request.open_to(receiver.claimant)) return;
+    peer_in(request.peers, receiver.label);
     dismiss(request, receiver.claimant, message.fault);
     settle(request);
 }
@@ -256,6 +295,10 @@ bool SendStateMachine::receivers_waiting(const std::string& id) {
     return false;
 }
 
+Offers SendStateMachine::offers() const {
+    return {num_blocks_, began_.empty() ? 0 : environment_.now() - began_.front()};
+}
+
 std::vector<std::pair<std::string, std::string>> SendStateMachine::describe() const {
     std::vector<std::pair<std::string, std::string>> requests;
     for (const auto& [id, request] : live_) requests.emplace_back(id, waiting_for(request));
@@ -274,12 +317,15 @@ void SendStateMachine::publish(Request& request) {
     for (; !request.pending.empty() && !request.pending.front().fence; request.pending.pop_front()) {
         request.offered = std::move(request.pending.front().progress);
     }
-    leases_.put(request.id, environment_.now());
+    const double now = environment_.now();
+    if (request.offered->complete) request.transfer->stopwatch.enter(kPeer, now);
+    leases_.put(request.id, now);
     for (Claim& claim : request.claims) offer(request, claim);
 }
 
 void SendStateMachine::offer(const Request& request, Claim& claim) {
     if (!request.offered || claim.ask.hold) return;
+    claim.offered_at = environment_.now();
     const Words& num_blocks = request.offered->num_blocks;
     claim.num_sent.resize(num_blocks.size());
     for (i64 group = 0; claim.ask.wants_blocks && group < length(num_blocks); group++) {
@@ -292,6 +338,19 @@ void SendStateMachine::offer(const Request& request, Claim& claim) {
         }
     }
     environment_.send(claim.receiver->id, request.readiness->offer(claim.ask.serial, *request.offered));
+}
+
+// What the last receiver to commit did since its last offer. It reports on all offers, so a stream's are scaled down.
+void SendStateMachine::explain_wait(Transfer& transfer, double offered_at, const Report& report) {
+    const double now = environment_.now();
+    const double waited_s = std::min(now - offered_at, transfer.stopwatch.seconds(kPeer, now));
+    const double plan_s = within(report.plan_s, kMaxReportedS);
+    const double reading_s = within(report.copy_s, kMaxReportedS);
+    const double staging_s = within(report.staging_s, reading_s);
+    const double scale = plan_s + reading_s > waited_s ? waited_s / (plan_s + reading_s) : 1;
+    transfer.stopwatch.reassign(kPeer, kPlan, scale * plan_s);
+    transfer.stopwatch.reassign(kPeer, kStaging, scale * staging_s);
+    transfer.stopwatch.reassign(kPeer, kCopy, scale * (reading_s - staging_s));
 }
 
 void SendStateMachine::arbitrate(Request& request) {
@@ -362,10 +421,17 @@ void SendStateMachine::end(Request& request, MaybeFault failure) {
         refuse(request, failure ? *failure : offer_taken(request.id), [](const std::string&) { return true; });
     }
     const auto remembered = failure ? std::make_shared<const Fault>(*failure) : nullptr;
-    outcomes_.put(request.id, environment_.now(), {remembered, hash_of(request.winner), request.transfer != nullptr});
+    const bool names_peer = !request.transfer && !request.peers.empty();
+    const auto peer = names_peer ? std::make_shared<const std::string>(request.peers.back().label) : nullptr;
+    outcomes_.put(request.id, environment_.now(),
+                  {remembered, hash_of(request.winner), request.transfer != nullptr, peer});
     if (const TransferPtr& transfer = request.transfer) {
         for (const auto& [rank, report] : request.reports) add_report(transfer->stats, rank, report);
+        if (!failure) erase_where(request.peers, [](const Peer& each) { return !each.committed; });
+        transfer->peers = std::move(request.peers);
         transfer->fault = std::move(failure);
+        began_.erase(request.began);
+        num_blocks_ -= request.readiness->num_blocks();
         environment_.end(transfer);
     }
     leases_.remove(request.id);

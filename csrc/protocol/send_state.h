@@ -30,6 +30,13 @@ struct ReceiverConnection : ReceiverInfo {
     bool announced = false;
 };
 
+// The sends that have not ended.
+struct Offers {
+    i64 num_blocks = 0;
+    double oldest_s = 0;
+    KV_FIELDS(num_blocks, oldest_s)
+};
+
 // Two claimants may reach a DP group's ranks in different orders, so only its first rank, the arbiter, picks one. The
 // others offer to both, and learn the winner from the first commit, which needs the arbiter's offer. In an instance's
 // sole group, the arbiter knows that the request will be its own, and may pick before `send`.
@@ -59,6 +66,9 @@ public:
     // Fails all sends, present and future.
     void refuse_all(const Fault& why);
 
+    // Refuses new sends, and so tells receivers at once of each request that has not been sent.
+    void drain();
+
     // From a receiver.
     void ask(ReceiverConnection& receiver, const Ask& message);
     void commit(ReceiverConnection& receiver, const Commit& message);
@@ -72,6 +82,8 @@ public:
     bool serves(const ReceiverConnection& receiver, const std::string& id);
     bool receivers_waiting(const std::string& id);
 
+    Offers offers() const;
+
     // Each request, and what it waits for.
     std::vector<std::pair<std::string, std::string>> describe() const;
 
@@ -81,6 +93,7 @@ private:
         ReceiverConnection* receiver;
         Ask ask;
         Words num_sent;  // blocks by group
+        double offered_at = 0;
     };
 
     struct Pending {
@@ -95,7 +108,9 @@ private:
         std::list<Pending> pending;  // the first waits for its fence
         std::optional<Progress> offered;
         std::vector<Claim> claims;
-        std::map<i64, Report> reports;  // by the rank that has committed
+        std::map<i64, Report> reports;      // by the rank that has committed
+        std::vector<Peer> peers;            // all that have asked for it or given it up
+        std::list<double>::iterator began;  // valid if there is a transfer
         std::string winner;
         std::vector<std::pair<std::string, Fault>> quitters;  // claimants that gave up while a rival was in the running
 
@@ -109,11 +124,13 @@ private:
         std::shared_ptr<const Fault> fault;
         size_t winner = 0;  // a hash, since there are many of these; 0 for none
         bool posted = false;
+        std::shared_ptr<const std::string> peer;  // the label of a receiver that gave up before `send`
     };
 
     Request& entry(const std::string& id);
     void publish(Request& request);
     void offer(const Request& request, Claim& claim);
+    void explain_wait(Transfer& transfer, double offered_at, const Report& report);
     void arbitrate(Request& request);
     void award(Request& request, const std::string& claimant);
     bool check_tags(Request& request);
@@ -129,9 +146,12 @@ private:
     const Settings settings_;
     std::map<std::string, Request> live_;
     std::vector<std::string> advanced_;  // ids
+    std::list<double> began_;            // of each transfer, oldest first
+    i64 num_blocks_ = 0;                 // of all of them
     TtlMap<std::string> leases_;
     TtlMap<std::string, Outcome> outcomes_;
     MaybeFault refusal_;
+    bool draining_ = false;
     bool overflowed_ = false;
 };
 

@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "common.h"
+#include "protocol/stopwatch.h"
 
 namespace kvferry {
 
@@ -17,7 +17,24 @@ struct Stats {
     double plan_s = 0;
     double copy_s = 0;
     double total_s = 0;
-    KV_FIELDS(backend, transport, planner, nbytes, fragments, peers, plan_s, copy_s, total_s)
+    Phases phases;
+    KV_FIELDS(backend, transport, planner, nbytes, fragments, peers, plan_s, copy_s, total_s, phases)
+};
+
+// What Python wants said of a transfer.
+struct Notes {
+    std::optional<std::string> request_id;  // the engine's own, escaped
+    bool logged = false;                    // its start and its end, even if that is kDone
+    i64 span = 0;                           // Python's number for it, if it is traced
+    KV_FIELDS(request_id, logged, span)
+};
+
+// The ranks on the other side that have one label.
+struct Peer {
+    std::string label;
+    i64 nbytes = 0;
+    double copy_s = 0;
+    bool committed = false;  // known only to a sender
 };
 
 using BufferName = std::pair<i64, std::string>;  // layer and role
@@ -28,15 +45,19 @@ struct Transfer {
     std::string id;
     bool sending = false;
     i64 serial = -1;  // of a receive
+    i64 num_tokens = 0;
     double began = 0;
+    Notes notes;
 
     bool cancelled = false;  // by its own caller
     bool ended = false;      // `status` follows, once the last messages have left
-    bool logged = false;     // Python wants to hear of its end, even if that is kDone
     bool awaited = false;
 
     MaybeFault fault;
     Stats stats;
+    Stopwatch stopwatch;
+    bool slow = false;
+    std::vector<Peer> peers;
     std::vector<std::pair<i64, Blob>> aux;  // by sending rank
     i64 aux_bytes = 0;
     std::vector<BufferName> skipped;
@@ -48,8 +69,19 @@ struct Transfer {
     std::atomic<bool> lingers{false};  // it waits only for reads that cannot be stopped
 
     Status final_status() const { return !fault ? kDone : cancelled ? kCancelled : kFailed; }
+
+    // For the end of a line of the log.
+    std::string origin() const { return notes.request_id ? text(" (request_id '", *notes.request_id, "')") : ""; }
 };
 using TransferPtr = std::shared_ptr<Transfer>;
+
+// Adds it if it is new.
+inline Peer& peer_in(std::vector<Peer>& peers, std::string_view label) {
+    for (Peer& peer : peers) {
+        if (peer.label == label) return peer;
+    }
+    return peers.emplace_back(Peer{std::string(label)});
+}
 
 // Stands for work that a caller had queued on a stream. 0 is none.
 using FenceId = i64;

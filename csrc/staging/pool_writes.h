@@ -18,12 +18,20 @@ public:
         const auto write = added.begin();
         write->mover = mover;
         write->job = make_job(copy, label, [self = shared_from_this(), write, done](const MaybeFault& failure) {
+            self->end_job(write->job->queued_until);
             self->running_.erase(write);
             self->end_if_idle();
             done(failure);
         });
+        begin_job();
         mover->start(write->job);
         running_.splice(running_.end(), added);
+    }
+
+    // These time a job that moves the request's bytes. It may write a ring, and then can outlive the transfer.
+    void begin_job() { transfer_->stopwatch.begin_job(environment_.now()); }
+    void end_job(double queued_until) {
+        if (!transfer_->ended) transfer_->stopwatch.end_job(queued_until, environment_.now());
     }
 
     // Cancels the jobs, and ends the transfer when they have let go of its blocks.

@@ -95,13 +95,17 @@ i64 Unpacker::locate(const Packed& message) const {
 // The slot stays taken until the inlet has let go of it, whatever becomes of the request or the link.
 void Unpacker::fill_slot(const ChunkPtr& chunk) {
     const Copy copy{nullptr, 0, chunk->message.nbytes, chunk->source, chunk->slot};
+    const Read* read = lookup(reads_, chunk->message.read);
+    const PoolWritesPtr writes = read ? read->writes : nullptr;
     const JobPtr job =
-        make_job(copy, label_of(chunk->message), [self = shared_from_this(), chunk](const MaybeFault& failure) {
-            const bool given_up = self->landing_.extract(chunk->message.tag).mapped()->cancelled;
-            self->landed(chunk, given_up, failure);
+        make_job(copy, label_of(chunk->message), [self = shared_from_this(), chunk, writes](const MaybeFault& failure) {
+            const JobPtr ended = self->landing_.extract(chunk->message.tag).mapped();
+            if (writes) writes->end_job(ended->queued_until);
+            self->landed(chunk, ended->cancelled, failure);
         });
     if (landing_.empty()) inlet_activity_ = -1;
     landing_[chunk->message.tag] = job;
+    if (writes) writes->begin_job();
     settings_.inlet->start(job);
 }
 

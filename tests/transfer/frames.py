@@ -25,7 +25,15 @@ Fault = _struct("Fault", kind=str, text=str)
 Ready = _struct("Ready", first=int, last=int, num_tokens=int)
 Loop = _struct("Loop", count=int, src_stride=int, dst_stride=int)
 Report = _struct(
-    "Report", nbytes=int, fragments=int, backend=str, transport=str, planner=str, plan_s=float, copy_s=float
+    "Report",
+    nbytes=int,
+    fragments=int,
+    backend=str,
+    transport=str,
+    planner=str,
+    plan_s=float,
+    copy_s=float,
+    staging_s=float,
 )
 Words = list[int]
 Part = _struct(
@@ -61,6 +69,9 @@ KINDS = (  # a message's place is its type on the wire
     Confirm := _struct("Confirm", tag=int, intact=bool),
     Digest := _struct("Digest", read=int, crc=int),
 )
+Draining = _struct("Draining", serial=int)
+_BY_TYPE = dict(enumerate(KINDS)) | {128: Draining}  # a peer may ignore those from 128 on
+_TYPES = {kind: number for number, kind in _BY_TYPE.items()}
 
 
 def count(number):
@@ -78,11 +89,11 @@ def encode(message):
         return message
     if isinstance(message, messages.Message):
         message = Control(messages.encode(message))
-    return frame(bytes([KINDS.index(type(message))]) + _fields(message))
+    return frame(bytes([_TYPES[type(message)]]) + _fields(message))
 
 
 def decode(data):
-    message = _take_fields(KINDS[data[4]], data[5:])
+    message = _take_fields(_BY_TYPE[data[4]], data[5:])
     return messages.decode(message.body) if isinstance(message, Control) else message
 
 

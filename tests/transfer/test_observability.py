@@ -21,6 +21,10 @@ def value(rank, name, /, **labels):
     return sum(s.value for s in samples(rank) if s.name == name and labels.items() <= s.labels.items())
 
 
+def warnings(log):
+    return [record.getMessage() for record in log.records if record.levelname == "WARNING"]
+
+
 def test_the_log_names_requests_and_reasons(pair, log):
     sender, receiver = pair()
     move(sender, receiver, "good-1")
@@ -28,8 +32,8 @@ def test_the_log_names_requests_and_reasons(pair, log):
     failed(receiver.receive("bad-2", sender), kf.PeerCancelledError)
     until(lambda: "send 'good-1' done" in log.text and "receive 'bad-2' failed" in log.text)
     assert "receive 'good-1' done" in log.text
-    warnings = [record.getMessage() for record in log.records if record.levelname == "WARNING"]
-    assert warnings == ["receive 'bad-2' failed: request 'bad-2' was cancelled by sending rank 0"]
+    [warning] = warnings(log)
+    assert warning.startswith("receive 'bad-2' failed: request 'bad-2' was cancelled by sending rank 0 (from 127.0.0.1")
 
 
 def test_the_dump_says_what_each_transfer_waits_for(pair, tap):

@@ -92,6 +92,11 @@ class TransferEnded(NamedTuple):
     state: int
     fault: Fault | None
     stats: Any
+    notes: tuple[str | None, bool, int]  # the engine's id, whether it is logged, and the number of its span
+    began: float  # by `time.monotonic`
+    num_tokens: int
+    peers: list[str]
+    slow: bool
 
 
 class WakeAwaiters(NamedTuple):

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvferry.backends.context import Context
 from kvferry.backends.copier import Copier, default_threads
@@ -23,7 +23,7 @@ from kvferry.cache.blocks import BlockChecker, is_from_builtin
 from kvferry.cache.native_layout import native_layout
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
-from kvferry.errors import BusyError, PeerLostError
+from kvferry.errors import BusyError, PeerLostError, UsageError
 from kvferry.native import _native, events
 from kvferry.native.faults import to_fault
 from kvferry.planning.describer import CacheDescriber
@@ -42,6 +42,9 @@ from kvferry.transfer.recv.manager import RecvManager
 from kvferry.transfer.reporting import Reporter
 from kvferry.transfer.send.manager import SendManager
 from kvferry.transfer.transfer import Shared
+
+if TYPE_CHECKING:
+    from kvferry.transfer.tracing import Tracer
 
 _GPU_SPIN_S = 0.05
 _CLOSE_LOOK_S = 0.0005
@@ -66,7 +69,8 @@ class Runtime:
     ) -> None:
         """If it raises, close it all the same."""
         load_entry_points()  # here, since a plug-in may import the module that this thread is importing
-        build = partial(self._build, table, info, leader, describer, config, _gpu_kernel(table, config))
+        tracer = _tracer(info, config)
+        build = partial(self._build, table, info, leader, describer, config, _gpu_kernel(table, config), tracer)
         require_room_for_thread()
         try:
             _thread.start_new_thread(self._launch, (build,))
@@ -128,6 +132,7 @@ class Runtime:
         describer: CacheDescriber,
         config: TransceiverConfig,
         gpu_kernel: object,
+        tracer: "Tracer | None",
     ) -> None:
         with ExitStack() as undo:
             reactor = self.reactor = Reactor()
@@ -150,7 +155,7 @@ class Runtime:
             undo.callback(context.close)
             backends = self._backends = Backends(context, PythonEnds(core, queue))
             undo.callback(backends.close)
-            self.reporter = Reporter(f"rank_{info.rank}_{self.address.incarnation}", queue)
+            self.reporter = Reporter(f"rank_{info.rank}_{self.address.incarnation}", config, tracer, reactor, queue)
             undo.callback(self.reporter.close)
 
             self.shared = Shared(BlockChecker(table, info.topology), Fences(table, reactor, queue), reactor, {})
@@ -207,7 +212,7 @@ def _core_settings(table: PageTable, info: RankInfo, config: TransceiverConfig, 
     layout = native_layout(table.layout, topology, rank)
     endpoint = layout, rank, config.timeout_s, config.max_transfers, arbiter, topology.dp == 1
     copy_threads = config.copy_threads or default_threads()
-    return endpoint, metric_settings(), config.heartbeat_s, _spin_s(config, table), copy_threads, gpu_kernel
+    return endpoint, metric_settings(config), config.heartbeat_s, _spin_s(config, table), copy_threads, gpu_kernel
 
 
 def _gpu_kernel(table: PageTable, config: TransceiverConfig) -> object:
@@ -216,6 +221,16 @@ def _gpu_kernel(table: PageTable, config: TransceiverConfig) -> object:
     from kvferry.native.cuda import kernel
 
     return kernel.describe(table.device, config.max_sms)
+
+
+def _tracer(info: RankInfo, config: TransceiverConfig) -> "Tracer | None":
+    if not config.tracing:
+        return None
+    try:
+        from kvferry.transfer.tracing import Tracer
+    except ImportError as error:
+        raise UsageError(f"tracing=True needs OpenTelemetry: pip install 'kvferry[otel]' ({error})") from error
+    return Tracer(info.rank, config.name)
 
 
 def _spin_s(config: TransceiverConfig, table: PageTable) -> float:

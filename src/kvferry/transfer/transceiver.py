@@ -6,8 +6,11 @@ gets no Transfer, and none is left behind.
 
 import atexit
 import logging
+import math
 import threading
+import time
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any, Self
 
 from kvferry.cache.blocks import GivenTables, check_count
@@ -31,6 +34,7 @@ log = logging.getLogger("kvferry")
 
 MAX_ID_LENGTH = 512
 MAX_TAG_BYTES = 256
+_DRAIN_LOOK_S = 0.005
 
 
 class Transceiver:
@@ -51,7 +55,7 @@ class Transceiver:
         config: The backend, port, timeouts and other settings. By default `TransceiverConfig()`.
 
     Raises:
-        UsageError: An argument is wrong.
+        UsageError: An argument is wrong, or `config` asks for tracing and OpenTelemetry is not installed.
         BackendError: The backend that `config` names cannot run here.
         BusyError: The process is out of memory, threads or descriptors.
     """
@@ -90,7 +94,7 @@ class Transceiver:
             self._core, self._shared, self._unwritable = runtime.core, runtime.shared, table._unwritable
             self._send_checks = table._send_checks
             self._is_first = rank == topology.dp_group(topology.dp_rank(rank))[0]
-            self._writes_timings = runtime.reporter.writes_timings
+            self._reporter, self._name = runtime.reporter, config.name
             self.address: str = str(runtime.address)
             """What peers pass as `source` or `leader`. It changes when the rank restarts, even on the same port."""
             atexit.register(self.close)  # native threads must not outlive the memory that they copy
@@ -113,6 +117,8 @@ class Transceiver:
         streaming: bool = False,
         track_group: bool = False,
         stream: Any = None,
+        request_id: str | None = None,
+        traceparent: str | None = None,
     ) -> Transfer:
         """Offer a request's cache to its receivers, and return at once.
 
@@ -133,11 +139,15 @@ class Transceiver:
                 ranks. It costs each receive one more round trip. Other ranks may pass it too, to no effect.
             stream: The copy follows the work that is queued on it. A CUDA stream, its handle, or any event with
                 `query()`. By default the current CUDA stream.
+            request_id: The engine's own id for the request, for the log and the span. It is cut to 256 characters and
+                escaped, and never refused.
+            traceparent: The W3C header that names the parent of the span, with `tracing`. If it is missing or
+                malformed, the parent is the caller's current span.
 
         Raises:
             UsageError: An argument is wrong, the id was already sent, the Transceiver is closed, or a GPU pool was
                 unmapped while receivers had it mapped.
-            BusyError: `max_transfers` sends are in flight.
+            BusyError: `max_transfers` sends are in flight, or the rank is draining.
         """
         for check in self._send_checks.copy():
             check()
@@ -151,18 +161,19 @@ class Transceiver:
         excluded = shared.checker.views(exclude) if exclude else b""
         terms = num_tokens, own_lengths, excluded, _valid_tag(tag), track_group and self._is_first
         tables: GivenTables = []
-        logged = self._writes_timings or _logs_debug()
-        after = None
+        after = notes = None
         try:
             if blocks is not None:
                 tables = shared.checker.tables(blocks)
             if aux is not None:
                 transfer._merged_aux = merge_aux({}, aux)
             after = shared.fences.after(stream, transfer)
-            self._core.send(transfer, id, terms, tables, transfer._merged_aux[1], streaming, after, logged)
+            notes = self._reporter.notes(request_id, traceparent)
+            self._core.send(transfer, id, terms, tables, transfer._merged_aux[1], streaming, after, notes)
             return transfer
         except BaseException as error:
             self._core.abandon(transfer)
+            self._reporter.forget(notes)
             shared.fences.forget(after)
             explain(error, shared.checker, tables)
             raise
@@ -181,6 +192,8 @@ class Transceiver:
         exclude: Iterable[View] = (),
         source_dp_rank: int | None = None,
         stream: Any = None,
+        request_id: str | None = None,
+        traceparent: str | None = None,
     ) -> Transfer:
         """Start to fill `blocks` with a request's cache, and return at once.
 
@@ -201,10 +214,12 @@ class Transceiver:
             exclude: The (group, role) views to leave alone.
             source_dp_rank: The sending DP group that holds the request, if known. It saves asking the others.
             stream: Nothing is written before the work that is queued on it has finished. As for `send`.
+            request_id: As for `send`.
+            traceparent: As for `send`.
 
         Raises:
             UsageError: An argument is wrong, the pool is read-only, or the Transceiver is closed.
-            BusyError: `max_transfers` receives are in flight.
+            BusyError: `max_transfers` receives are in flight, or the rank is draining and does not hold the request.
         """
         self._core.expect_receive()
         shared = self._shared
@@ -220,18 +235,19 @@ class Transceiver:
         excluded = shared.checker.views(exclude) if exclude else b""
         tables: GivenTables = []
         hint = None if source_dp_rank is None else check_count("source_dp_rank", source_dp_rank)
-        logged = self._writes_timings or _logs_debug()
-        after = None
+        after = notes = None
         transfer = Transfer()
         transfer.id, transfer.kind, transfer._shared = id, "receive", shared
         try:
             tables = shared.checker.tables(blocks)
             after = shared.fences.after(stream, transfer)
             wanted = (start, stop, num_tokens), excluded, tables, own_lengths, _valid_tag(tag)
-            self._core.receive(transfer, name, wanted, hint, after, logged)
+            notes = self._reporter.notes(request_id, traceparent)
+            self._core.receive(transfer, name, wanted, hint, after, notes)
             return transfer
         except BaseException as error:
             self._core.abandon(transfer)
+            self._reporter.forget(notes)
             shared.fences.forget(after)
             explain(error, shared.checker, tables)
             raise
@@ -246,7 +262,7 @@ class Transceiver:
             source: As for `receive`.
 
         Raises:
-            BusyError: `max_transfers` requests are held.
+            BusyError: `max_transfers` requests are held, or the rank is draining.
         """
         self._core.hold((_valid(id), *instance_and_entry(source)))
 
@@ -291,7 +307,32 @@ class Transceiver:
         return render(self._collect_metrics())
 
     def _collect_metrics(self) -> list[Metric]:
-        return collect(self._core, self._runtime.identity.info.rank)
+        return collect(self._core, self._runtime.identity.info.rank, self._name)
+
+    def drain(self, timeout: float | None = None) -> bool:
+        """Take no new requests from now on, and wait for those in flight, unclaimed offers and holds included.
+
+        `send`, `receive` and `hold` of a new request then raise `BusyError`, and a receiver that asks for a request
+        which was not sent fails at once. `advance`, `decline` and the `receive` of a held request go on working.
+        It may be called again, from any thread and from a signal handler, and cannot be undone.
+
+        Args:
+            timeout: The most seconds to wait. With 0 it only begins to drain, or looks. By default no limit.
+
+        Returns:
+            Whether nothing is in flight and the last messages have arrived, so that `close` or an exit fails no peer.
+
+        Raises:
+            UsageError: `timeout` is not a number.
+        """
+        if timeout is not None and (not isinstance(timeout, Real) or math.isnan(timeout)):
+            raise UsageError(f"timeout must be a number of seconds or None, not {timeout!r:.80}")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._core.drain():  # with no lock, so a signal handler may call this while it is being called
+            if (left_s := deadline - time.monotonic()) <= 0:
+                return False
+            time.sleep(min(left_s, _DRAIN_LOOK_S))
+        return True
 
     def close(self) -> None:
         """Cancel all pending transfers, tell the peers, and stop using the table's memory.
@@ -322,11 +363,6 @@ def _valid_tag(tag: bytes) -> bytes:
     if len(tag) > MAX_TAG_BYTES:
         raise UsageError(f"a tag has at most {MAX_TAG_BYTES} bytes, not {len(tag)}: give a hash of it")
     return tag
-
-
-def _logs_debug() -> bool:
-    """`isEnabledFor` may take logging's lock, which a signal handler's exception would leave taken."""
-    return log.getEffectiveLevel() <= logging.DEBUG
 
 
 def _check_type(name: str, value: object, kind: type) -> None:

@@ -39,6 +39,9 @@ class Status(enum.Enum):
 STATUSES = tuple(Status)
 """By the core's number for each."""
 
+PHASES = ("peer", "stream", "staging", "plan", "copy")
+"""In the order of the struct in csrc/protocol/stopwatch.h."""
+
 _PENDING = Status.PENDING
 
 
@@ -55,8 +58,10 @@ class Stats:
         peers: The bytes for each peer rank.
         queue_s: The seconds spent neither planning nor copying: mostly waiting for the other side.
         plan_s: The seconds spent planning.
-        copy_s: The seconds spent copying.
+        copy_s: The seconds during which reads were open, whether they moved bytes or waited for staging.
         total_s: The seconds from `send` or `receive` to the end.
+        phases: `total_s`, split into the seconds of waiting for the `peer`, for a caller's `stream` and for `staging`,
+            and those of the `plan` and the `copy`.
     """
 
     backend: str = ""
@@ -69,11 +74,13 @@ class Stats:
     plan_s: float = 0.0
     copy_s: float = 0.0
     total_s: float = 0.0
+    phases: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
 
 def fill_stats(stats: Stats, fields: Any) -> Stats:
     """Set `stats` from the struct of csrc/protocol/transfer.h, and return it."""
-    stats.backend, stats.transport, stats.planner, stats.nbytes, stats.fragments, peers, *times = fields
+    stats.backend, stats.transport, stats.planner, stats.nbytes, stats.fragments, peers, *times, phases = fields
+    stats.phases.update(zip(PHASES, phases, strict=True))
     stats.peers.update(peers)
     stats.plan_s, stats.copy_s, stats.total_s = times
     stats.queue_s = max(0.0, stats.total_s - stats.plan_s - stats.copy_s)

@@ -23,13 +23,13 @@ public:
         for (i64& slot : dst_) slot += (1 + caller) * kMaxBlocks;
     }
 
-    void send(bool streaming) { out = sender_.core().send(id_, {num_tokens}, {src_}, {}, streaming, {}, false); }
+    void send(bool streaming) { out = sender_.core().send(id_, {num_tokens}, {src_}, {}, streaming, {}, {}); }
 
     void advance(i64 ready) { sender_.core().advance(out, {true, ready, {}, {}, {src_}, {}, {}}, {}); }
 
     void receive() {
         const Wanted wanted{{0, num_tokens, num_tokens}, {}, {dst_}, {}, {}};
-        in = receiver_.core().receive(sender_.name_of(id_), wanted, {}, {}, false);
+        in = receiver_.core().receive(sender_.name_of(id_), wanted, {}, {}, {});
     }
 
     void wait_for_receive() { wait(receiver_, *in); }
