@@ -12,7 +12,7 @@ BACKEND = "kvferry"
 """The value of `--disaggregation-transfer-backend`."""
 VARIABLE = "KVFERRY_SGLANG_CONFIG"
 
-_KEYS = {field.name for field in dataclasses.fields(TransceiverConfig)} - {"port"} | {"model_identity"}
+_KEYS = {field.name for field in dataclasses.fields(TransceiverConfig)} | {"model_identity"}
 
 
 def read_variable(environment: Mapping[str, str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """SGLang's transfer backend `kvferry`. Every server in the environment runs `register`, whichever backend it takes."""
 
 import functools
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -19,6 +20,18 @@ def register() -> None:
     add_disagg_transfer_backend_choices([BACKEND])
     HookRegistry.register("sglang.srt.disaggregation.utils.TransferBackend._missing_", _look_up_name, HookType.AROUND)
     HookRegistry.register("sglang.srt.disaggregation.utils.get_kv_class", _look_up_class, HookType.AROUND)
+    HookRegistry.register("sglang.srt.managers.tokenizer_manager.TokenizerManager.init_disaggregation", _add_route)
+
+
+def _add_route(*_: object, **__: object) -> None:
+    """Each process that serves HTTP has one TokenizerManager. So has an offline Engine, which has no server."""
+    from sglang.srt.runtime_context import get_disagg
+
+    server = sys.modules.get("sglang.srt.entrypoints.http_server")
+    if server and get_disagg().disaggregation_transfer_backend == BACKEND:
+        from kvferry.engines.sglang.kv_path import add_route
+
+        add_route(server.app)
 
 
 def _look_up_name(original: Callable[[object], Any], name: object) -> Any:

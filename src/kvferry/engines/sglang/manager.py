@@ -11,6 +11,7 @@ from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 from sglang.srt.runtime_context import get_parallel, get_serving
 
 from kvferry import Topology, Transceiver
+from kvferry.config import is_wildcard
 from kvferry.engines.identity import MODEL
 from kvferry.engines.sglang import settings
 from kvferry.engines.sglang.identity import ModelIdentity
@@ -32,7 +33,9 @@ class Manager(BaseKVManager):  # type: ignore[misc]
         self.kv_args, self.has_stages = kv_args, parallel.pp_size > 1
         self.rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
         settings.check_server(self._is_prefill)
-        config, label = settings.read(takes_bootstrap_port=self._is_prefill and self.rank == 0)
+        replica = parallel.dp_rank if parallel.dp_size > 1 else 0
+        rank_in_server = replica * parallel.pp_size * parallel.tp_size + self.rank
+        config, label = settings.read(self._is_prefill, rank_in_server)
         self.pools = Pools(queue, kv_args)
         self.metadata = MetadataRows(queue.metadata_buffers)
         self.identity = ModelIdentity(queue.scheduler.tp_worker.model_runner, label)
@@ -44,7 +47,7 @@ class Manager(BaseKVManager):  # type: ignore[misc]
         leader = parallel.world_group.broadcast_object(first and first.address, src=0)
         self.transceiver = first or start(architecture=architecture, leader=leader)
         host = get_serving().host
-        self.http_address = address.parse(leader).host if host in settings.WILDCARDS else host, get_serving().port
+        self.http_address = address.parse(leader).host if is_wildcard(host) else host, get_serving().port
         wrap(queue, "create_sender" if self._is_prefill else "_create_receiver_and_enqueue", self._note_request)
 
     def submit_prefill_recompute(self, receiver: Any, payload: dict[str, Any]) -> None:

@@ -1,17 +1,17 @@
-"""A rank's settings, from SGLang's own and from KVFERRY_SGLANG_CONFIG."""
+"""A rank's settings, from SGLang's own, then kvferry's variables, then KVFERRY_SGLANG_CONFIG."""
 
 import logging
 import os
+from dataclasses import replace
 
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_serving
+from sglang.srt.runtime_context import get_disagg, get_exec, get_observability, get_parallel, get_serving
 
 from kvferry import TransceiverConfig, UsageError
-from kvferry.backends.fabric import is_loopback
-from kvferry.config import read_model_identity
+from kvferry.config import environment_settings, is_wildcard, read_model_identity
+from kvferry.engines.rank_config import config_of_rank
+from kvferry.host_port import is_loopback
 from kvferry.sglang_settings import VARIABLE, read_variable
-
-WILDCARDS = ("0.0.0.0", "::")
 
 
 def check_server(is_prefill: bool) -> None:
@@ -32,9 +32,15 @@ def check_server(is_prefill: bool) -> None:
         logging.getLogger("kvferry").warning("kvferry takes no --disaggregation-ib-device: set UCX_NET_DEVICES")
 
 
-def read(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:
-    """The Transceiver's config, and the operator's `model_identity`."""
-    given = read_variable(os.environ)
+def num_ranks() -> int:
+    """Those of all replicas, as for the `rank` of `read`."""
+    parallel = get_parallel()
+    return int(parallel.dp_size * parallel.pp_size * parallel.tp_size)
+
+
+def read(is_prefill: bool, rank: int = 0) -> tuple[TransceiverConfig, str | None]:
+    """The config of a rank on this node, and the operator's `model_identity`."""
+    given = environment_settings() | read_variable(os.environ)
     label = read_model_identity(given)
     given.pop("model_identity", None)
     own_address = os.environ.get("SGLANG_HOST_IP") or "auto"
@@ -42,12 +48,26 @@ def read(takes_bootstrap_port: bool) -> tuple[TransceiverConfig, str | None]:
     timeouts = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT
     defaults = {
         "host": host,
-        "advertise_host": own_address if host in WILDCARDS else None,
-        "port": get_disagg().disaggregation_bootstrap_port if takes_bootstrap_port else 0,
+        "advertise_host": own_address if is_wildcard(str(host)) else None,
         "timeout_s": max((timeout.get() for timeout in timeouts if timeout.is_set()), default=300),
+        "tracing": get_observability().enable_trace,
     }
-    config = TransceiverConfig(**defaults | given)
-    advertised = config.advertise_host or config.host
+    shared = TransceiverConfig(**defaults | given)
+    _check_addresses(shared, is_prefill)
+    config = config_of_rank(shared, rank, num_ranks())
+    if is_prefill and rank == 0:
+        config = replace(config, port=get_disagg().disaggregation_bootstrap_port)
+    return config, label
+
+
+def _check_addresses(config: TransceiverConfig, is_prefill: bool) -> None:
+    advertised, bootstrap_port = config.advertise_host or config.host, get_disagg().disaggregation_bootstrap_port
     if get_parallel().nnodes > 1 and advertised != "auto" and is_loopback(advertised):
         raise UsageError(f"this server is on several nodes, but kvferry would listen on {advertised}: change --host")
-    return config, label
+    if config.advertise_port and not config.port and (num_ranks() > 1 or not is_prefill):
+        raise UsageError(f"advertise_port needs a fixed port for every rank: set port in {VARIABLE}")
+    if is_prefill and 0 < config.port < bootstrap_port < config.port + num_ranks():
+        raise UsageError(
+            f"port {config.port} in {VARIABLE} gives rank {bootstrap_port - config.port} the first rank's "
+            f"--disaggregation-bootstrap-port: set both to {bootstrap_port}"
+        )

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import kvferry as kf
@@ -9,18 +11,18 @@ VARIABLE = "KVFERRY_SGLANG_CONFIG"
 
 @pytest.fixture
 def start(monkeypatch):
-    """Gives the settings of a server's first rank."""
+    """Gives the settings of one of a server's ranks."""
     from sglang.srt.runtime_context import get_context
 
     from kvferry.engines.sglang import settings
 
     monkeypatch.delenv("SGLANG_HOST_IP", raising=False)
 
-    def start(text="", is_prefill=True, **arguments):
+    def start(text="", is_prefill=True, rank=0, **arguments):
         monkeypatch.setenv(VARIABLE, text)
         with get_context().override_server_args(**arguments):
             settings.check_server(is_prefill)
-            return settings.read(takes_bootstrap_port=is_prefill)
+            return settings.read(is_prefill, rank)
 
     return start
 
@@ -45,13 +47,61 @@ def test_own_settings_win_over_sglangs(start, monkeypatch):
     assert (config.timeout_s, config.backend, label) == (7, "tcp", "v3")
 
 
+def test_the_variables_win_over_sglang_and_lose_to_the_config(start, monkeypatch):
+    variables = {"host": "127.0.0.2", "advertise_host": "127.0.0.3", "advertise_port": 7000, "name": "pod"}
+    for setting, value in variables.items():
+        monkeypatch.setenv(f"KVFERRY_{setting.upper()}", str(value))
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.7")
+    assert variables.items() <= vars(start(host="0.0.0.0")[0]).items()
+    own = {"host": "127.0.0.4", "advertise_host": "127.0.0.5", "advertise_port": 7100, "name": "own"}
+    assert own.items() <= vars(start(json.dumps(own))[0]).items()
+
+
+@pytest.mark.parametrize(("host", "advertised"), [("127.0.0.2", None), ("0.0.0.0", "127.0.0.7"), ("::0", "127.0.0.7")])
+def test_only_a_wildcard_in_kvferry_host_advertises_the_nodes_address(start, monkeypatch, host, advertised):
+    monkeypatch.setenv("KVFERRY_HOST", host)
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.7")
+    assert start(host="0.0.0.0")[0].advertise_host == advertised
+
+
+def test_ports_and_names_count_up_by_rank(start):
+    def ranks(text, **arguments):
+        configs = [start(text, rank=rank, disaggregation_bootstrap_port=8998, **arguments)[0] for rank in (0, 1)]
+        return [(config.port, config.advertise_port, config.name) for config in configs]
+
+    fixed = '{"port": 5600, "advertise_port": 7000, "name": "a"}'
+    assert ranks("", tp_size=2) == [(8998, None, None), (0, None, None)]
+    assert ranks('{"port": 8998}', tp_size=2) == [(8998, None, None), (8999, None, None)]
+    assert ranks(fixed, pp_size=2) == [(8998, 7000, "a/0"), (5601, 7001, "a/1")]
+    assert ranks(fixed, is_prefill=False, dp_size=2) == [(5600, 7000, "a/0"), (5601, 7001, "a/1")]
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        ('{"advertise_port": 7000}', {"tp_size": 2}, "advertise_port needs a fixed port"),
+        ('{"advertise_port": 7000}', {"is_prefill": False}, "advertise_port needs a fixed port"),
+        ('{"port": 8997}', {"tp_size": 2}, "gives rank 1 the first rank's --disaggregation-bootstrap-port"),
+    ],
+)
+def test_ports_that_cannot_work_are_refused(start, text, arguments, message):
+    with pytest.raises(kf.UsageError, match=message):
+        start(text, disaggregation_bootstrap_port=8998, **arguments)
+
+
+def test_tracing_follows_sglangs_unless_it_is_set(start):
+    assert [start(enable_trace=is_on)[0].tracing for is_on in (False, True)] == [False, True]
+    assert not start('{"tracing": false}', enable_trace=True)[0].tracing
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("timeout_s=3", "must be a JSON object"),
         ("[1]", "must be a JSON object"),
         ('{"timeout": 3}', "has no setting timeout; it takes .*timeout_s"),
-        ('{"port": 3}', "has no setting port"),
+        ('{"port": "3"}', "port must be a whole number"),
+        ('{"host": 3}', "host must be a string"),
         ('{"timeout_s": "3"}', "timeout_s must be"),
         ('{"model_identity": 3}', "model_identity must be a string"),
     ],
