@@ -20,11 +20,14 @@ from kvferry.serve.worker_client import WorkerClient
 
 
 class StandIn:
-    """Echoes the prompt. It stalls after `stall_after` tokens until `go` is set, and fails after `fail_after`."""
+    """Echoes the prompt. It stalls after `stall_after` tokens until `go` is set, and fails after `fail_after`.
+
+    A token is a letter of a text. With `refusal`, a status and a body, it answers every request so.
+    """
 
     def __init__(self, owned_by="vllm"):
         self.bodies, self.active = [], 0
-        self.stall_after = self.fail_after = None
+        self.stall_after = self.fail_after = self.refusal = None
         self.go, self.alive = asyncio.Event(), asyncio.Event()
         self.alive.set()
         card = {"id": "its own name", "owned_by": owned_by, "max_model_len": 100}
@@ -35,6 +38,7 @@ class StandIn:
 
         self.routes = [
             web.post("/v1/completions", self.complete),
+            web.post("/v1/chat/completions", self.complete),
             web.get("/health", health),
             web.get("/v1/models", health),
         ]
@@ -42,26 +46,57 @@ class StandIn:
     async def complete(self, request):
         body = await request.json()
         self.bodies.append(body)
-        if not body["stream"]:
+        if self.refusal:
+            return json_response(self.refusal[1], self.refusal[0])
+        if body.get("kv_transfer_params", {}).get("do_remote_decode"):
             choice = {"token_ids": [0], "finish_reason": "length"}
             return json_response({"choices": [choice], "kv_transfer_params": {"ticket": len(self.bodies)}})
-
-        async def produce(stream):
-            for count, token in enumerate(body["prompt"]):
-                if count == self.stall_after:
-                    await self.go.wait()
-                if count == self.fail_after:
-                    raise ApiError(500, "out of luck")
-                reason = "length" if count + 1 == len(body["prompt"]) else None
-                await stream.send({"choices": [{"token_ids": [token], "finish_reason": reason}]})
-
         self.active += 1
         try:
+            if not body.get("stream"):
+                return json_response(self.whole(body, [token async for token, _ in self.tokens(body)]))
             async with event_stream(request) as stream:
-                await produce(stream)
+                async for chunk in self.chunks(body):
+                    await stream.send(chunk)
             return stream.response
         finally:
             self.active -= 1
+
+    async def tokens(self, body):
+        tokens = prompt_of(body)[: body.get("max_tokens") or body.get("max_completion_tokens")]
+        for count, token in enumerate(tokens):
+            if count == self.stall_after:
+                await self.go.wait()
+            if count == self.fail_after:
+                raise ApiError(500, "out of luck")
+            yield token, "length" if count + 1 == len(tokens) else None
+
+    def whole(self, body, tokens):
+        text, n = "".join(map(str, tokens)), body.get("n", 1)
+        choices = [{"index": index, "text": text, "finish_reason": "length"} for index in range(n)]
+        return self.answer(body, choices, n * len(tokens)) | {"kv_transfer_params": None}
+
+    async def chunks(self, body):
+        if "messages" in body:
+            yield self.answer(body, [{"index": 0, "delta": {"role": "assistant", "content": ""}}], 0)
+        count = 0
+        async for token, reason in self.tokens(body):
+            count += 1
+            if body.get("return_token_ids"):
+                content = {"token_ids": [token]}
+            else:
+                content = {"delta": {"content": token}} if "messages" in body else {"text": str(token)}
+            yield self.answer(body, [{"index": 0, "finish_reason": reason} | content], count)
+        yield self.answer(body, [], count)
+
+    def answer(self, body, choices, num_tokens):
+        counts = {"prompt_tokens": len(prompt_of(body)), "completion_tokens": num_tokens}
+        usage = counts | {"total_tokens": sum(counts.values())}
+        return {"id": f"id {id(body)}", "model": body["model"], "choices": choices, "usage": usage, "its_own": 1}
+
+
+def prompt_of(body):
+    return body["prompt"] if "prompt" in body else body["messages"][-1]["content"]
 
 
 async def until(condition):
@@ -73,7 +108,7 @@ def player(llama, monkeypatch):
     """Runs `scenario(post, context, *generation)`, by default against one context and two generation stand-ins."""
     monkeypatch.setattr(worker_client, "PROBE_INTERVAL_S", 0.02)
 
-    async def main(scenario, max_requests, policy, kinds, obstacle):
+    async def main(scenario, max_requests, policy, kinds, obstacle, tokenizer):
         async with contextlib.AsyncExitStack() as stack, asyncio.timeout(20):
 
             async def listen(routes):
@@ -89,7 +124,7 @@ def player(llama, monkeypatch):
             clients = [worker.client for worker in workers]
             routers = Router(clients[:1], policy), Router(clients[1:], policy)
             dispatcher = Dispatcher(*routers, False, FrontEndMetrics(), lambda: TicketIssuer(Keys("key"), 60), obstacle)
-            front = FrontEnd("model", llama.tokenizer, dispatcher, 1, max_requests)
+            front = FrontEnd("model", tokenizer, dispatcher, 1, max_requests)
             front.started = True
             session = await stack.enter_async_context(aiohttp.ClientSession(f"http://{await listen(front.routes)}"))
 
@@ -99,10 +134,23 @@ def player(llama, monkeypatch):
                     plain = response.status == 200 and not fields.keys() & {"stream", "logprobs"}
                     return json.loads(text)["choices"][0]["text"] if plain else (response.status, text)
 
+            async def call(route="completions", **body):
+                """The status, and the answer or a stream's events."""
+                async with session.post(f"/v1/{route}", data=body.get("raw") or json.dumps(body)) as response:
+                    if response.content_type != "text/event-stream":
+                        return response.status, await response.json()
+                    lines = (await response.text()).splitlines()
+                    return response.status, [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+            def sample(name, **labels):
+                return dispatcher.metrics._registry.get_sample_value(f"kvferry_serve_{name}", labels)
+
+            post.call, post.sample = call, sample
             await until(lambda: all(client.healthy for client in clients))
             await scenario(post, *workers)
             await until(lambda: not any(w.active or w.client.num_requests or w.client.num_tokens for w in workers))
 
-    return lambda scenario, max_requests=9, kinds=(StandIn,) * 3, obstacle=None, **policy: asyncio.run(
-        main(scenario, max_requests, serving_keys.RouterConfig(**policy), kinds, obstacle)
-    )
+    def play(scenario, max_requests=9, kinds=(StandIn,) * 3, obstacle=None, tokenizer=llama.tokenizer, **policy):
+        asyncio.run(main(scenario, max_requests, serving_keys.RouterConfig(**policy), kinds, obstacle, tokenizer))
+
+    return play

@@ -2,11 +2,17 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
 from kvferry.serve import worker_client
-from tests.serve.stand_ins import until
+from tests.serve.stand_ins import StandIn, until
+
+
+@pytest.fixture(params=["vllm", "kvferry"], ids=["relayed", "tokenized"])
+def play(play, request):
+    return partial(play, kinds=[StandIn, *[partial(StandIn, request.param)] * 2])
 
 
 def test_round_robin_passes_prefills_params_to_decode(play):

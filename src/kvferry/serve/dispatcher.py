@@ -1,13 +1,12 @@
 """Takes one attempt at a request through a context worker and a generation worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from kvferry.engines import rooms
-from kvferry.engines.rooms import SampledToken
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.serve import mixed_engines
@@ -15,18 +14,15 @@ from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
-from kvferry.serve.worker_request import complete
-
-_Step = tuple[SampledToken | None, str | None]
-"""A token and a finish reason. The token is None where a worker gives the reason after its last token."""
+from kvferry.serve.worker_request import WorkerRequest
 
 
 class _WorkerCall:
     """A request to one worker, which is sent by the first read. Closing `stack` aborts it."""
 
-    def __init__(self, stack: AsyncExitStack, worker: WorkerClient, body: dict[str, Any]) -> None:
+    def __init__(self, stack: AsyncExitStack, worker: WorkerClient, events: AsyncGenerator[WorkerEvent, None]) -> None:
         self.worker = worker
-        self._events = complete(worker, body)
+        self.events = events
         self._prefetched: asyncio.Task[WorkerEvent] | None = None
         stack.push_async_callback(self._close)
 
@@ -41,7 +37,7 @@ class _WorkerCall:
         return self._prefetched
 
     async def _read(self) -> WorkerEvent:
-        event = await anext(self._events, None)
+        event = await anext(self.events, None)
         if event is None:
             raise WorkerError(f"the {self.worker} ended the request early")
         return event
@@ -50,23 +46,28 @@ class _WorkerCall:
         if self._prefetched:
             self._prefetched.cancel()
             await asyncio.gather(self._prefetched, return_exceptions=True)
-        await self._events.aclose()
+        await self.events.aclose()
 
 
 @dataclass(frozen=True)
 class _Attempt:
     """Closing a stack aborts that side's request, and takes it off its worker's load."""
 
-    body: dict[str, Any]
+    request: WorkerRequest
     tried: set[WorkerClient]
     prefill_stack: AsyncExitStack
     decode_stack: AsyncExitStack
 
-    def choose(self, stack: AsyncExitStack, router: Router) -> WorkerClient:
-        return stack.enter_context(router.choose(len(self.body["prompt"]), self.tried))
+    def choose(self, stack: AsyncExitStack, router: Router, source: WorkerClient | None = None) -> WorkerClient:
+        worker = stack.enter_context(router.choose(self.request.num_tokens, self.tried, source=source))
+        self.request.check_worker(worker)
+        return worker
+
+    def start_prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool = True) -> _WorkerCall:
+        return _WorkerCall(self.prefill_stack, worker, self.request.prefill(worker, params, may_end))
 
     def start_decode(self, worker: WorkerClient, params: dict[str, Any] | None = None) -> _WorkerCall:
-        return _WorkerCall(self.decode_stack, worker, self.body | ({"kv_transfer_params": params} if params else {}))
+        return _WorkerCall(self.decode_stack, worker, self.request.decode(worker, params or {}))
 
 
 @dataclass(frozen=True)
@@ -90,29 +91,26 @@ class Dispatcher:
             self.context.healthy_workers()
         return min(worker.model.max_model_len for worker in self.generation.healthy_workers())
 
-    async def generate(
-        self, body: dict[str, Any], is_stop: Callable[[int], bool], tried: set[WorkerClient]
-    ) -> AsyncGenerator[_Step, None]:
-        """Yield each token, and with the last the finish reason. Closing the generator aborts both workers' requests.
+    async def generate(self, request: WorkerRequest, tried: set[WorkerClient]) -> AsyncGenerator[WorkerEvent, None]:
+        """Yield the events of the worker that answers. Closing the generator aborts both workers' requests.
 
-        `body` has the prompt and the sampling. `is_stop` says whether a first token would complete a stop string.
         A context worker keeps its blocks while its connection is open, so that stays open until decode has the cache.
         """
-        body = body | {"stream": True}
         async with AsyncExitStack() as decode_stack, AsyncExitStack() as prefill_stack:
-            attempt = _Attempt(body, tried, prefill_stack, decode_stack)
-            if not self.context.workers:
-                decode = attempt.start_decode(attempt.choose(decode_stack, self.generation))
-            elif body["max_tokens"] == 1:
+            attempt = _Attempt(request, tried, prefill_stack, decode_stack)
+            if self.context.workers and request.max_tokens in (0, 1):
                 decode = attempt.start_decode(attempt.choose(decode_stack, self.context))
+            elif not (self.context.workers and request.can_load_cache):
+                decode = attempt.start_decode(attempt.choose(decode_stack, self.generation))
             else:
                 worker = attempt.choose(prefill_stack, self.context)
-                mixed_engines.check_request([worker, *self.generation.healthy_workers()], body, self.mixing_obstacle)
+                workers = [worker, *self.generation.healthy_workers()]
+                mixed_engines.check_request(workers, request.body, self.mixing_obstacle)
                 if worker.sglang:
                     decode = await self._by_room(attempt, worker, worker.sglang.disaggregation_bootstrap_port)
                 else:
-                    outcome = await self._by_offer(attempt, worker, is_stop)
-                    if not isinstance(outcome, _WorkerCall):
+                    outcome = await self._by_offer(attempt, worker)
+                    if isinstance(outcome, WorkerEvent):
                         yield outcome
                         return
                     decode = outcome
@@ -122,48 +120,45 @@ class Dispatcher:
             if event.received:
                 backend, nbytes = event.received
                 self.metrics.bytes_moved.labels(backend).inc(nbytes)
-            while True:
-                for token, finish_reason in _tokens_of(event, decode.worker, body):
-                    yield token, finish_reason
-                event = await decode.next_event()
+            yield event
+            async for event in decode.events:
+                yield event
 
     async def _by_room(self, attempt: _Attempt, worker: WorkerClient, port: int) -> _WorkerCall:
         """An SGLang prefill computes only once decode has asked, and answers last. So both are given a room at once."""
         host, _ = split_host_port(worker.address)
-        room, prompt = rooms.new_room(), attempt.body["prompt"]
+        room = rooms.new_room()
         params = rooms.request_fields(host, port, room)
-        receiver = attempt.choose(attempt.decode_stack, self.generation)
+        receiver = attempt.choose(attempt.decode_stack, self.generation, worker)
         if not receiver.sglang:
-            source = join_host_port(host, port)
+            source, prompt = join_host_port(host, port), attempt.request.body["prompt"]
             params |= self.tickets().issue(rooms.transfer_id(room), source, len(prompt), rooms.prompt_tag(prompt))
-        prefill_body = attempt.body | {"max_tokens": 1, "kv_transfer_params": params}
-        prefill = _WorkerCall(attempt.prefill_stack, worker, prefill_body)
+        prefill = attempt.start_prefill(worker, params)
         decode = attempt.start_decode(receiver, params)
-        await _wait_for_decode(prefill, decode)
+        await _wait_for_decode(attempt, prefill, decode)
         return decode
 
-    async def _by_offer(
-        self, attempt: _Attempt, worker: WorkerClient, is_stop: Callable[[int], bool]
-    ) -> _WorkerCall | _Step:
+    async def _by_offer(self, attempt: _Attempt, worker: WorkerClient) -> _WorkerCall | WorkerEvent:
         """Any other prefill names its offer itself. Returns decode's call, or the first token if that is the last."""
         keeps_first_token = self._keeps_first_token(worker)
         offer_first = keeps_first_token and self.generation_first
-        prefill_body = _prefill_body(attempt.body, worker, keeps_first_token, offer_first)
-        prefill = _WorkerCall(attempt.prefill_stack, worker, prefill_body)
+        params = {"do_remote_decode": True, "do_remote_prefill": False}
         if offer_first:
-            decode = self._redeem(attempt, await prefill.next_event())
+            params["generation_first"] = True
+        prefill = attempt.start_prefill(worker, params, may_end=keeps_first_token)
+        if offer_first:
+            decode = self._redeem(attempt, worker, await prefill.next_event())
             await _wait_for_prefill(prefill, decode)
         event = await prefill.next_event()
-        if keeps_first_token:
-            token, finish_reason = next(_tokens_of(event, worker, attempt.body))
-            if finish_reason or (token is not None and is_stop(token.id)):
-                return token, finish_reason
+        if keeps_first_token and attempt.request.ends_at(event):
+            return event
+        attempt.request.on_prefill(event)
         if offer_first:
             return decode
-        return self._redeem(attempt, await prefill.next_event() if worker.runs_transformers else event)
+        return self._redeem(attempt, worker, await prefill.next_event() if worker.runs_transformers else event)
 
-    def _redeem(self, attempt: _Attempt, offer: WorkerEvent) -> _WorkerCall:
-        receiver = attempt.choose(attempt.decode_stack, self.generation)
+    def _redeem(self, attempt: _Attempt, source: WorkerClient, offer: WorkerEvent) -> _WorkerCall:
+        receiver = attempt.choose(attempt.decode_stack, self.generation, source)
         if receiver.sglang:
             mixed_engines.check_offer(offer.kv_transfer_params)
         return attempt.start_decode(receiver, offer.kv_transfer_params)
@@ -184,7 +179,7 @@ async def _wait_for_prefill(prefill: _WorkerCall, decode: _WorkerCall) -> None:
         decoded.result()
 
 
-async def _wait_for_decode(prefill: _WorkerCall, decode: _WorkerCall) -> None:
+async def _wait_for_decode(attempt: _Attempt, prefill: _WorkerCall, decode: _WorkerCall) -> None:
     """Start both, and raise prefill's error if it fails first, since decode would wait for it in vain.
 
     A vLLM decode that ends the hand-off, or finds it ended, computes the prompt itself. So then it has the last word.
@@ -192,35 +187,11 @@ async def _wait_for_decode(prefill: _WorkerCall, decode: _WorkerCall) -> None:
     decoded = decode.prefetch()
     prefilled = prefill.prefetch()
     await asyncio.wait([decoded, prefilled], return_when=asyncio.FIRST_COMPLETED)
-    if decoded.done():
+    if decoded.done() and (decoded.exception() or not attempt.request.needs_prefills_answer):
         return
     try:
-        prefilled.result()
+        attempt.request.on_prefill(await prefill.next_event())
     except HandoffEnded:
         if not decode.worker.runs_vllm:
             raise
-
-
-def _prefill_body(
-    body: dict[str, Any], worker: WorkerClient, keeps_first_token: bool, offer_first: bool
-) -> dict[str, Any]:
-    params = {"do_remote_decode": True, "do_remote_prefill": False}
-    if offer_first:
-        params["generation_first"] = True
-    return body | {
-        "max_tokens": 1,
-        "ignore_eos": body["ignore_eos"] or not keeps_first_token,
-        "stream": worker.runs_transformers,
-        "kv_transfer_params": params,
-    }
-
-
-def _tokens_of(event: WorkerEvent, worker: WorkerClient, body: dict[str, Any]) -> Iterator[_Step]:
-    for choice in event.choices:
-        if choice.finish_reason not in (None, "stop", "length"):
-            raise WorkerError(f"the {worker} ended the request with {choice.finish_reason!r}")
-        for count, token in enumerate(choice.tokens(body.get("logprobs")), 1):
-            is_last = count == len(choice.token_ids)
-            yield token, choice.finish_reason if is_last else None
-        if choice.finish_reason and not choice.token_ids:
-            yield None, choice.finish_reason
+    await attempt.prefill_stack.aclose()

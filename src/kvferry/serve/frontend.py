@@ -3,29 +3,33 @@
 import asyncio
 import logging
 import time
-from contextlib import aclosing
+from collections.abc import Sequence
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 from aiohttp import web
 
-from kvferry.engines.transformers.text import Detokenizer, Tokenizer
-from kvferry.serve import api, sglang_api
+from kvferry.engines.transformers.text import Tokenizer
+from kvferry.serve import api, relayed_request, token_request
+from kvferry.serve.answer import Answer
 from kvferry.serve.dispatcher import Dispatcher
-from kvferry.serve.http import ApiError, EventStream, event_stream, json_response, read_object
-from kvferry.serve.response import ResponseBuilder
+from kvferry.serve.http import ApiError, event_stream, json_response, read_object
+from kvferry.serve.metrics import RequestTimer
 from kvferry.serve.worker_client import WorkerClient
-from kvferry.serve.worker_events import WorkerError
+from kvferry.serve.worker_events import WorkerError, WorkerLeft
+from kvferry.serve.worker_request import WorkerRequest
 
 log = logging.getLogger(__name__)
-_MAX_INLINE_CHARACTERS = 10_000
-"""Longer prompts are tokenized in a thread, so that they do not hold up other requests' streams."""
 
 
 class FrontEnd:
-    """Checks and tokenizes requests, retries them, and detokenizes the answers. It gives 503 until `started` is set."""
+    """Splits a request into those that workers take, and retries each. It gives 503 until `started` is set.
+
+    Without a `tokenizer`, the workers must all run vLLM, or all SGLang.
+    """
 
     def __init__(
-        self, model: str, tokenizer: Tokenizer, dispatcher: Dispatcher, max_retries: int, max_requests: int
+        self, model: str, tokenizer: Tokenizer | None, dispatcher: Dispatcher, max_retries: int, max_requests: int
     ) -> None:
         self._model = model
         self._tokenizer = tokenizer
@@ -34,6 +38,8 @@ class FrontEnd:
         self._max_retries = max_retries
         self._max_requests = max_requests
         self._num_requests = 0
+        self._further_parts = asyncio.Semaphore(max_requests)
+        """Bounds the connections of requests with several parts. A first part never waits for it."""
         self._created = int(time.time())
         self.started = False
 
@@ -49,29 +55,28 @@ class FrontEnd:
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         self._num_requests += 1
         outcome = "disconnected"
+        timer = RequestTimer(self._metrics)
         try:
             if self._num_requests > self._max_requests:
                 raise ApiError(429, f"the server is at its limit of {self._max_requests} requests", "overloaded")
-            fields = await read_object(http)
-            is_chat = "chat" in http.path
-            request = api.parse(fields, api.ChatRequest) if is_chat else api.parse(fields, api.CompletionRequest)
-            self._check_model(request.model)
-            body = await self._worker_body(request)
-            response = ResponseBuilder(request, self._model, len(body["prompt"]), self._tokenizer.token_text)
-            if not request.stream:
-                text, finish_reason = await self._generate(request, body, response, None)
+            body = api.clean(await read_object(http))
+            parts = await self._split(body, is_chat="chat" in http.path)
+            if not body.get("stream"):
+                answer = Answer(self._model)
+                await self._run(parts, answer, timer)
                 outcome = "answered"
-                return json_response(response.whole(text, finish_reason))
+                return json_response(answer.whole())
 
             async with event_stream(http) as stream:
+                answer = Answer(self._model, stream)
                 try:
-                    await self._generate(request, body, response, stream)
+                    await self._run(parts, answer, timer)
                 except ApiError:
                     outcome = "failed"
                     raise
                 outcome = "answered"
-                if request.stream_options.include_usage:
-                    await stream.send(response.usage_chunk())
+                if body.get("stream_options", {}).get("include_usage"):
+                    await stream.send(answer.whole())
             return stream.response
         except Exception as error:
             api_error = ApiError.of(error)
@@ -81,86 +86,60 @@ class FrontEnd:
             self._num_requests -= 1
             self._metrics.requests.labels(outcome).inc()
 
-    async def _worker_body(self, request: api.ChatRequest | api.CompletionRequest) -> dict[str, Any]:
-        """The request as the workers take it: token ids, sampling, `logprobs` and `max_tokens`."""
+    async def _split(self, body: dict[str, Any], is_chat: bool) -> Sequence[WorkerRequest]:
+        self._check_model(api.convert(body, api.ModelField).model)
         limit = self.max_model_len()
-        if isinstance(request, api.ChatRequest):
-            text = self._tokenizer.render([message.for_template() for message in request.messages])
-            prompt = await self._tokenize(text, limit, special=False)
-        elif isinstance(request.prompt, str):
-            prompt = await self._tokenize(request.prompt, limit, special=True)
-        else:
-            prompt = request.prompt
-        if not prompt:
-            raise ApiError(400, "the prompt is empty", param="prompt")
-        max_tokens = request.max_tokens or max(1, limit - len(prompt))
-        if len(prompt) + max_tokens > limit:
-            raise _too_long(f"the prompt has {len(prompt)} tokens, and max_tokens is {max_tokens}", limit)
-        logprobs = {} if request.num_top_logprobs is None else {"logprobs": request.num_top_logprobs}
-        body = request.sampling() | logprobs | {"prompt": prompt, "max_tokens": max_tokens}
-        if servers := [worker.sglang for worker in self._dispatcher.workers if worker.sglang]:
-            sglang_api.check_request(body, servers, self._tokenizer.vocab_size)
-        return body
+        workers = [worker for worker in self._dispatcher.workers if worker.healthy]
+        if all(worker.runs_vllm for worker in workers):
+            return relayed_request.split_for_vllm(body, is_chat, limit)
+        if all(worker.sglang for worker in workers):
+            return relayed_request.split_for_sglang(body, is_chat, limit, workers, self._tokenizer)
+        if self._tokenizer is None:
+            message = (
+                "the front end cannot load this model's tokenizer, so the workers must all run vLLM, or all SGLang"
+            )
+            raise ApiError(501, message, "unsupported_model")
+        return await token_request.split(body, is_chat, limit, workers, self._tokenizer)
 
-    async def _tokenize(self, text: str, limit: int, special: bool) -> list[int]:
-        if len(text) > limit * self._tokenizer.max_token_length:
-            raise _too_long(f"the prompt has {len(text)} characters", limit)
-        if len(text) > _MAX_INLINE_CHARACTERS:
-            return await asyncio.to_thread(self._tokenizer.encode, text, special)
-        return self._tokenizer.encode(text, special)
+    async def _run(self, parts: Sequence[WorkerRequest], answer: Answer, timer: RequestTimer) -> None:
+        """Run the parts side by side. The first that fails aborts the others."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for part in parts:
+                    tasks.create_task(self._run_part(part, answer, timer))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        timer.finish()
+        for kind in ("prompt", "completion"):
+            self._metrics.tokens.labels(kind).inc(answer.usage.get(f"{kind}_tokens") or 0)
 
-    async def _generate(
-        self, request: api.OpenAIRequest, body: dict[str, Any], response: ResponseBuilder, stream: EventStream | None
-    ) -> tuple[str, str]:
-        """Return the text and the finish reason; or, with a `stream`, send the text there as it comes.
-
-        A worker's failure is retried until text has been sent.
-        """
-        began = time.perf_counter()
-        retries_left = self._max_retries
+    async def _run_part(self, part: WorkerRequest, answer: Answer, timer: RequestTimer) -> None:
+        """A worker's failure is retried until some of this part's answer has been sent."""
+        retries_left, departures_left = self._max_retries, len(self._dispatcher.workers)
         tried: set[WorkerClient] = set()
-
-        def is_stop(first_token: int) -> bool:
-            if not request.stop_strings:
-                return False
-            trial = Detokenizer(self._tokenizer, body["prompt"], request.stop_strings)
-            trial.push(first_token, None)
-            return trial.stopped
-
-        async def attempt() -> tuple[str, str]:
-            detokenizer = Detokenizer(self._tokenizer, body["prompt"], request.stop_strings)
-            pieces = []
-            finish_reason = None
-            response.restart()
-            async with aclosing(self._dispatcher.generate(body, is_stop, tried)) as tokens:
-                while not finish_reason:
-                    token, finish_reason = await anext(tokens)
-                    if not response.num_completion_tokens:
-                        self._metrics.first_token.observe(time.perf_counter() - began)
-                    if token is not None:
-                        response.add(token)
-                    piece = detokenizer.push(None if token is None else token.id, finish_reason)
-                    if detokenizer.stopped:
-                        finish_reason = "stop"
-                    if stream is None:
-                        pieces.append(piece)
-                    elif piece or finish_reason:
-                        await stream.send(response.chunk(piece, finish_reason))
-                self._metrics.tokens.labels("prompt").inc(response.num_prompt_tokens)
-                self._metrics.tokens.labels("completion").inc(response.num_completion_tokens)
-            return "".join(pieces), finish_reason
-
-        while True:
-            try:
-                return await attempt()
-            except WorkerError as error:
-                has_sent_text = stream is not None and stream.response.prepared
-                if has_sent_text or not retries_left:
-                    log.warning("a request failed: %s", error)
-                    raise
-                log.info("retrying a request: %s", error)
-                retries_left -= 1
-                self._metrics.retries.inc()
+        has_sent = False
+        async with self._further_parts if part.first_index else nullcontext():
+            while True:
+                try:
+                    async with (
+                        aclosing(self._dispatcher.generate(part, tried)) as events,
+                        aclosing(part.read(events, timer)) as bodies,
+                    ):
+                        async for body in bodies:
+                            has_sent = True
+                            await answer.add(part, body)
+                    return
+                except WorkerError as error:
+                    is_free = isinstance(error, WorkerLeft) and departures_left > 0
+                    if has_sent or not (is_free or retries_left):
+                        log.warning("a request failed: %s", error)
+                        raise
+                    log.info("retrying a request: %s", error)
+                    if is_free:
+                        departures_left -= 1
+                    else:
+                        retries_left -= 1
+                        self._metrics.retries.inc()
 
     def max_model_len(self) -> int:
         if not self.started:
@@ -176,7 +155,3 @@ class FrontEnd:
         self._check_model(name)
         card = {"id": self._model, "object": "model", "created": self._created, "owned_by": "kvferry"}
         return json_response(card if name else {"object": "list", "data": [card]})
-
-
-def _too_long(what: str, limit: int) -> ApiError:
-    return ApiError(400, f"{what}; the maximum context length is {limit} tokens", "context_length_exceeded")

@@ -1,5 +1,6 @@
 """The front end's metrics. prometheus_client does the counting, and the library's `render` writes the page."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -8,6 +9,7 @@ from kvferry.serve.worker_client import WorkerClient
 from kvferry.transfer.metrics import Metric
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_GAP_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
 class FrontEndMetrics:
@@ -22,6 +24,12 @@ class FrontEndMetrics:
         )
         self.first_token = Histogram(
             "kvferry_serve_first_token_seconds", "Time to the first token", buckets=_BUCKETS_S, registry=registry
+        )
+        self.inter_token = Histogram(
+            "kvferry_serve_inter_token_seconds", "Time between tokens", buckets=_GAP_BUCKETS_S, registry=registry
+        )
+        self.duration = Histogram(
+            "kvferry_serve_request_seconds", "Time to the end of an answer", buckets=_BUCKETS_S, registry=registry
         )
 
     def collect(self, workers: Sequence[WorkerClient]) -> Iterator[Metric]:
@@ -41,3 +49,28 @@ class FrontEndMetrics:
             healthy.add(labels, int(worker.healthy))
             active.add(labels, worker.num_requests)
         yield from (healthy, active)
+
+
+class RequestTimer:
+    """Times one request from its arrival. It has one first token, however many choices and attempts it has."""
+
+    def __init__(self, metrics: FrontEndMetrics) -> None:
+        self._metrics = metrics
+        self._began = time.perf_counter()
+        self._progress: dict[int, tuple[float, float]] = {}
+        """Each choice's number of tokens, and when it reached that."""
+
+    def advance(self, choice: int, num_tokens: float, at: float | None = None) -> None:
+        """The choice has `num_tokens` now, or had them `at`. Tokens that come together count as one mean gap."""
+        at = at or time.perf_counter()
+        num_before, before = self._progress.get(choice, (0, at))
+        if num_tokens == num_before:
+            return
+        if not self._progress:
+            self._metrics.first_token.observe(at - self._began)
+        if 0 < num_before < num_tokens:
+            self._metrics.inter_token.observe((at - before) / (num_tokens - num_before))
+        self._progress[choice] = num_tokens, at
+
+    def finish(self) -> None:
+        self._metrics.duration.observe(time.perf_counter() - self._began)

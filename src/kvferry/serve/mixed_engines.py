@@ -29,7 +29,7 @@ def check_request(workers: Sequence[WorkerClient], body: Mapping[str, Any], mode
     if models_obstacle:
         raise ApiError(501, models_obstacle, "unsupported_model")
     for name in _CHANGING_LOGITS:
-        if body[name] and "logprobs" in body:
+        if body.get(name) and "logprobs" in body:
             reason = "SGLang counts it in them, and the other side's engine does not"
             raise ApiError(400, f"{name} is not supported with logprobs: {reason}", "unsupported_parameter", name)
 

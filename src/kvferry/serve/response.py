@@ -1,8 +1,8 @@
-"""The response to one request, in the shapes of the OpenAI API."""
+"""One choice's tokens, in the shapes of the OpenAI API."""
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvferry.engines.rooms import SampledToken
@@ -12,9 +12,7 @@ from kvferry.serve.api import ChatRequest, OpenAIRequest
 class ResponseBuilder:
     """Makes the whole body, or the chunks of a stream. Each has the tokens that were added since the last."""
 
-    def __init__(
-        self, request: OpenAIRequest, model: str, num_prompt_tokens: int, token_text: Callable[[int], str]
-    ) -> None:
+    def __init__(self, request: OpenAIRequest, num_prompt_tokens: int, token_text: Callable[[int], str]) -> None:
         self._token_text = token_text
         self._has_logprobs = request.num_top_logprobs is not None
         self._is_chat = isinstance(request, ChatRequest)
@@ -25,21 +23,18 @@ class ResponseBuilder:
         else:
             prefix = "cmpl"
             kind = "text_completion"
-        self._header = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._header = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
         self._role = {"role": "assistant"}
         self.num_prompt_tokens = num_prompt_tokens
-        self.restart()
-
-    def restart(self) -> None:
-        """Forget the tokens of an attempt that has failed."""
         self.num_completion_tokens = 0
         self._unsent: list[SampledToken] = []
         self._text_offset = 0
+        self._echoed = ""
+
+    def echo(self, text: str, tokens: Iterable[SampledToken]) -> None:
+        """Begin with the prompt."""
+        self._echoed = text
+        self._unsent += tokens
 
     def add(self, token: SampledToken) -> None:
         self.num_completion_tokens += 1
@@ -58,6 +53,7 @@ class ResponseBuilder:
         return self._header | {"choices": []} | self._usage()
 
     def _body(self, chat_field: str, text: str, finish_reason: str | None) -> dict[str, Any]:
+        text, self._echoed = self._echoed + text, ""
         content = {chat_field: self._role | {"content": text}} if self._is_chat else {"text": text}
         logprobs = None
         if self._has_logprobs:
@@ -75,6 +71,8 @@ class ResponseBuilder:
         # Of tokens with the same text, the sampled one counts, or else the likeliest.
         top_logprobs = [
             {self._token_text(id): value for id, value in [*reversed(token.top_logprobs), (token.id, token.logprob)]}
+            if token.logprob is not None
+            else None
             for token in self._unsent
         ]
         values = [token.logprob for token in self._unsent]

@@ -1,12 +1,10 @@
 """Translates between vLLM's dialect of /v1/completions and SGLang's /generate, which takes and gives token ids."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from kvferry.engines.rooms import SampledToken
-from kvferry.serve.http import ApiError
 from kvferry.serve.worker_events import LEAST_LOGPROB, Choice, WorkerEvent
 
 _SAME_NAMES = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "ignore_eos")
@@ -14,7 +12,6 @@ _HANDOFF_ENDED = (None, 500)
 """The status of an abort from either side, and that of a failed transfer. A request that is turned away has another."""
 _PROMPT_MARGIN = 6
 """SGLang's longest prompt is shorter than its longest request by this, and by what it reserves for drafts."""
-_GREEDY_BELOW = 1e-6
 
 
 class ServerInfo(msgspec.Struct):
@@ -71,16 +68,6 @@ class _Event(msgspec.Struct):
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
-
-
-def check_request(body: dict[str, Any], servers: Sequence[ServerInfo], vocab_size: int) -> None:
-    """Raise a 400 for what SGLang does not refuse itself: a token id that would stop it, or a seed that it drops."""
-    if (largest := max(body["prompt"])) >= vocab_size:
-        raise ApiError(400, f"token id {largest} is outside the model's vocabulary of {vocab_size}", param="prompt")
-    is_greedy = body["temperature"] < _GREEDY_BELOW or body["top_k"] == 1
-    if "seed" in body and not is_greedy and any(server.ignores_seeds for server in servers):
-        reason = "with speculative decoding, SGLang ignores it unless it has --enable-deterministic-inference"
-        raise ApiError(400, f"seed is not supported: {reason}", "unsupported_parameter", "seed")
 
 
 def request(body: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-import msgspec
 from aiohttp import web
 
 from kvferry.engines import rooms
@@ -23,6 +22,7 @@ class _WorkerRequest(api.SamplingFields, kw_only=True):
     prompt: list[api.TokenId]
     max_tokens: api.Count
     logprobs: api.NumLogprobs | None = None
+    prompt_logprobs: api.NumLogprobs | None = None
     kv_transfer_params: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -44,13 +44,15 @@ class WorkerServer:
         request = api.convert(await read_object(http), _WorkerRequest)
         async with event_stream(http) as stream, aclosing(self._start(request)) as events:
             async for event in events:
-                await stream.send(self._to_json(event))
+                await stream.send(self._to_json(event, request))
         return stream.response
 
     def _start(self, request: _WorkerRequest) -> AsyncGenerator[Token | Offer | CacheReceived, None]:
         """Check the request, and give it to the engine as the kind that its kv_transfer_params ask for."""
         engine, prompt, params = self._engine, request.prompt, request.kv_transfer_params
-        sampling = Sampling(request.max_tokens, logprobs=request.logprobs, **request.sampling())
+        sampling = Sampling(
+            request.max_tokens, logprobs=request.logprobs, prompt_logprobs=request.prompt_logprobs, **request.sampling()
+        )
         if not (params.get("do_remote_decode") or params.get("do_remote_prefill")):
             engine.check(prompt, sampling, uses_pool=False)
             return engine.generate(prompt, sampling)
@@ -70,9 +72,11 @@ class WorkerServer:
             raise
         return engine.decode(offer, prompt, sampling)
 
-    def _to_json(self, event: Token | Offer | CacheReceived) -> dict[str, Any]:
+    def _to_json(self, event: Token | Offer | CacheReceived, request: _WorkerRequest) -> dict[str, Any]:
         if isinstance(event, Token):
-            return {"choices": [msgspec.to_builtins(Choice.of([event.sampled], event.finish_reason))]}
+            choice = Choice.of([event.sampled], event.finish_reason) if request.max_tokens else Choice([], "length")
+            scored = event.prompt_logprobs
+            return {"choices": [choice]} | ({} if scored is None else {"prompt_logprobs": Choice.of(scored, None)})
         if isinstance(event, Offer):
             ticket = self._tickets.issue(event.id, event.source, event.num_tokens, event.tag, dp_rank=event.dp_rank)
             return {"kv_transfer_params": ticket | rooms.offer_fields(event.id, event.source)}

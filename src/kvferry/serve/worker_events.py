@@ -68,7 +68,11 @@ class WorkerEvent(msgspec.Struct):
     kv_transfer_params: dict[str, Any] | None = None
     received: tuple[str, int] | None = None
     """From a transformers worker that has its cache: the backend, and the bytes moved."""
+    prompt_logprobs: Choice | None = None
+    """From a transformers worker, with its first token: the prompt's tokens but the first."""
     error: dict[str, Any] | None = None
+    relayed: dict[str, Any] = {}
+    """The engine's own words, if they are to reach the client."""
 
 
 def _finite(logprob: float | None) -> float:

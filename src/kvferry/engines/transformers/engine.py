@@ -24,6 +24,8 @@ from kvferry.transfer.metrics import Metric
 
 _POLL_INTERVAL_S = 0.002
 _MAX_SEQ_LEN = 1 << 20
+_MAX_SCORED_CHUNK = 128
+"""To score a prompt, a rank holds the logits of a whole chunk: its tokens times the vocabulary."""
 
 
 class HandoffError(KVFerryError):
@@ -34,6 +36,8 @@ class HandoffError(KVFerryError):
 class Token:
     sampled: SampledToken
     finish_reason: str | None
+    prompt_logprobs: list[SampledToken] | None = None
+    """With the first token, if they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -157,11 +161,10 @@ class Engine:
                 async with replica.prefill_lock:
                     publish_to = (allocation, offer.tag) if streaming else None
                     first_token = await self._run_prefill(replica, id, prompt, sampling, publish_to)
-                    token = self._token(first_token, 1, sampling)
-                    yield token
-                    if token.finish_reason:
+                    yield first_token
+                    if first_token.finish_reason:
                         return
-                    await replica.call("publish", id, allocation, offer.tag, first_token)
+                    await replica.call("publish", id, allocation, offer.tag, first_token.sampled)
                 if not streaming:
                     yield offer
                 await _wait_for_transfer(replica, id)
@@ -193,8 +196,11 @@ class Engine:
                     seconds=max(result.seconds for result in results),
                 )
                 if first_token is None:
-                    first_token = await self._run_prefill(replica, id, prompt[num_cached:], sampling)
-                async for token in self._run_decode(replica, id, first_token, sampling):
+                    sampling = replace(sampling, prompt_logprobs=None)
+                    first = await self._run_prefill(replica, id, prompt[num_cached:], sampling)
+                else:
+                    first = self._token(first_token, 1, sampling)
+                async for token in self._run_decode(replica, id, first, sampling):
                     yield token
 
     def decline(self, offer: Offer) -> None:
@@ -220,28 +226,34 @@ class Engine:
         prompt: list[int],
         sampling: Sampling,
         publish_to: tuple[Allocation, bytes] | None = None,
-    ) -> SampledToken:
+    ) -> Token:
         """Run the prompt in chunks, and return the first token. All but the last chunk go to `publish_to`."""
         size = self.settings.chunk_tokens or len(prompt)
-        chunks = [prompt[start : start + size] for start in range(0, len(prompt), size)]
-        for chunk in chunks[:-1]:
-            await replica.call("prefill", id, chunk, None)
-            if publish_to:
+        num_top = sampling.prompt_logprobs
+        if num_top is not None:
+            size = min(size, _MAX_SCORED_CHUNK)
+        for start in range(0, len(prompt), size):
+            stop = start + size
+            is_last = stop >= len(prompt)
+            scoring = () if num_top is None else (prompt[start + 1 : stop + 1], num_top)
+            by_rank = await replica.call("prefill", id, prompt[start:stop], sampling if is_last else None, *scoring)
+            if publish_to and not is_last:
                 await replica.call("publish", id, *publish_to, None)
-        token_by_rank: list[SampledToken] = await replica.call("prefill", id, chunks[-1], sampling)
-        return token_by_rank[0]
+        token = self._token(by_rank[0], 1, sampling)
+        if num_top is None:
+            return token
+        return replace(token, prompt_logprobs=(await replica.call("prompt_logprobs", id))[0])
 
     async def _run_decode(
-        self, replica: Replica, id: str, sampled: SampledToken, sampling: Sampling
+        self, replica: Replica, id: str, token: Token, sampling: Sampling
     ) -> AsyncGenerator[Token, None]:
-        """Yield `sampled`, which is the first, and all that follow it."""
-        for num_generated in itertools.count(1):
-            token = self._token(sampled, num_generated, sampling)
+        """Yield `token`, which is the first, and all that follow it."""
+        for num_generated in itertools.count(2):
             yield token
             if token.finish_reason:
                 return
-            token_by_rank = await replica.call("step", id, sampled.id, sampling)
-            sampled = token_by_rank[0]
+            token_by_rank = await replica.call("step", id, token.sampled.id, sampling)
+            token = self._token(token_by_rank[0], num_generated, sampling)
 
     def _token(self, sampled: SampledToken, num_generated: int, sampling: Sampling) -> Token:
         finish_reason = None

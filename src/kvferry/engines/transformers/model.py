@@ -43,7 +43,7 @@ class CausalLM:
         self.device: torch.device = module.device
         accepted = inspect.signature(module.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in accepted), None)
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._can_drop_logits = "logits_to_keep" in accepted
 
     @classmethod
     def load(cls, settings: EngineSettings, rank: int = 0, rendezvous: str = "") -> "CausalLM":
@@ -76,12 +76,18 @@ class CausalLM:
 
     def forward(self, tokens: Sequence[int], cache: Any = None) -> tuple[torch.Tensor, Any]:
         """The logits after `tokens`, and `cache` extended by them."""
+        rows, cache = self.forward_rows(tokens, cache, 1)
+        return rows[-1], cache
+
+    def forward_rows(self, tokens: Sequence[int], cache: Any, num_rows: int) -> tuple[torch.Tensor, Any]:
+        """The same, with the logits after each of the last `num_rows` tokens."""
         if self._cache_argument is None:
             raise UsageError(f"{type(self.module).__name__} keeps no cache that kvferry understands")
         inputs = torch.tensor([tokens], device=self.device)
+        options = {"logits_to_keep": num_rows} if self._can_drop_logits else {}
         with torch.no_grad():
-            output = self.module(input_ids=inputs, use_cache=True, **{self._cache_argument: cache}, **self._options)
-        return output.logits[0, -1], output.get(self._cache_argument)
+            output = self.module(input_ids=inputs, use_cache=True, **{self._cache_argument: cache}, **options)
+        return output.logits[0, -num_rows:], output.get(self._cache_argument)
 
 
 def _loaded_files(folder: Path | None) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -50,6 +51,7 @@ class _Sequence:
     num_computed: int = 0
     num_published: int = 0
     generated: list[int] = field(default_factory=list)
+    prompt_logprobs: list[SampledToken] = field(default_factory=list)
     transfer: kf.Transfer | None = None
     streaming: bool = False
     held_source: str | None = None
@@ -94,14 +96,23 @@ class ModelRunner:
         )
         return self._transceiver.address
 
-    def prefill(self, id: str, tokens: list[int], sampling: Sampling | None) -> SampledToken | None:
-        """Extend the request's cache by `tokens`. With `sampling`, choose the next token."""
+    def prefill(
+        self, id: str, tokens: list[int], sampling: Sampling | None, targets: Sequence[int] = (), num_top: int = 0
+    ) -> SampledToken | None:
+        """Extend the request's cache by `tokens`. With `sampling`, choose the next token.
+
+        `targets` are the prompt's tokens that follow each of these. They are scored for `prompt_logprobs`.
+        """
         sequence = self._sequences[id]
-        logits, sequence.cache = self.model.forward(tokens, sequence.cache)
+        rows, sequence.cache = self.model.forward_rows(tokens, sequence.cache, len(tokens) if targets else 1)
         sequence.num_computed += len(tokens)
+        sequence.prompt_logprobs += [with_logprobs(token, rows[at], num_top) for at, token in enumerate(targets)]
         if sampling is None:
             return None
-        return with_logprobs(sample(logits, sampling, sequence.generated), logits, sampling.logprobs)
+        return with_logprobs(sample(rows[-1], sampling, sequence.generated), rows[-1], sampling.logprobs)
+
+    def prompt_logprobs(self, id: str) -> list[SampledToken]:
+        return self._sequences[id].prompt_logprobs
 
     def step(self, id: str, token: int, sampling: Sampling) -> SampledToken | None:
         """Append a generated token, and choose the next."""

@@ -70,3 +70,5 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: int | None = None
     """If given, each token comes with its log-probability and with those of this many likeliest tokens."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens but the first. Only an engine that computes the prompt has them."""

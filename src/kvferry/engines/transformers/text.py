@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import jinja2
 import transformers
 
 from kvferry.engines.transformers.model import loading
@@ -26,6 +25,8 @@ class Tokenizer:
             raise UsageError(f"the model {source.name!r} has no tokenizer files")
         text_config = getattr(config, "text_config", None) or config
         self.vocab_size: int = getattr(text_config, "vocab_size", None) or len(self._tokenizer)
+        self.unembedded_texts = [text for text, token in vocabulary.items() if token >= self.vocab_size]
+        """Of the tokens that the tokenizer has, and the model lacks."""
         self.max_token_length = max(map(len, vocabulary))
         self.can_chat = bool(self._tokenizer.chat_template)
         self._letter = self.encode("a", special=False)
@@ -38,7 +39,7 @@ class Tokenizer:
             raise UsageError("this model has no chat template: use /v1/completions")
         try:
             return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"the model's chat template refuses these messages: {error}") from error
 
     def encode(self, text: str, special: bool = True) -> list[int]:
