@@ -20,13 +20,13 @@ CONFIGS = Path(__file__).resolve().parents[3] / "shared/data/trtllm-configs"
 needs_configs = pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs ../shared/data/trtllm-configs")
 
 
-def fetch(url, body=None, key=None):
+def fetch(url, body=None, key=None, method=None):
     """The status and the text of the answer."""
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(urllib.request.Request(url, data, headers), timeout=200) as response:
+        with opener.open(urllib.request.Request(url, data, headers, method=method), timeout=200) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         with error:

@@ -200,3 +200,28 @@ def test_the_engine_that_is_asked_for_wins_over_vllms_flags():
     line = "vllm serve elsewhere"
     finished = kvferry("serve", "--context", line, "--generation", line, "--engine", "transformers", "--dry-run")
     assert "--engine transformers" in commands(finished)[0]
+
+
+def test_workers_get_their_kv_ports_and_names_and_the_timeouts(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVFERRY_NAME", "pod")
+    flags = ["--kv-port", "5600", "--drain-timeout", "90", "--step-timeout", "40"]
+    lines = commands(dry_run(tmp_path, DENSE, {"tp_size": 2}, *flags))
+    for line, port, name in zip(lines, (5600, 5602), ("pod-context-0", "pod-generation-1"), strict=True):
+        words = shlex.split(line)
+        extra = json.loads(words[words.index("--kv-transfer-config") + 1])["kv_connector_extra_config"]
+        assert extra == {"port": port}
+        assert {f"KVFERRY_NAME={name}", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS=40"} <= set(words)
+        assert "--middleware kvferry.engines.vllm.KVPathMiddleware --shutdown-timeout 90" in line
+
+
+def test_a_worker_may_serve_on_every_address_if_the_environment_names_one_for_its_ranks(tmp_path, monkeypatch):
+    flags = ["--role", "context", "--host", "0.0.0.0", "--port", "8001"]
+    assert "KVFERRY_HOST" in dry_run(tmp_path, DENSE, {}, *flags).stderr
+    monkeypatch.setenv("KVFERRY_HOST", "10.0.0.7")
+    (line,) = commands(dry_run(tmp_path, DENSE, {}, *flags))
+    assert line.count("0.0.0.0") == 1
+
+
+def test_launched_workers_cannot_share_an_advertised_port(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVFERRY_ADVERTISE_PORT", "30001")
+    assert "start each with --role" in dry_run(tmp_path, DENSE, {}, "--kv-port", "5600").stderr

@@ -17,7 +17,7 @@ HEADER = "X-Request-Id"
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 _CLIENT_LEFT = 499
-_PROBES = ("/health", "/metrics", "/v1/kv_path")
+_PROBES = ("/health", "/metrics", "/cluster_info", "/v1/kv_path")
 
 
 @dataclass
@@ -51,7 +51,7 @@ def logged(request: web.Request) -> Iterator[Access]:
         yield access
     finally:
         current.reset(token)
-        line = f"{request.remote} {request.method} {request.rel_url.raw_path!a:.200} {access.status}"
+        line = f"{request.remote} {request.method} {request.rel_url.raw_path:.200} {access.status}"
         line += f" {time.monotonic() - began:.3f}s id={access.id}"
         if access.workers:
             line += f" workers={','.join(access.workers)}"
