@@ -50,11 +50,10 @@ REFUSED = {
 }
 
 
-def dry_run(folder, model, settings, further=()):
+def dry_run(folder, model, settings, further=(), flags=()):
     path = write_yaml(folder, {"context_servers": settings, "generation_servers": settings})
-    return kvferry(
-        "serve", "-c", path, "--model", write_model(folder, model), "--engine", "vllm", "--dry-run", "--", *further
-    )
+    own = ["--model", write_model(folder, model), "--engine", "vllm", "--dry-run", *flags]
+    return kvferry("serve", "-c", path, *own, "--", *further)
 
 
 def commands(finished):
@@ -205,7 +204,7 @@ def test_the_engine_that_is_asked_for_wins_over_vllms_flags():
 def test_workers_get_their_kv_ports_and_names_and_the_timeouts(tmp_path, monkeypatch):
     monkeypatch.setenv("KVFERRY_NAME", "pod")
     flags = ["--kv-port", "5600", "--drain-timeout", "90", "--step-timeout", "40"]
-    lines = commands(dry_run(tmp_path, DENSE, {"tp_size": 2}, *flags))
+    lines = commands(dry_run(tmp_path, DENSE, {"tp_size": 2}, flags=flags))
     for line, port, name in zip(lines, (5600, 5602), ("pod-context-0", "pod-generation-1"), strict=True):
         words = shlex.split(line)
         extra = json.loads(words[words.index("--kv-transfer-config") + 1])["kv_connector_extra_config"]
@@ -216,12 +215,12 @@ def test_workers_get_their_kv_ports_and_names_and_the_timeouts(tmp_path, monkeyp
 
 def test_a_worker_may_serve_on_every_address_if_the_environment_names_one_for_its_ranks(tmp_path, monkeypatch):
     flags = ["--role", "context", "--host", "0.0.0.0", "--port", "8001"]
-    assert "KVFERRY_HOST" in dry_run(tmp_path, DENSE, {}, *flags).stderr
+    assert "KVFERRY_HOST" in dry_run(tmp_path, DENSE, {}, flags=flags).stderr
     monkeypatch.setenv("KVFERRY_HOST", "10.0.0.7")
-    (line,) = commands(dry_run(tmp_path, DENSE, {}, *flags))
+    (line,) = commands(dry_run(tmp_path, DENSE, {}, flags=flags))
     assert line.count("0.0.0.0") == 1
 
 
 def test_launched_workers_cannot_share_an_advertised_port(tmp_path, monkeypatch):
     monkeypatch.setenv("KVFERRY_ADVERTISE_PORT", "30001")
-    assert "start each with --role" in dry_run(tmp_path, DENSE, {}, "--kv-port", "5600").stderr
+    assert "start each with --role" in dry_run(tmp_path, DENSE, {}, flags=["--kv-port", "5600"]).stderr
