@@ -39,6 +39,11 @@ class ExtraConfig(NamedTuple):
     """NixlConnector's settings that were given and mean nothing here."""
 
 
+def is_kvferry(connector: str | None, module_path: str | None) -> bool:
+    """Whether a `kv_transfer_config` names KVFerryConnector, under either of its names."""
+    return module_path == MODULE if connector == "NixlConnector" else connector == "KVFerryConnector"
+
+
 def unknown_keys(keys: Iterable[str]) -> list[str]:
     return sorted(set(keys) - {*_OWN_KEYS, *_NIXL_CONNECTOR_KEYS})
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from kvferry.engines.vllm import versions
+from kvferry.engines.vllm import middleware, versions
 from tests.engines.vllm.servers import NO_VLLM, VLLM
 
 pytestmark = pytest.mark.vllm
@@ -32,8 +32,10 @@ OBJECTS = {
     "connector_output": "vllm.v1.outputs:KVConnectorOutput",
     "coordinator": "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator",
     "core": "vllm.v1.engine.core:EngineCore",
+    "core_client": "vllm.v1.engine.core_client:AsyncMPClient",
     "core.scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "device_config": "vllm.config.device:DeviceConfig",
+    "engine_client": "vllm.v1.engine.async_llm:AsyncLLM",
     "group_manager": "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager",
     "feature": "vllm.multimodal.inputs:MultiModalFeatureSpec",
     "kv_cache_config": f"{CACHE}:KVCacheConfig",
@@ -47,6 +49,7 @@ OBJECTS = {
     "model_executor": "vllm.v1.executor.abstract:Executor",
     "null_block": "vllm.v1.core.kv_cache_utils:KVCacheBlock",
     "multimodal_config": "vllm.config.multimodal:MultiModalConfig",
+    "observability_config": "vllm.config.observability:ObservabilityConfig",
     "parallel": "vllm.config.parallel:ParallelConfig",
     "parallel_config": "vllm.config.parallel:ParallelConfig",
     "pp": "vllm.distributed.parallel_state:GroupCoordinator",
@@ -125,7 +128,7 @@ def definitions(scope):
     """What a module or a class defines or imports, by name."""
     found = {}
     for node in scope.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             found.setdefault(node.name, node)
         elif isinstance(node, ast.ImportFrom):
             found |= {alias.asname or alias.name: node for alias in node.names}
@@ -240,6 +243,34 @@ def test_the_methods_that_sleep_mode_wraps_keep_their_parameters(vllm):
     wrapped = {"_before_sleep": worker["sleep"], "_before_discard": worker["discard"]}
     for name, method in (wrapped | {"_before_resuming": core["resume_scheduler"]}).items():
         assert parameters(ours[name])[1:] == parameters(method)[1:], name
+
+
+def test_the_middleware_finds_the_engine_and_its_arguments(vllm):
+    entrypoints = "\n".join(path.read_text() for path in (vllm.root / "vllm/entrypoints").rglob("*.py"))
+    used = ("state.engine_client = engine_client", "state.args = args", "args.api_key or [envs.VLLM_API_KEY]")
+    used += ("app.add_middleware(imported)", "None, partial(engine_client.shutdown, timeout=timeout)")
+    assert [text for text in used if text not in entrypoints] == []
+    assert parameters(vllm.members("vllm.v1.engine.async_llm", "AsyncLLM")["shutdown"]) == ["self", "timeout"]
+
+
+def test_the_engine_core_answers_any_method_but_only_between_steps(vllm):
+    call = vllm.members("vllm.v1.engine.core_client", "AsyncMPClient")["_call_utility_async"]
+    assert [argument.arg for argument in call.args.kwonlyargs] == ["engine"]
+    core = vllm.members("vllm.v1.engine.core", "EngineCoreProc")
+    assert "getattr(self, method_name)" in ast.unparse(core["_handle_client_request"])
+    assert parameters(core[middleware._ANY_CHEAP_CALL]) == ["self"]
+    assert ("_handle_inputs_while_waiting" in core) == (vllm.release >= (0, 35))
+    if vllm.release >= (0, 35):
+        assert "UTILITY" not in ast.unparse(vllm.find("vllm.v1.engine.core", "_INPUTS_HANDLED_DURING_STEP"))
+
+
+def test_a_stopping_engine_steps_until_the_connector_has_freed_every_request(vllm):
+    core = vllm.members("vllm.v1.engine.core", "EngineCoreProc")
+    scheduler = vllm.members("vllm.v1.core.sched.scheduler", "Scheduler")
+    assert "if not self.has_work():" in ast.unparse(core["_handle_shutdown"])
+    assert "self.scheduler.has_requests()" in ast.unparse(core["has_work"])
+    assert "self.has_finished_requests()" in ast.unparse(scheduler["has_requests"])
+    assert "len(self.requests) > num_running + num_waiting" in ast.unparse(scheduler["has_finished_requests"])
 
 
 def test_a_request_finishes_in_the_call_that_has_its_logprobs(vllm):

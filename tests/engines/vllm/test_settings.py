@@ -8,15 +8,17 @@ from kvferry.engines.vllm import settings
 from kvferry.errors import UsageError
 
 
-def vllm_config(extra=None, pcp=1, **transfer):
+def vllm_config(extra=None, pcp=1, engine=1, endpoint=None, **transfer):
     defaults = {"kv_connector": "KVFerryConnector", "kv_buffer_device": "cuda", "enable_permute_local_kv": False}
     return SimpleNamespace(
         kv_transfer_config=SimpleNamespace(kv_connector_extra_config=extra or {}, **defaults | transfer),
         device_config=SimpleNamespace(device_type="cuda"),
+        observability_config=SimpleNamespace(otlp_traces_endpoint=endpoint),
         parallel_config=SimpleNamespace(
             tensor_parallel_size=2,
             pipeline_parallel_size=2,
-            data_parallel_index=1,
+            data_parallel_index=engine,
+            data_parallel_size=1,
             prefill_context_parallel_size=pcp,
         ),
     )
@@ -30,6 +32,29 @@ def test_every_field_is_taken():
 def test_a_fixed_port_is_a_base():
     assert [settings.transceiver_config(vllm_config({"port": 7000}), rank).port for rank in (0, 3)] == [7004, 7007]
     assert settings.transceiver_config(vllm_config({"port": 7000}, pcp=2)).port == 7008
+
+
+def test_each_rank_has_its_own_advertised_port_and_name(monkeypatch):
+    def seen(extra, engine, rank):
+        config = settings.transceiver_config(vllm_config(extra, engine=engine), rank)
+        return config.advertise_host, config.advertise_port, config.name
+
+    for name, value in {"ADVERTISE_HOST": "pod.invalid", "ADVERTISE_PORT": "9000", "NAME": "pod"}.items():
+        monkeypatch.setenv(f"KVFERRY_{name}", value)
+    assert [seen({}, engine, 1) for engine in (0, 1)] == [
+        ("pod.invalid", 9001, "pod/1"),
+        ("pod.invalid", 9005, "pod/5"),
+    ]
+    extra = {"advertise_host": "own.invalid", "advertise_port": 8000, "name": "own"}
+    assert seen(extra, 0, 2) == ("own.invalid", 8002, "own/2")
+
+
+@pytest.mark.parametrize("endpoint", [None, "127.0.0.1:4317"])
+def test_tracing_is_as_vllms_unless_it_is_set(endpoint):
+    assert settings.transceiver_config(vllm_config(endpoint=endpoint)).tracing == bool(endpoint)
+    assert settings.transceiver_config(vllm_config({"tracing": not endpoint}, endpoint=endpoint)).tracing != bool(
+        endpoint
+    )
 
 
 @pytest.mark.parametrize(

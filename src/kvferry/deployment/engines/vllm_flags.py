@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from kvferry.deployment.engines.flags import ModelDtype
 from kvferry.deployment.schema import Positive, Range, names
 from kvferry.deployment.serving_keys import BlockSize, FloatDtype, Fraction, Ranks
-from kvferry.vllm_settings import MODULE
+from kvferry.vllm_settings import is_kvferry
 
 CONNECTOR = "KVFerryConnector"
 
@@ -44,10 +44,7 @@ class TransferFlag:
 
     @property
     def is_kvferry(self) -> bool:
-        """Whether it names KVFerryConnector, under either of its names."""
-        if self.kv_connector == "NixlConnector":
-            return self.kv_connector_module_path == MODULE
-        return self.kv_connector == CONNECTOR
+        return is_kvferry(self.kv_connector, self.kv_connector_module_path)
 
 
 def _transferring_child(connector: object) -> object:

@@ -1,4 +1,4 @@
-"""The vLLM connector. vLLM is imported only once the class is asked for.
+"""The vLLM connector, and a middleware for vLLM's API server. vLLM is imported only with the connector.
 
 `NixlConnector` is the same class. Dynamo admits a connector by its name, and vLLM looks the name up in this module.
 """
@@ -6,12 +6,16 @@
 from contextlib import suppress
 from typing import Any
 
-__all__ = ["KVFerryConnector", "NixlConnector"]
+__all__ = ["KVFerryConnector", "KVPathMiddleware", "NixlConnector"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "KVPathMiddleware":
+        from kvferry.engines.vllm.middleware import KVPathMiddleware
+
+        return KVPathMiddleware
     from kvferry.engines.vllm import versions
 
     versions.check_installed()

@@ -8,6 +8,17 @@ from kvferry.engines.ticket import Ticket
 
 logger = logging.getLogger("vllm.kvferry")
 
+ADDRESSES_CALL = "kvferry_addresses"
+"""The connector gives the engine core a method of this name, by which the API server asks where the ranks are."""
+
+
+def adopt_library_log() -> None:
+    """The library's lines get vLLM's handlers and level, unless the operator has given them handlers of their own."""
+    library = logging.getLogger("kvferry")
+    if not library.handlers:
+        library.parent = logger
+        library.setLevel(library.level)  # forgets which levels were enabled
+
 
 @dataclass
 class StepCommands:

@@ -10,7 +10,7 @@ from vllm.distributed.parallel_state import get_tp_group
 from kvferry import allocate
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import nodes, settings, sleep, versions
-from kvferry.engines.vllm.commands import StepCommands
+from kvferry.engines.vllm.commands import ADDRESSES_CALL, StepCommands, adopt_library_log
 from kvferry.engines.vllm.description import describe
 from kvferry.engines.vllm.groups import BlockIds, read_groups, replayed_group_ids
 from kvferry.engines.vllm.instance import failing_together, on_any_worker, start_rank
@@ -20,8 +20,10 @@ from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker import ConnectorWorker
 from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker
 from kvferry.engines.vllm.worker_report import WorkerReport
+from kvferry.engines.wrapping import caller
 from kvferry.errors import UsageError
-from kvferry.keys import Keys
+from kvferry.host_port import join_host_port
+from kvferry.transfer.control.address import parse
 
 
 @dataclass
@@ -33,6 +35,7 @@ class KVFerryMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class KVFerryHandshakeMetadata(base.KVConnectorHandshakeMetadata):  # type: ignore[misc]
     leader: nodes.Leader
+    addresses: list[str]
 
 
 class SharedMemoryAllocator(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -51,18 +54,26 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         versions.check_installed()
+        adopt_library_log()
         self._config = settings.transceiver_config(vllm_config)
         self._groups = read_groups(kv_cache_config, vllm_config.parallel_config.decode_context_parallel_size)
         self._replayed_group_ids = replayed_group_ids(self._groups)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         if role is base.KVConnectorRole.SCHEDULER:
-            self._key = nodes.server_key(vllm_config)
-            tickets = TicketIssuer(Keys(self._key), self._config.timeout_s)
+            self._keys = nodes.server_keys(vllm_config)
+            tickets = TicketIssuer(self._keys, self._config.timeout_s)
             self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
             settings.log_unused(vllm_config)
             sleep.handshake_before_resuming()
+            self._offer_addresses()
 
     # The scheduler.
+
+    def _offer_addresses(self) -> None:
+        from vllm.v1.engine.core import EngineCore
+
+        if core := caller(EngineCore):
+            setattr(core, ADDRESSES_CALL, lambda: [join_host_port(*parse(text)[:2]) for text in self._addresses])
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], KVFerryHandshakeMetadata]) -> None:
         if not isinstance(metadata[0, 0], KVFerryHandshakeMetadata):
@@ -71,8 +82,9 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
                 "another prefill/decode connector, such as vLLM's NixlConnector"
             )
         leader = metadata[0, 0].leader
-        leader.check_key(self._key)
+        leader.check_keys(self._keys)
         self._scheduler.address = leader.address
+        self._addresses = metadata[0, 0].addresses
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -119,7 +131,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         tp_rank = get_tp_group().rank_in_group
         with failing_together():
             identity = WorkerIdentity(worker, self._cache.rank, tp_rank, settings.model_identity(config))
-        transceiver, self._leader = start_rank(config, self._cache)
+        transceiver, self._addresses = start_rank(config, self._cache)
         events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
         self._worker = ConnectorWorker(transceiver, self._cache.table, identity, events)
         if config.model_config.enable_sleep_mode and not versions.unregisters_before_sleep():
@@ -133,9 +145,10 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         """Not all workers may have closed, and only here are all of them called together: so here they start anew."""
         if on_any_worker(self._worker.closed):
             self._worker.close()
-            transceiver, self._leader = start_rank(self._vllm_config, self._cache)
+            transceiver, self._addresses = start_rank(self._vllm_config, self._cache)
             self._worker.reopen(transceiver)
-        return KVFerryHandshakeMetadata(self._leader)
+        leader = nodes.Leader.at(self._addresses[0], nodes.server_keys(self._vllm_config))  # the keys may have changed
+        return KVFerryHandshakeMetadata(leader, self._addresses)
 
     def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""

@@ -13,10 +13,11 @@ from kvferry.engines.vllm import nodes
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.description import Description
 from kvferry.errors import UsageError
+from kvferry.keys import Keys
 
 
-def start_rank(vllm_config: Any, cache: Description) -> tuple[Transceiver, nodes.Leader]:
-    """This worker's Transceiver, and its leader. Every worker calls it, at the same time, and all raise or none."""
+def start_rank(vllm_config: Any, cache: Description) -> tuple[Transceiver, list[str]]:
+    """This worker's Transceiver, and the address of each rank. All workers call it together, and all raise or none."""
 
     def start(leader_address: str | None) -> Transceiver:
         return Transceiver(
@@ -36,7 +37,7 @@ def start_rank(vllm_config: Any, cache: Description) -> tuple[Transceiver, nodes
             config = nodes.worker_config(vllm_config, cache.rank)
             if cache.rank == 0:
                 transceiver = on_failure.enter_context(start(None))
-                own_leader = nodes.Leader.at(transceiver.address, config.key)
+                own_leader = nodes.Leader.at(transceiver.address, Keys(config.key))
         leader: nodes.Leader = _from_any_worker(own_leader)
         with failing_together():
             if cache.rank != 0:
@@ -44,7 +45,7 @@ def start_rank(vllm_config: Any, cache: Description) -> tuple[Transceiver, nodes
                 transceiver = on_failure.enter_context(start(leader.address))
         on_failure.pop_all()
     logger.info("kvferry rank %d is at %s", cache.rank, transceiver.address)
-    return transceiver, leader
+    return transceiver, [address for _, address in sorted(_from_all_workers((cache.rank, transceiver.address)))]
 
 
 def on_any_worker(condition: bool) -> bool:
@@ -66,9 +67,14 @@ def failing_together() -> Iterator[None]:
 
 def _from_any_worker(value: Any) -> Any:
     """The first of the workers' values that is true, if any is."""
+    return next(filter(None, _from_all_workers(value)), None)
+
+
+def _from_all_workers(value: Any) -> list[Any]:
+    values = [value]
     for group in (get_tp_group(), get_pcp_group(), get_pp_group()):
         if group.world_size > 1:
-            values = [None] * group.world_size
-            all_gather_object(values, value, group=group.cpu_group)
-            value = next(filter(None, values), None)
-    return value
+            parts: list[Any] = [None] * group.world_size
+            all_gather_object(parts, values, group=group.cpu_group)
+            values = [found for part in parts for found in part]
+    return values

@@ -204,7 +204,7 @@ class Loads:
 
     def _adopt(self, request: Any, prefills_media: Media) -> None:
         """The request has only the tokens of its media, which are the same for any image of that size."""
-        media.add_salt(request, self._tickets.salt(prefills_media))
+        media.add_salt(request, prefills_media)
         # With M-RoPE, the position of every later token depends on the media's shapes.
         lacks_positions = not request.mm_features and self._vllm_config.model_config.uses_mrope
         self._media_ends[request.request_id] = request.num_prompt_tokens if lacks_positions else prefills_media.end

@@ -1,12 +1,16 @@
 """A request's images, video and audio: their name in a ticket, and a decode request that comes without them."""
 
 import hashlib
+import hmac
+import secrets
 from typing import Any
 
 from kvferry.engines.fingerprint import as_bytes
 from kvferry.engines.ticket import Media, TicketError
 
 _NUM_PROBED = 1024
+# A client that knew a salt could give its own blocks that name. The key would not do: it may change between samples.
+_SALT_SECRET = secrets.token_bytes(32)
 
 
 def describe(request: Any, vllm_config: Any) -> Media | None:
@@ -48,8 +52,9 @@ def has_placeholders(request: Any) -> bool:
     return False
 
 
-def add_salt(request: Any, salt: str) -> None:
-    """From now on the request shares blocks of the prefix cache only with those that have this salt too."""
+def add_salt(request: Any, media: Media) -> None:
+    """From now on the request shares blocks of the prefix cache only with those that stand for this media too."""
+    salt = hmac.digest(_SALT_SECRET, media.digest.encode(), "sha256").hex()
     request.cache_salt = f"{salt}:{request.cache_salt or ''}"
     request.block_hashes.clear()
     request.update_block_hashes()

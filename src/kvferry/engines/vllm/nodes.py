@@ -9,16 +9,16 @@ from typing import Any, Self
 
 from kvferry.backends.fabric import is_loopback
 from kvferry.backends.mapped import machine
-from kvferry.config import TransceiverConfig
+from kvferry.config import TransceiverConfig, environment_settings
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.commands import logger
 from kvferry.errors import UsageError
-from kvferry.keys import Keys, key_file
+from kvferry.keys import Keys, is_in_environment, key_file
 from kvferry.transfer.control.address import parse as parse_address
 
 _PASS_THE_KEY = (
-    "set the same KVFERRY_KEY on every node; under Ray, set it for `vllm serve` "
-    "together with VLLM_RAY_EXTRA_ENV_VARS_TO_COPY=KVFERRY_KEY"
+    "set the same KVFERRY_KEY, or KVFERRY_KEY_FILE, on every node; under Ray, set it for `vllm serve` "
+    "together with VLLM_RAY_EXTRA_ENV_VARS_TO_COPY=KVFERRY_KEY,KVFERRY_KEY_FILE"
 )
 _USE_AUTO = 'set "host": "auto" in kv_connector_extra_config, so that each worker listens on its own node\'s address'
 
@@ -29,19 +29,20 @@ class Leader:
 
     address: str
     network: str
-    key_digest: str
+    key_digests: frozenset[str]
 
     @classmethod
-    def at(cls, address: str, key: str | None) -> Self:
-        return cls(address, _network(), _digest(key))
+    def at(cls, address: str, keys: Keys) -> Self:
+        return cls(address, _network(), _digests(keys))
 
-    def check_key(self, key: str | None) -> None:
-        if _digest(key) != self.key_digest:
+    def check_keys(self, keys: Keys) -> None:
+        """One in common will do, since a changed key file reaches the nodes one by one."""
+        if self.key_digests.isdisjoint(_digests(keys)):
             raise UsageError(f"this process holds another kvferry key than worker 0 of its server: {_PASS_THE_KEY}")
 
     def check_worker(self, config: TransceiverConfig) -> None:
         """Raise UsageError if a worker with this config could not join, or its peers could not reach it."""
-        self.check_key(config.key)
+        self.check_keys(Keys(config.key))
         if _network() == self.network:
             return
         leader_host = parse_address(self.address).host
@@ -54,32 +55,30 @@ class Leader:
 
 
 def worker_config(vllm_config: Any, rank: int) -> TransceiverConfig:
-    """The settings of worker `rank`, with this node's address and the key. Call it in that worker."""
+    """The settings of worker `rank`, with this node's address. Call it in that worker."""
     config = settings.transceiver_config(vllm_config, rank)
-    has_host = "host" in vllm_config.kv_transfer_config.kv_connector_extra_config
+    has_host = "host" in environment_settings() | vllm_config.kv_transfer_config.kv_connector_extra_config
     host = config.host if has_host else _default_host(vllm_config)
-    key = server_key(vllm_config)
-    if rank == 0 and not _given_key(vllm_config) and (_may_span_nodes(vllm_config) or not _is_loopback(host)):
+    server_keys(vllm_config)
+    if rank == 0 and not _is_key_given(vllm_config) and (_may_span_nodes(vllm_config) or not _is_loopback(host)):
         logger.warning("KVFERRY_KEY is not set in this worker, so every node needs the same key file, %s", key_file())
     node_host = os.environ.get("VLLM_HOST_IP") or "auto"
     return dataclasses.replace(
         config,
         host=node_host if host == "auto" else host,
         advertise_host=node_host if config.advertise_host == "auto" else config.advertise_host,
-        key=key,
     )
 
 
-def server_key(vllm_config: Any) -> str:
-    """The key of this process. A server that may span nodes never makes one: each node would make its own."""
-    key = _given_key(vllm_config)
-    if not key and _may_span_nodes(vllm_config) and not key_file().exists():
+def server_keys(vllm_config: Any) -> Keys:
+    """The keys of this process. A server that may span nodes never makes one: each node would make its own."""
+    if not _is_key_given(vllm_config) and _may_span_nodes(vllm_config) and not key_file().exists():
         raise UsageError(f"no kvferry key reached this process of a server that may span nodes: {_PASS_THE_KEY}")
-    return Keys(key).first
+    return Keys(settings.transceiver_config(vllm_config).key)
 
 
-def _given_key(vllm_config: Any) -> str | None:
-    return settings.transceiver_config(vllm_config).key or os.environ.get("KVFERRY_KEY")
+def _is_key_given(vllm_config: Any) -> bool:
+    return bool(settings.transceiver_config(vllm_config).key) or is_in_environment()
 
 
 def _default_host(vllm_config: Any) -> str:
@@ -132,5 +131,5 @@ def _network() -> str:
     return f"{machine().decode()} {os.readlink('/proc/self/ns/net')}"
 
 
-def _digest(key: str | None) -> str:
-    return hmac.digest(Keys(key).first.encode(), b"kvferry vllm server", "sha256").hex()
+def _digests(keys: Keys) -> frozenset[str]:
+    return frozenset(hmac.digest(key.encode(), b"kvferry vllm server", "sha256").hex() for key in keys.all)

@@ -1,23 +1,35 @@
 """A Transceiver's settings, read from vLLM's."""
 
-import dataclasses
 import os
 from typing import Any
 
 from kvferry.config import TransceiverConfig
+from kvferry.engines.rank_config import config_of_rank
 from kvferry.engines.vllm.commands import logger
-from kvferry.vllm_settings import read_extra_config
+from kvferry.vllm_settings import is_kvferry, read_extra_config
 
 
 def transceiver_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
     """`kv_connector_extra_config` as worker `rank` uses it. Workers of all data-parallel engines count as ranks."""
     extra = read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
-    config = TransceiverConfig(**extra.transceiver)
-    if not config.port:
-        return config
+    has_collector = vllm_config.observability_config.otlp_traces_endpoint is not None
+    config = TransceiverConfig(**{"tracing": has_collector} | extra.transceiver)
     parallel = vllm_config.parallel_config
     num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size * parallel.prefill_context_parallel_size
-    return dataclasses.replace(config, port=config.port + parallel.data_parallel_index * num_ranks + rank)
+    num_engines = max(parallel.data_parallel_size, parallel.data_parallel_index + 1)  # a dense model's is told 1
+    return config_of_rank(config, parallel.data_parallel_index * num_ranks + rank, num_engines * num_ranks)
+
+
+def find_extra_config(vllm_config: Any) -> dict[str, Any] | None:
+    """The connector's in a whole server's config, where it may be a child of MultiConnector. None if it has none."""
+    entries = [vars(vllm_config.kv_transfer_config)] if vllm_config.kv_transfer_config else []
+    for entry in entries:
+        extra: dict[str, Any] = entry.get("kv_connector_extra_config", {})
+        if is_kvferry(entry.get("kv_connector"), entry.get("kv_connector_module_path")):
+            return extra
+        if entry.get("kv_connector") == "MultiConnector":
+            entries += extra["connectors"]
+    return None
 
 
 def model_identity(vllm_config: Any) -> str | None:

@@ -1,0 +1,18 @@
+"""For `--worker-extension-cls=hanging.Worker`: a forward pass hangs for as long as the file in HANG_FILE exists."""
+
+import os
+import time
+
+import torch
+
+
+class Worker:
+    pass
+
+
+def hang(module, inputs):
+    while os.path.exists(os.environ["HANG_FILE"]):
+        time.sleep(0.05)
+
+
+torch.nn.modules.module.register_module_forward_pre_hook(hang)
