@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -65,4 +66,5 @@ def test_every_query_finds_data_in_a_prometheus_that_scrapes_a_real_pair(llama, 
             assert prometheus.query("max_over_time(kvferry_offer_blocks[5m]) == 1")
 
     side = {"cache_transceiver_config": {"kv_transfer_timeout_ms": 2500}}
-    serve_in_process(write(tmp_path, {"context_servers": side, "generation_servers": side}), llama.folder, scenario)
+    path = Path(write(tmp_path, {"context_servers": side, "generation_servers": side}))
+    serve_in_process(path, llama.folder, scenario)

@@ -224,3 +224,17 @@ def test_a_worker_may_serve_on_every_address_if_the_environment_names_one_for_it
 def test_launched_workers_cannot_share_an_advertised_port(tmp_path, monkeypatch):
     monkeypatch.setenv("KVFERRY_ADVERTISE_PORT", "30001")
     assert "start each with --role" in dry_run(tmp_path, DENSE, {}, flags=["--kv-port", "5600"]).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("vllm serve", "--reasoning-parser qwen3 --tool-call-parser hermes --enable-auto-tool-choice"),
+        ("sglang serve --model-path", "--chat-template chatml --reasoning-parser qwen3 --tool-call-parser qwen"),
+    ],
+)
+def test_flags_that_shape_an_engines_api_reach_that_engine_and_no_other(tmp_path, command, flags):
+    line = f"{command} {write_model(tmp_path, DENSE)} {flags}"
+    arguments = ["serve", "--context", line, "--generation", line, "--dry-run"]
+    assert [flags in started for started in commands(kvferry(*arguments))] == [True, True]
+    assert "--reasoning-parser" in kvferry(*arguments, "--engine", "transformers").stderr

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kvferry.deployment.engines.sglang import MODES
 from kvferry.engines.ticket import TicketIssuer
-from kvferry.errors import KVFerryError
+from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import join_host_port
 from kvferry.keys import Keys
 from kvferry.serve import mixed_engines
@@ -105,5 +105,11 @@ def _build_front_end(options: Options, fleet: Fleet, metrics: FrontEndMetrics, m
         tickets=cache(lambda: TicketIssuer(Keys(), timeout_s)),
         mixing_obstacle=_mixing_obstacle(options),
     )
-    tokenizer = Tokenizer(options.source("generation"))
+    try:
+        tokenizer = Tokenizer(options.source("generation"))
+    except UsageError as error:
+        if options.engine == "transformers" and not options.attach:
+            raise
+        print(f"notice: the workers must all run vLLM, or all SGLang, since here {error}", file=sys.stderr)
+        tokenizer = None
     return FrontEnd(options.served_name, tokenizer, dispatcher, deployment.service.max_retries, max_requests)

@@ -17,6 +17,7 @@ from kvferry.models.resolve import geometry_of, load_config
 
 DRAIN_TIMEOUT_S = 25  # Kubernetes kills after 30
 STEP_TIMEOUT_S = 300  # as in vLLM and SGLang, whose first step may compile kernels
+_API_FLAGS = ("--chat-template", "--reasoning-parser", "--tool-call-parser", "--enable-auto-tool-choice")
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,13 @@ class Options:
         """None where the user does not say."""
         setting = self.settings(role).get(key)
         return setting.value if setting else None
+
+    def api_flags(self, side: Side) -> dict[str, object]:
+        """Those of a side's own that shape its engine's API. They count only where requests are relayed to it."""
+        engines = {other.ENGINE.lower() for other in self.deployment.running_sides}
+        if engines not in ({"vllm"}, {"sglang"}) or not (self.attach or self.engine in engines):
+            return {}
+        return {flag: side.settings[flag].value for flag in _API_FLAGS if flag in side.settings}
 
     def model_identity(self, role: str) -> str | None:
         return self.deployment.sides[role].model_identity

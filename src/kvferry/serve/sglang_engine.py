@@ -89,6 +89,9 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     flags, _ = _fitted_flags(options, side)
     for flag, values in flags.items():
         arguments += [flag, *map(str, values)]
+    for flag, given in options.api_flags(side).items():
+        if given:
+            arguments += [flag, str(given)]
     variables = dict(_VARIABLES)
     if side.servers.pp_partition:
         variables["SGLANG_PP_LAYER_PARTITION"] = ",".join(map(str, side.servers.pp_partition))

@@ -30,7 +30,7 @@ _REFUSED = {
     "disagg_cluster": "workers are not discovered; list them under urls, and use --attach",
     "disagg_coordinator_url": "there is no coordinator; remove it",
     "allow_request_chat_template": "the model's own chat template is always used; remove it",
-    "chat_template": "the model's own chat template is always used; put the one you want in the model's folder",
+    "chat_template": "put the template in the model's folder, or give vLLM or SGLang --chat-template after --",
     "internal_request_auth_key": "workers are guarded by --api-key and transfers by KVFERRY_KEY; use those",
     "tokenizer": "the model's own tokenizer is always used; put the one you want in the model's folder",
 }
@@ -46,8 +46,8 @@ _REFUSED_IN_WORKERS = {
     "load_format": "the checkpoint's weights are always loaded; remove it",
     "enable_lora": "the front end serves no adapters; merge the adapter into the model",
     "lora_config": "the front end serves no adapters; merge the adapter into the model",
-    "guided_decoding_backend": "the front end has no guided decoding; remove it",
-    "reasoning_parser": "the front end does not separate reasoning from the answer; remove it",
+    "guided_decoding_backend": "vLLM and SGLang choose their own, and the transformers engine has none; remove it",
+    "reasoning_parser": "each engine has names of its own: give vLLM or SGLang --reasoning-parser after --",
     "env_overrides": "set these in the environment of kvferry serve, which the workers inherit",
 }
 _REFUSED_FLAGS = {
@@ -111,16 +111,17 @@ def _sort_settings(reader: Reader, options: Options, side: Side) -> set[str]:
     """The names of a side's settings that are not applied. Those that are refused go to `reader`."""
     engine = ENGINES[options.engine]
     refused = _REFUSED | dict(_refused_values(options, side))
-    applied, redundant = set(_FRONT_END), set()
+    applied, exempt = set(_FRONT_END), set()
     if not options.attach:
         refused |= _REFUSED_IN_WORKERS | dict(engine.refused_keys(side))
         applied |= engine.applied_keys(options, side)
         if options.disaggregated:
             applied |= _TRANSFER
-        redundant = set(_keys_that_repeat_the_model(options, side))
+        exempt = set(_keys_that_repeat_the_model(options, side))
+    exempt |= options.api_flags(side).keys()
     not_applied = set()
     for key, setting in options.settings(side.role).items():
-        if key in redundant:
+        if key in exempt:
             continue
         reason = refused.get(_REFUSED_FLAGS.get(key, key))
         if reason and str(setting.value).lower() not in _OFF:

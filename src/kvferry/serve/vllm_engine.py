@@ -80,6 +80,9 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     flags, _ = _fitted_flags(options, side)
     for flag, value in flags.items():
         arguments += [flag] if value is None else [flag, value]
+    for flag, given in options.api_flags(side).items():
+        if given:
+            arguments += [flag] if given is True else [flag, str(given)]
     arguments += _cuda_graphs(servers)
     if servers.mtp_draft_len:
         speculative = {"method": "mtp", "num_speculative_tokens": servers.mtp_draft_len}
