@@ -1,6 +1,7 @@
 """A Transceiver's settings, and those that the environment gives."""
 
 import ipaddress
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,9 @@ from typing import Any
 
 from kvferry.allowed_sources import AllowedSources
 from kvferry.errors import UsageError
+from kvferry.keys import MAX_KEYS
+
+log = logging.getLogger("kvferry")
 
 _WHOLE_NUMBERS = {
     "port": (0, 65535),
@@ -67,7 +71,7 @@ class TransceiverConfig:
         bounded_replay_on_generation: Whether the decode side recomputes the tail of each prompt. Both sides must agree.
         allowed_sources: The networks, IP addresses and host names that a `source` may name, each with a port or
             without. By default any.
-        advertise_port: The port that peers dial, if it is not `port`, as behind a port mapping.
+        advertise_port: The port that peers dial, if it is not `port`, as behind a port mapping. `port` must be fixed.
         name: What logs and metrics call this rank, on its peers too. By default its host and port.
         slow_s: A transfer that takes longer than this logs where its time went.
         tracing: Give OpenTelemetry a span for each transfer.
@@ -103,7 +107,8 @@ class TransceiverConfig:
     tracing: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in environment_settings().items():
+        from_environment = environment_settings()
+        for name, value in from_environment.items():
             if getattr(self, name) is getattr(TransceiverConfig, name):
                 object.__setattr__(self, name, value)
         if self.host is _LOOPBACK:
@@ -118,6 +123,8 @@ class TransceiverConfig:
                 keys = value if isinstance(value, list | tuple) else [value]
                 if not keys or not all(isinstance(key, str) and key for key in keys):
                     raise UsageError("key must be a string that is not empty, or a list of such")
+                if len(keys) > MAX_KEYS:
+                    raise UsageError(f"key may list at most {MAX_KEYS} keys, not {len(keys)}")
                 object.__setattr__(self, name, value if isinstance(value, str) else tuple(value))
             elif name in _FLAGS:
                 if not isinstance(value, bool):
@@ -145,8 +152,11 @@ class TransceiverConfig:
         advertised = self.advertise_host or self.host
         if is_wildcard(advertised):
             raise UsageError(
-                f"peers cannot dial {advertised!r}: set advertise_host to this machine's name or address, or to 'auto'"
+                f"peers cannot dial {advertised!r}: set advertise_host ({VARIABLES['advertise_host']}) "
+                "to this machine's name or address, or to 'auto'"
             )
+        if self.advertise_port != from_environment.get("advertise_port"):  # else an adapter may yet give the port
+            check_advertised_port(self)
         if self.backend not in ("auto", "nixl") and (self.direct or self.nixl_plugin != "UCX"):
             raise UsageError(f"direct and nixl_plugin are settings of the nixl backend, not of {self.backend!r}")
         if self.backend == "tcp" and not self.allow_tcp_fallback:
@@ -162,6 +172,20 @@ def environment_settings() -> dict[str, Any]:
             raise UsageError(f"{VARIABLES['advertise_port']} must be a whole number from 1 to 65535, not {port!r}")
         settings["advertise_port"] = int(port)
     return settings
+
+
+def drop_environment_settings() -> None:
+    """For a tool's process. `VARIABLES` describe the worker beside it, not the ranks that it and its children make."""
+    if dropped := [variable for variable in VARIABLES.values() if os.environ.pop(variable, None)]:
+        log.info("this tool's own ranks do not take %s", ", ".join(dropped))
+
+
+def check_advertised_port(config: TransceiverConfig) -> None:
+    if config.advertise_port and not config.port:
+        raise UsageError(
+            f"advertise_port ({VARIABLES['advertise_port']}) is {config.advertise_port}, but port is 0, which picks "
+            "a free one: set port to the one that the mapping leads to"
+        )
 
 
 def read_model_identity(settings: Mapping[str, Any]) -> str | None:

@@ -17,6 +17,7 @@ log = logging.getLogger("kvferry")
 KEY_VARIABLE = "KVFERRY_KEY"
 FILE_VARIABLE = "KVFERRY_KEY_FILE"
 REREAD_AFTER_S = 1.0
+MAX_KEYS = 64  # a listener tries each on every caller
 _SHORT = 16
 
 
@@ -117,6 +118,8 @@ def _read_named_file(path: Path) -> tuple[str, ...]:
         keys.append(line)
     if not keys:
         raise UsageError(f"{FILE_VARIABLE}: {path} holds no key")
+    if len(keys) > MAX_KEYS:
+        raise UsageError(f"{FILE_VARIABLE}: {path} has {len(keys)} lines, and may hold at most {MAX_KEYS} keys")
     _warn_if_short(keys)
     return tuple(keys)
 

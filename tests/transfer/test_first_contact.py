@@ -42,7 +42,7 @@ def test_a_sender_of_protocol_1_is_refused_with_both_numbers(rank):
 def later_rank(rank, monkeypatch, **fields):
     plain = profile.Profile
     with monkeypatch.context() as patch:
-        patch.setattr(profile, "Profile", lambda **known: plain(**known, **fields))
+        patch.setattr(profile, "Profile", lambda **known: plain(**known | fields))
         return rank()
 
 

@@ -23,7 +23,6 @@ from kvferry.tools.bench.cases import SAME
 from kvferry.tools.bench.pair import MIB, ProcessPair, Settings
 from kvferry.tools.synthetic.memory import free_host_bytes
 
-FORMAT = 1
 _LIBRARIES = (
     "kvferry numpy torch cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-nvrtc-cu12 "
     "nixl-cu12 nixl-cu13 ucxx-cu12 ucxx-cu13 ucxx libucx-cu12 libucx-cu13"

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from kvferry.cli.notices import tell
+from kvferry.config import TransceiverConfig, drop_environment_settings
 from kvferry.errors import KVFerryError, UsageError
 
 
@@ -49,7 +50,6 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and the progress on stderr.")] = False,
 ) -> None:
     """Measure transfers between two processes, against what the machine can do."""
-    from kvferry.config import TransceiverConfig
     from kvferry.models.resolve import load_geometry
     from kvferry.tools.bench import listener, suite
     from kvferry.tools.bench.cases import choose_cases, choose_model_cases
@@ -57,6 +57,7 @@ def command(
     from kvferry.tools.synthetic.memory import check_device
     from kvferry.tools.synthetic.rank_host import check_backend
 
+    drop_environment_settings()
     say = partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
     config = TransceiverConfig(copy_threads=threads, max_sms=max_sms, chunk_mb=chunk_mb, direct=direct)
     settings = Settings(check_device(device), config, size_mb=size_mb, repeats=repeats, connect=connect)

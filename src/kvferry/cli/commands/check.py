@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kvferry.cli.notices import tell
+from kvferry.config import drop_environment_settings
 from kvferry.errors import KVFerryError, UsageError
 
 _MOST_ERRORS = 8
@@ -44,6 +45,7 @@ def command(
     from kvferry.tools.synthetic.memory import check_device
     from kvferry.tools.synthetic.rank_host import check_backend
 
+    drop_environment_settings()
     sizing = None
     try:
         if config is None and context is None and generation is None:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvferry.config import drop_environment_settings
 from kvferry.errors import UsageError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +36,7 @@ def command(
         raise UsageError(f"unknown backend {backend!r}; use auto, {', '.join(names())}")
     if aggregated and backend != "auto":
         raise UsageError("--aggregated moves no cache, so it takes no --backend")
+    drop_environment_settings()
     transfer = None if aggregated else TransceiverConfig(backend=backend)
     settings = EngineSettings(ModelSource(model), device=device, transfer=transfer)
     require("hf", "torch", "transformers")

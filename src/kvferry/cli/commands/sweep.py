@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvferry.config import drop_environment_settings
 from kvferry.errors import UsageError
 
 
@@ -25,6 +26,7 @@ def command(
     from kvferry.tools.sweep.config.load import load_sweep
     from kvferry.tools.sweep.config.starter import write_starter
 
+    drop_environment_settings()
     if init:
         if local or dry_run or work_dir or nixl_plugin is not None:
             flags = "--local, --dry-run, --work-dir and --nixl-plugin"

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+from kvferry.config import drop_environment_settings
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.tools.synthetic.rank_host import RankHost
 from kvferry.tools.synthetic.remote import Call, CallResult, Inbox, frame
@@ -115,6 +116,7 @@ def spawn(descriptor: int, host: str = "", env: dict[str, str] | None = None) ->
 def serve(host: RankHost) -> None:
     """Answers the calls on standard input until it ends, then closes `host`. All other output goes to stderr."""
     logging.basicConfig(format="%(name)s: %(message)s")
+    drop_environment_settings()  # a container on another node has its own
     log.setLevel(os.environ.get("KVFERRY_LOG", "warning").upper())
     inbox, libc = Inbox(Call), ctypes.CDLL(None)
     with suppress(EOFError, ConnectionError), closing(host), open(os.dup(1), "wb") as answers:

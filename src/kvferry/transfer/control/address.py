@@ -33,6 +33,10 @@ class HostPort(NamedTuple):
         return join_host_port(self.host, self.port)
 
 
+def port_of(address: Address | HostPort) -> HostPort:
+    return HostPort(address.host.lower(), address.port)
+
+
 def parse(text: object) -> Address:
     if not isinstance(text, str):
         raise _not_an_address(text)

@@ -2,12 +2,11 @@
 
 import errno
 
-from kvferry.errors import PeerLostError
+from kvferry.errors import KVFerryError, PeerLostError
 from kvferry.host_port import is_loopback
 
-LOOPBACK_CURE = (
-    "set `host` or `advertise_host` there (KVFERRY_HOST) to an address that other hosts can reach, or `auto`"
-)
+_RESTARTED = "the peer has restarted"  # as a listener answers a Hello that is meant for another
+_LOOPBACK_CURE = "set `host` or `advertise_host` there (KVFERRY_HOST) to an address that others can reach, or `auto`"
 
 
 class UnansweredError(PeerLostError):
@@ -15,6 +14,10 @@ class UnansweredError(PeerLostError):
 
 
 class SlowResolverError(UnansweredError):
+    pass
+
+
+class _RefusedError(PeerLostError):
     pass
 
 
@@ -35,7 +38,7 @@ def not_connected(peer: object, error: Exception) -> PeerLostError:
     code = getattr(error, "errno", None)
     if code == errno.ECONNREFUSED:
         cure = "Check that the peer is running, and its `host` and `port`"
-        return cannot_reach(peer, f"the connection was refused, so nothing listens on that port. {cure}")
+        return cannot_reach(peer, f"the connection was refused, so nothing listens on that port. {cure}", _RefusedError)
     if code in (errno.EHOSTUNREACH, errno.ENETUNREACH):
         cause = "there is no route to its host. Check that the host is up, and that no firewall rejects the port"
         return cannot_reach(peer, cause, UnansweredError if code == errno.EHOSTUNREACH else PeerLostError)
@@ -59,8 +62,14 @@ def hung_up(peer: object, error: Exception) -> PeerLostError:
     return PeerLostError(f"lost the connection to {peer}: {str(error) or repr(error)}")
 
 
+def with_note(error: KVFerryError, note: str) -> KVFerryError:
+    """Only where the peer is absent from that port: it is closed, or another rank has it."""
+    is_absent = isinstance(error, _RefusedError) or _RESTARTED in str(error)
+    return PeerLostError(f"{error}{note}") if note and is_absent else error
+
+
 def loopback_note(host: str) -> str:
     """For a peer that was expected at `host`, and has never been found there. It goes at the end of an error."""
     if not is_loopback(host):
         return ""
-    return f". {host} is a loopback address, which reaches only this host: if the peer is on another, {LOOPBACK_CURE}"
+    return f". {host} is a loopback address, which reaches only this host: if the peer is on another, {_LOOPBACK_CURE}"

@@ -12,7 +12,7 @@ from kvferry.reactor import Reactor, Timer
 from kvferry.transfer.control import causes, messages
 from kvferry.transfer.control.dialer import Dial
 from kvferry.transfer.control.handshake import Handshake
-from kvferry.transfer.control.messages import Message
+from kvferry.transfer.control.messages import KeysHeld, Message
 
 log = logging.getLogger("kvferry")
 
@@ -39,6 +39,7 @@ class Connection:
         self.number, self.closed = 0, False
         self.dial: Dial | None = None  # until the peer has proved the key
         self.ip = ""  # that was dialled
+        self.peer_proofs: list[bytes] = []  # of its latest KeysHeld
         self._core, self._reactor = core, reactor
         self._socket: socket.socket | None = None
         self._untold: list[Message] = []
@@ -69,7 +70,7 @@ class Connection:
             self._fail(error)
 
     def lend(self) -> None:
-        self._end_dial(proven=True)
+        self._end_dial(None)
         if self._socket:
             self.number = self._core.adopt(self._socket.fileno(), self.name)
         while self._untold:
@@ -81,7 +82,7 @@ class Connection:
         return connection
 
     def end_lookup(self) -> None:
-        self._end_dial(proven=True)
+        self._end_dial(None)
         self.close(PeerLostError("it was only a lookup"))
 
     def rename(self, name: str) -> None:
@@ -96,7 +97,10 @@ class Connection:
 
     def deliver(self, body: bytes) -> None:
         try:
-            if not self.closed and (message := messages.decode(body)):
+            message = None if self.closed else messages.decode(body)
+            if isinstance(message, KeysHeld):
+                self.peer_proofs = message.proofs
+            elif message:
                 self.handler.handle(message)
         except KVFerryError as error:
             self.close(ProtocolError(str(error)) if isinstance(error, ValueError) else error)
@@ -109,7 +113,7 @@ class Connection:
         if self.closed:
             return
         self.closed = True
-        self._end_dial(proven=False)
+        self._end_dial(error)
         if self.number:
             self._core.hang_up(self.number, (to_fault(error), idle))
             return
@@ -132,10 +136,10 @@ class Connection:
         if self._socket:
             self._socket.close()
 
-    def _end_dial(self, proven: bool) -> None:
+    def _end_dial(self, error: KVFerryError | None) -> None:
         dial, self.dial = self.dial, None
         if dial:
-            dial.end(proven)
+            dial.end(error)
 
     def _continue_handshake(self, connection: socket.socket, handshake: Handshake, patience_s: float) -> None:
         """It reads no byte beyond the handshake, since those are the core's."""
@@ -168,4 +172,7 @@ class Connection:
             self._timer.cancel()
 
     def _fail(self, error: Exception) -> None:
-        self.close(error if isinstance(error, KVFerryError) else causes.hung_up(self.name, error))
+        if not isinstance(error, KVFerryError):
+            self.close(causes.hung_up(self.name, error))
+        else:
+            self.close(type(error)(f"{self.name}: {error}") if self.dial else error)

@@ -2,6 +2,8 @@
 
 A new `host:port` waits its turn, which bounds its cost. A full address never does: a turn may be cut short, and the
 first contact with an instance dials all its ranks at once.
+
+A port that is known not to answer gets only a glance, so a request fails at once, unless it has just come back.
 """
 
 import os
@@ -18,24 +20,32 @@ from kvferry.errors import BusyError, KVFerryError
 from kvferry.host_port import as_ip
 from kvferry.reactor import Reactor, Timer
 from kvferry.transfer.control import causes
-from kvferry.transfer.control.address import Address, HostPort
+from kvferry.transfer.control.address import Address, HostPort, port_of
 from kvferry.transfer.control.turns import Turns
+from kvferry.transfer.control.unreachable import Outage, Retry, Unreachable
 
 _MAX_LOOKUPS, _MAX_SOCKETS = 32, 256  # for a `host:port` that has never proved the key
 _MAX_PROVEN = 1024
 _SLOW_RESOLVER_S = 0.5
+_GLANCE_S = 0.1
+_RETRY_CONNECT_S = 0.75  # the kernel would repeat a dropped packet at ever longer intervals
 
 
 class Dialer:
     """What all the dials of a rank share."""
 
-    def __init__(self, reactor: Reactor, config: TransceiverConfig) -> None:
+    def __init__(self, reactor: Reactor, config: TransceiverConfig, retry: Retry) -> None:
         self.reactor, self.patience_s = reactor, config.heartbeat_s
         self.allowed = None if config.allowed_sources is None else AllowedSources(config.allowed_sources)
         self.lookups, self.sockets = Turns(reactor, _MAX_LOOKUPS, evicts=False), Turns(reactor, _MAX_SOCKETS)
         self.proven: dict[HostPort, None] = {}  # oldest first
+        self.unreachable = Unreachable(reactor, retry)
+
+    def unanswered(self, address: HostPort, is_source: bool, cause: causes.UnansweredError) -> None:
+        self.unreachable.add(address, Outage(cause, is_source, was_met=address in self.proven))
 
     def remember(self, address: HostPort) -> None:
+        self.unreachable.answered(address)
         self.proven.pop(address, None)
         self.proven[address] = None
         if len(self.proven) > _MAX_PROVEN:
@@ -55,11 +65,14 @@ class Dial:
         is_source: bool,
         connected: Callable[[socket.socket, str], None],
         failed: Callable[[KVFerryError], None],
+        is_retry: bool = False,
     ) -> None:
         self._dialer, self._reactor, self._address = dialer, dialer.reactor, address
         self._connected, self._failed = connected, failed
         self._allowed = dialer.allowed if is_source else None
-        self._takes_turns = isinstance(address, HostPort) and address not in dialer.proven
+        self._port, self._is_source, self._is_retry = port_of(address), is_source, is_retry
+        self._takes_turns = isinstance(address, HostPort) and address not in dialer.proven and not is_retry
+        self._glance: Timer | None = None
         self._untried: list[str] = []
         self._socket: socket.socket | None = None
         self._timer: Timer | None = None
@@ -67,31 +80,44 @@ class Dial:
 
     def start(self) -> None:
         host, port = self._address[:2]
+        outage = None if self._is_retry else self._dialer.unreachable.get(self._port)
+        if outage:
+            self._glance = self._reactor.call_later(_GLANCE_S, self._end_glance)
         if ip := as_ip(host):
             self._found([str(ip)])
         elif self._allowed and not self._allowed.may_look_up(host, port):
             self._failed(causes.not_allowed(self._address))
+        elif outage and isinstance(outage.cause, causes.SlowResolverError):  # a glance would leave a thread behind
+            self._failed(outage.error())
         else:
             self._in_turn(self._dialer.lookups, self._look_up, self._not_resolved_in_time)
 
-    def end(self, proven: bool) -> None:
+    def end(self, error: KVFerryError | None) -> None:
         self._ended = True
+        if self._glance:
+            self._glance.cancel()
         self._drop_socket()
         self._dialer.sockets.leave(self)
         if not self._looking_up:  # a thread cannot be stopped, so it keeps its turn
             self._dialer.lookups.leave(self)
-        if proven and isinstance(self._address, HostPort):
-            self._dialer.remember(self._address)
+        if not error:
+            self._dialer.remember(self._port)
+        elif isinstance(error, causes.UnansweredError) and not self._is_retry:
+            self._dialer.unanswered(self._port, self._is_source, error)
 
     def disown(self) -> None:
         if self._socket:
             self._socket.close()
 
+    def _end_glance(self) -> None:
+        if outage := self._dialer.unreachable.get(self._port):
+            self._failed(outage.error())
+
     def _in_turn(self, turns: Turns, step: Callable[[], None], too_late: Callable[[], None]) -> None:
         if not self._takes_turns:
             step()
             return
-        self._set_timer(too_late)
+        self._set_timer(self._dialer.patience_s, too_late)
         turns.join(self, step, self._crowded_out)
 
     def _look_up(self) -> None:
@@ -132,7 +158,8 @@ class Dial:
         except (OSError, ValueError, MemoryError) as error:
             self._try_next(causes.not_connected(self._address, error))
         else:
-            self._set_timer(partial(self._try_next, causes.dropped(self._address, self._dialer.patience_s)))
+            patience_s = _RETRY_CONNECT_S if self._is_retry else self._dialer.patience_s
+            self._set_timer(patience_s, partial(self._try_next, causes.dropped(self._address, patience_s)))
 
     def _answered(self, attempt: socket.socket, ip: str) -> None:
         code = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -162,9 +189,9 @@ class Dial:
     def _crowded_out(self) -> None:
         self._failed(BusyError(f"gave up on {self._address}: too many new sources are being dialled at once"))
 
-    def _set_timer(self, callback: Callable[[], None]) -> None:
+    def _set_timer(self, delay_s: float, callback: Callable[[], None]) -> None:
         self._cancel_timer()
-        self._timer = self._reactor.call_later(self._dialer.patience_s, callback)
+        self._timer = self._reactor.call_later(delay_s, callback)
 
     def _cancel_timer(self) -> None:
         if self._timer:

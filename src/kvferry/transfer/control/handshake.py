@@ -27,6 +27,7 @@ _KEY_DIFFERS = "key differs: give both sides the same `key`, KVFERRY_KEY or KVFE
 _REFUSAL = bytes(SECRET_BYTES)
 _CALLER, _LISTENER = b"kvferry caller", b"kvferry listener"
 _LOOKUP, _ADDRESS = b"kvferry lookup", b"kvferry address"
+_CALLER_HOLDS, _LISTENER_HOLDS = b"kvferry held by caller", b"kvferry held by listener"
 _OPENING = struct.Struct(f"!8sH?{SECRET_BYTES}s")
 
 
@@ -74,6 +75,15 @@ class Handshake:
             raise AuthenticationError(_KEY_DIFFERS)
         else:
             self._address_proof, self.wanted = data, ADDRESS_BYTES
+
+    def prove_holding(self, keys: Sequence[str]) -> list[bytes]:
+        """For the peer's `peer_holds_any`, on this connection alone."""
+        return [self._digest(key, _CALLER_HOLDS if self._calling else _LISTENER_HOLDS) for key in keys]
+
+    def peer_holds_any(self, keys: Sequence[str], proofs: Sequence[bytes]) -> bool:
+        purpose = _LISTENER_HOLDS if self._calling else _CALLER_HOLDS
+        expected = (self._digest(key, purpose) for key in keys)
+        return self.key in keys or any(hmac.compare_digest(each, proof) for each in expected for proof in proofs)
 
     def _open(self, data: bytes) -> None:
         magic, version, is_ticket, self._theirs = _OPENING.unpack(data)

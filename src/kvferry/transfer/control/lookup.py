@@ -5,7 +5,7 @@ import socket
 
 from kvferry.allowed_sources import AllowedSources
 from kvferry.config import TransceiverConfig
-from kvferry.errors import KVFerryError, PeerLostError
+from kvferry.errors import KVFerryError
 from kvferry.host_port import as_ip
 from kvferry.keys import Keys
 from kvferry.transfer.control import causes
@@ -68,7 +68,7 @@ async def _connect(source: HostPort, ips: list[str], deadline: float) -> socket.
             failure = causes.dropped(source, patience_s)
         except (OSError, ValueError) as error:
             failure = causes.not_connected(source, error)
-    raise PeerLostError(f"{failure}{causes.loopback_note(source.host)}")
+    raise causes.with_note(failure, causes.loopback_note(source.host))
 
 
 async def _connect_to(ip: str, port: int) -> socket.socket:

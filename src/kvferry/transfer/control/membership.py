@@ -6,9 +6,10 @@ from collections.abc import Callable
 from msgspec import structs
 
 from kvferry.cache.layout import CacheLayout
-from kvferry.errors import BusyError, KVFerryError, PeerIncompatibleError, ProtocolError
+from kvferry.errors import AuthenticationError, BusyError, KVFerryError, PeerIncompatibleError, ProtocolError
 from kvferry.planning.matching import check_identity, require_equal
 from kvferry.reactor import Reactor
+from kvferry.transfer.control import causes
 from kvferry.transfer.control.address import Address
 from kvferry.transfer.control.connection import Connection, Handler
 from kvferry.transfer.control.messages import Join, Message, Roster
@@ -56,9 +57,9 @@ class Membership(Handler):
         except ValueError as error:
             raise PeerIncompatibleError(str(error)) from error
         known = self._members.get(member.rank)
-        if known and not known.closed and known.name != member.name:
+        if known and not known.closed and self.roster.addresses[member.rank] != member.name:
             raise BusyError(f"rank {member.rank} is already held by {known.name}")
-        connection.rename(member.name)
+        connection.rename(join.profile.title)
         self._members[member.rank] = connection
         self.roster = Roster(self.roster.version + 1, self.roster.addresses | {member.rank: member.name})
         if known or not self._announced_lately:  # receivers must hear at once of a rank that is replaced
@@ -73,11 +74,15 @@ class Membership(Handler):
         self._changed(message)
 
     def lost(self, error: KVFerryError) -> None:
-        if isinstance(error, PeerIncompatibleError):
+        has_joined = self.roster.version > 0
+        is_key_change = has_joined and isinstance(error, AuthenticationError)  # the key files may agree again
+        if isinstance(error, PeerIncompatibleError) and not is_key_change:
             log.error("the leader refused rank %d: %s", self._identity.info.rank, error)
             self._refused(error)
         elif not self._network.closed:
-            news = self._retry_s == _FIRST_RETRY_S and (isinstance(error, BusyError) or not self.roster.version)
+            news = self._retry_s == _FIRST_RETRY_S and (isinstance(error, BusyError) or is_key_change or not has_joined)
+            if self._leader and not has_joined:
+                error = causes.with_note(error, causes.loopback_note(self._leader.host))
             log.log(logging.WARNING if news else logging.DEBUG, "not joined to the leader, will retry: %s", error)
             self._reactor.call_later(self._retry_s, self.join)
             self._retry_s = min(2 * self._retry_s, _LAST_RETRY_S)

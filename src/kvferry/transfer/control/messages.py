@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvferry.errors import ProtocolError
+from kvferry.keys import MAX_KEYS
 from kvferry.transfer.control.profile import Profile
 
 Text = Annotated[str, Meta(max_length=2000)]
@@ -34,10 +35,14 @@ class Join(Message):
 
 
 class Hello(Message):
-    """To a sender, from a receiver. `target` is the incarnation that it means to reach."""
+    """To a sender, from a receiver. `target` is the incarnation that it means to reach.
+
+    A probe may open a link whatever its profile says, and can ask for no request.
+    """
 
     target: Text
     profile: Profile
+    is_probe: bool = False
 
 
 class Welcome(Message):
@@ -60,7 +65,13 @@ class Opened(Message):
     refusal: tuple[Text, Text] | None
 
 
-_KINDS: tuple[type[Message], ...] = (Roster, Join, Hello, Welcome, Open, Opened)
+class KeysHeld(Message):
+    """Either way, at any time: a proof of each key that this end holds."""
+
+    proofs: Annotated[list[bytes], Meta(max_length=MAX_KEYS)]
+
+
+_KINDS: tuple[type[Message], ...] = (Roster, Join, Hello, Welcome, Open, Opened, KeysHeld)
 
 
 def _plain(value: object) -> str:

@@ -5,26 +5,30 @@ import os
 import secrets
 import socket
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from kvferry.config import TransceiverConfig
+from kvferry.config import TransceiverConfig, check_advertised_port
 from kvferry.errors import BusyError, KVFerryError, PeerLostError, UsageError
 from kvferry.keys import Keys
 from kvferry.native import _native, events
 from kvferry.native.faults import is_shortage, to_error
 from kvferry.reactor import Reactor
-from kvferry.transfer.control.address import Address, HostPort, parse
+from kvferry.transfer.control import causes
+from kvferry.transfer.control.address import Address, HostPort, parse, port_of
 from kvferry.transfer.control.connection import Connection, Handler
 from kvferry.transfer.control.dialer import Dial, Dialer
 from kvferry.transfer.control.handshake import SECRET_BYTES, Handshake, opening
+from kvferry.transfer.control.key_watch import KeyWatch
 from kvferry.transfer.control.messages import Message
 from kvferry.transfer.control.turned_away import TurnedAway
 
 log = logging.getLogger("kvferry")
 
 _MAX_UNIDENTIFIED = 512
+_MAX_FOUND = 1024
 _ACCEPT_RETRY_S = 0.05
 
 Greeter = Callable[[Connection, Message], Handler]
@@ -37,14 +41,17 @@ class Network:
     def __init__(
         self, core: _native.Core, queue: events.Events, reactor: Reactor, config: TransceiverConfig, greet: Greeter
     ) -> None:
+        check_advertised_port(config)
         self._core, self._reactor, self._greet = core, reactor, greet
         self._heartbeat_s, self._keys = config.heartbeat_s, Keys(config.key)
-        self._dialer = Dialer(reactor, config)
+        self._key_watch = KeyWatch(reactor, self._keys)
+        self._dialer = Dialer(reactor, config, partial(self._look_up, is_retry=True))
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lent: dict[int, Connection] = {}  # by the core's number, until it has released them
         self._unidentified: dict[Connection, None] = {}  # callers that have not introduced themselves, oldest first
         self._tickets: dict[bytes, Callable[[socket.socket], None]] = {}
         self._entering: set[SimpleQueue[socket.socket | Exception]] = set()
+        self._found_instances: deque[str] = deque(maxlen=_MAX_FOUND)
         self._turned_away = TurnedAway()
         self._accepting = True
         self.closed = False
@@ -56,17 +63,39 @@ class Network:
         self._resume()
         _networks.add(self)
 
-    def dial(self, address: Address, handler: Handler, is_source: bool = False) -> Connection:
+    def dial(self, address: Address | HostPort, handler: Handler, is_source: bool = False) -> Connection:
         """`is_source` says that the address came from a caller, and not from a peer with the key."""
         connection = self._connection(str(address), handler)
         handshake = Handshake(self._keys.all, calling=True)
-        self._call(connection, address, is_source, handshake, partial(self._lend, connection))
+        self._call(connection, address, is_source, handshake, partial(self._lend, connection, handshake))
         return connection
 
     def look_up(self, source: HostPort, then: Callable[[Address | KVFerryError], None]) -> Connection:
         """Asks for the address of the rank that listens there. Whatever is at `source` may only be forwarding bytes,
         so the connection carries nothing else. `then` is called once it has closed.
         """
+        note = "" if source in self._dialer.proven else causes.loopback_note(source.host)
+        return self._look_up(
+            source,
+            True,
+            lambda found: then(causes.with_note(found, note) if isinstance(found, KVFerryError) else found),
+        )
+
+    def found(self, address: Address) -> None:
+        self._found_instances.append(address.instance)
+
+    def explain_absence(self, address: Address, error: KVFerryError) -> KVFerryError:
+        """A loopback address is suspect until its instance has been found on this host."""
+        was_found = address.instance in self._found_instances
+        return error if was_found else causes.with_note(error, causes.loopback_note(address.host))
+
+    def went_silent(self, address: Address, is_source: bool, error: KVFerryError) -> None:
+        """An open connection to it has, so the next dial would most likely wait as long."""
+        self._dialer.unanswered(port_of(address), is_source, causes.UnansweredError(str(error)))
+
+    def _look_up(
+        self, source: HostPort, is_source: bool, then: Callable[[Address | KVFerryError], None], is_retry: bool = False
+    ) -> Connection:
         handshake, handler = Handshake(self._keys.all, calling=True, is_lookup=True), _LookupHandler(then)
         connection = self._connection(str(source), handler)
 
@@ -74,7 +103,7 @@ class Network:
             handler.found = parse(handshake.address)
             connection.end_lookup()
 
-        self._call(connection, source, True, handshake, answered)
+        self._call(connection, source, is_source, handshake, answered, is_retry)
         return connection
 
     def expect(self, arrived: Callable[[socket.socket], None]) -> bytes:
@@ -151,18 +180,20 @@ class Network:
         is_source: bool,
         handshake: Handshake,
         then: Callable[[], None],
+        is_retry: bool = False,
     ) -> None:
         def connected(result: socket.socket, ip: str) -> None:
             connection.ip = ip
             connection.shake_hands(result, handshake, self._heartbeat_s, then)
 
         if not self.closed:
-            connection.dial = Dial(self._dialer, address, is_source, connected, connection.close)
+            connection.dial = Dial(self._dialer, address, is_source, connected, connection.close, is_retry)
             connection.dial.start()
 
-    def _lend(self, connection: Connection) -> None:
+    def _lend(self, connection: Connection, handshake: Handshake) -> None:
         try:
             connection.lend()
+            self._key_watch.add(connection, handshake)
         except UsageError:  # the core has closed, and the reactor is about to hear of it
             connection.close(PeerLostError("this rank has closed"))
         finally:
@@ -203,7 +234,7 @@ class Network:
             connection.end_lookup()
             return
         if not handshake.ticket:
-            self._lend(connection)
+            self._lend(connection, handshake)
             return
         del self._unidentified[connection]
         data_socket = connection.detach()

@@ -1,6 +1,8 @@
 """Who a rank is, and whether it can work with a peer."""
 
 from collections import Counter
+from functools import cache
+from importlib import metadata
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -18,7 +20,8 @@ from kvferry.planning.registry import candidates
 from kvferry.planning.selection import accept
 from kvferry.transfer.control.address import parse
 
-FEATURES: frozenset[str] = frozenset()
+PROBE = "probe"
+FEATURES = frozenset({PROBE})
 """The additions to wire protocol 2 that this release knows."""
 
 
@@ -42,9 +45,13 @@ class Profile(Struct):
     bounded_replay_on_generation: bool
     checksums: bool
     timeout_s: Annotated[float, Meta(gt=0)]
-    features: frozenset[str] = FEATURES
+    features: frozenset[str] = frozenset()
     requires: frozenset[str] = frozenset()
     name: Annotated[str, Meta(max_length=200)] | None = None
+    version: Annotated[str, Meta(max_length=200)] | None = None  # of kvferry. This and the rest are for a probe.
+    on_gpu: bool = False
+    direct: bool = False
+    nixl_plugin: Annotated[str, Meta(max_length=200)] = "UCX"
 
     def __post_init__(self) -> None:
         if self.rank >= self.topology.size:
@@ -56,6 +63,11 @@ class Profile(Struct):
         address = parse(self.address)
         return self.name or join_host_port(address.host, address.port)
 
+    @property
+    def title(self) -> str:
+        """For a message that needs the address too."""
+        return f"{self.name} ({self.address})" if self.name else self.address
+
     def rank_info(self) -> RankInfo:
         return RankInfo(
             self.layout,
@@ -66,6 +78,14 @@ class Profile(Struct):
             facts=self.facts,
             name=self.address,
         )
+
+
+@cache
+def _version() -> str | None:
+    try:
+        return metadata.version("kvferry")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def check_table(table: PageTable, topology: Topology) -> None:
@@ -101,7 +121,11 @@ class Identity:
             bounded_replay_on_generation=config.bounded_replay_on_generation,
             checksums=config.checksums,
             timeout_s=float(config.timeout_s),
+            features=FEATURES,
             name=config.name,
+            version=_version(),
+            direct=config.direct,
+            nixl_plugin=config.nixl_plugin,
         )
 
     def accept(self, profile: Profile, peer: RankInfo) -> list[str]:
@@ -110,7 +134,7 @@ class Identity:
         self._num_connections[peer.name] += 1
         if unknown := profile.requires - FEATURES:
             raise PeerIncompatibleError(
-                f"{peer.name} needs {', '.join(sorted(unknown))}: upgrade kvferry on {ours.address}"
+                f"{profile.title} needs {', '.join(sorted(unknown))}: upgrade kvferry on {ours.title}"
             )
         try:
             require_equal("describer_id", self.info, ours.describer_id, peer, profile.describer_id)

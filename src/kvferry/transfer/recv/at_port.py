@@ -139,7 +139,7 @@ class InstanceAtPort(RemoteInstance):
     def _not_as_advertised(self, sender: SenderConnection, error: KVFerryError) -> KVFerryError:
         return type(error)(
             f"source {self.address} answered that it is {sender.name}, but that address failed: {error}. "
-            "This rank must be able to reach the sender's `advertise_host`, on the port that the sender listens on"
+            "This rank must be able to reach the sender's `advertise_host` and `advertise_port`"
         )
 
     def _serve(self, entry: SenderConnection) -> None:

@@ -6,9 +6,11 @@ from kvferry.backends.registry import Backends
 from kvferry.errors import BusyError, PeerIncompatibleError, PeerLostError
 from kvferry.native import events
 from kvferry.transfer.control.address import Address, HostPort, parse_source
+from kvferry.transfer.control.causes import loopback_note
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity
 from kvferry.transfer.recv.at_port import InstanceAtPort
+from kvferry.transfer.recv.probe import Probe
 from kvferry.transfer.recv.routes import RemoteInstance
 from kvferry.transfer.recv.target import no_plan
 
@@ -23,6 +25,9 @@ class RecvManager:
         queue.subscribe(events.NeedRoutes, lambda need: self._instance(need.instance, need.entry).need_routes(need))
         queue.subscribe(events.NeedAborts, lambda need: self._instance(need.instance, need.entry).need_aborts(need))
         queue.subscribe(events.NeedPlan, self._plan)
+
+    def probe(self, address: Address, via: HostPort | None = None) -> Probe:
+        return Probe(self._identity, self._backends, self._network, address, via)
 
     def _instance(self, name: str, entry: str) -> RemoteInstance:
         if name not in self.instances:
@@ -42,7 +47,9 @@ class RecvManager:
         """An alias is a `host:port` other than the one in the address of the rank that listens there."""
         source = at_port.address
         if found.instance == self._network.address.instance:
-            raise PeerIncompatibleError(f"source {source} is a port of the receiving instance itself")
+            raise PeerIncompatibleError(
+                f"source {source} is a port of the receiving instance itself{loopback_note(source.host)}"
+            )
         self._aliases.pop(source.instance, None)
         if source == (found.host.lower(), found.port):
             return

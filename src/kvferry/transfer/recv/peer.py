@@ -15,7 +15,7 @@ from kvferry.errors import BackendError, KVFerryError, PeerIncompatibleError, Pr
 from kvferry.native.faults import to_error
 from kvferry.planning.rank_info import RankInfo
 from kvferry.transfer.control.address import Address, parse
-from kvferry.transfer.control.connection import Handler
+from kvferry.transfer.control.connection import Connection, Handler
 from kvferry.transfer.control.messages import Hello, Message, Open, Opened, Roster, Welcome
 from kvferry.transfer.control.network import Network
 from kvferry.transfer.control.profile import Identity, Profile
@@ -62,7 +62,7 @@ class SenderConnection(Handler):
         self.address, self.name = address, str(address)
         self.welcomed = False
         self._is_known = False  # to `identity`, which must then forget it
-        self._keeps_ip = is_source and self._context.config.allowed_sources is not None
+        self._is_source = is_source
         self.roster = Roster(-1, {})
         self.accepted: list[str] = []
         self.refusal: KVFerryError | None = None  # stands as long as the connection
@@ -71,15 +71,14 @@ class SenderConnection(Handler):
         self._close_inlet: Callable[[], None] | None = None
         self._candidates: Iterator[_Candidate] | None = None  # while a link is being made
         self._offered: _Candidate | None = None  # awaits the sender's reply
-        self._passed_over: list[str] = []
+        self.passed_over: list[str] = []
         self._given_up: set[str] = set()
-        self.connection = network.dial(address, self, is_source)
-        self.connection.tell(Hello(address.incarnation, identity.profile))
+        self.connection = self._call()
 
     def open_link(self) -> None:
         if not self.link and not self._candidates:
-            self._passed_over, self._given_up = [], set()
-            inlets = self._backends.inlets(self.profile.backend, self._passed_over, self._given_up)
+            self.passed_over, self._given_up = [], set()
+            inlets = self._backends.inlets(self.profile.backend, self.passed_over, self._given_up)
             self._candidates = map(_Candidate._make, inlets)
             self._try_next(self._candidates)
 
@@ -98,6 +97,10 @@ class SenderConnection(Handler):
                 raise ProtocolError(f"the sender sent {type(message).__name__} out of turn")
 
     def lost(self, error: KVFerryError) -> None:
+        if not self.welcomed:
+            error = self._network.explain_absence(self.address, error)
+        elif str(error).startswith(f"{self.connection.name} is frozen"):  # as the core words it
+            self._network.went_silent(self.address, self._is_source, error)
         self.error = error
         self._observer.on_lost(self, error)
         if self.link and not isinstance(self.link.inlet, NativeInlet):  # its reads may end only through `close`
@@ -113,9 +116,19 @@ class SenderConnection(Handler):
         self._end_link()
         self.link = self._offered = self._candidates = None
 
+    def _call(self) -> Connection:
+        connection = self._network.dial(self.address, self, self._is_source)
+        connection.tell(Hello(self.address.incarnation, self._identity.profile))
+        return connection
+
+    def _data_address(self) -> tuple[str, int]:
+        """A caller's name might by now resolve to a host that allowed_sources forbids."""
+        keeps_ip = self._is_source and self._context.config.allowed_sources is not None
+        return self.connection.ip if keeps_ip else self.address.host, self.address.port
+
     def _log_loss(self, error: KVFerryError) -> None:
         if not self._network.closed:
-            log.info("lost %s: %s", self.name, error)
+            log.info("lost %s: %s", self.profile.title, error)
 
     def _end_link(self) -> None:
         close, self._close_inlet = self._close_inlet, None
@@ -128,6 +141,13 @@ class SenderConnection(Handler):
         if profile.address != self.name:
             raise ProtocolError(f"{self.name} calls itself {profile.address}")
         self.info = profile.rank_info()
+        self.connection.rename(profile.title)
+        self._network.found(self.address)
+        self._register(welcome)
+        self._observer.on_change(self)
+
+    def _register(self, welcome: Welcome) -> None:
+        profile = welcome.profile
         info = self.name, profile.rank, profile.timeout_s, profile.label
         self._context._core.add_sender(self.connection.number, info)
         self.welcomed = True
@@ -138,7 +158,6 @@ class SenderConnection(Handler):
             self.accepted = self._identity.accept(profile, self.info)
         except PeerIncompatibleError as error:
             self.refusal = error
-        self._observer.on_change(self)
 
     def _checked(self, roster: Roster) -> Roster:
         for rank, address in roster.addresses.items():
@@ -153,8 +172,9 @@ class SenderConnection(Handler):
         if not isinstance(candidate, _Candidate):
             self._candidates = None
             if candidate:
-                self._passed_over.append(str(candidate))
-            self._observer.on_link_failed(self, BackendError(f"no backend reaches {self.name}: {self._reasons()}"))
+                self.passed_over.append(str(candidate))
+            reasons = "; ".join(dict.fromkeys(self.passed_over))
+            self._observer.on_link_failed(self, BackendError(f"no backend reaches {self.profile.title}: {reasons}"))
         elif self.error:
             candidate.inlet.close()
         else:
@@ -167,8 +187,7 @@ class SenderConnection(Handler):
         backend, route, inlet = candidate
         if opened.refusal:
             raise to_error(opened.refusal)
-        # A caller's name might by now resolve to a host that allowed_sources forbids.
-        peer = self.connection.ip if self._keeps_ip else self.address.host, self.address.port
+        peer = self._data_address()
         if not isinstance(inlet, FabricInlet):
             inlet.attach(opened.reply, peer)
         elif route == ACCEPTED:
@@ -186,7 +205,7 @@ class SenderConnection(Handler):
             if isinstance(link, UnreachableError):
                 self._given_up.add(backend)
             if not isinstance(link, InapplicableError):
-                self._passed_over.append(f"{backend}: {link}")
+                self.passed_over.append(f"{backend}: {link}")
             if self._candidates and not self.error:
                 self._try_next(self._candidates)
             return
@@ -195,13 +214,14 @@ class SenderConnection(Handler):
             return
         self.link, self._candidates = link, None
         chunks, self._close_inlet = self._backends.bind(inlet, self._context.chunk_bytes, self.connection.close)
-        windows = inlet.windows if isinstance(inlet, NativeInlet) else None
-        self._context._core.open_link(self.connection.number, (backend, inlet.transport, inlet.staged, chunks, windows))
-        self._passed_over = [reason for reason in self._passed_over if not reason.endswith(ANOTHER_MACHINE)]
-        slower = f"; passed over {self._reasons()}" if self._passed_over else ""
-        level = logging.WARNING if slower and inlet.staged else logging.INFO
-        log.log(level, "reading from %s by %s (%s)%s", self.name, backend, inlet.transport, slower)
+        self._use(link, chunks)
         self._observer.on_change(self)
 
-    def _reasons(self) -> str:
-        return "; ".join(dict.fromkeys(self._passed_over))
+    def _use(self, link: Link, chunks: tuple[int | None, ...]) -> None:
+        backend, inlet, _ = link
+        windows = inlet.windows if isinstance(inlet, NativeInlet) else None
+        self._context._core.open_link(self.connection.number, (backend, inlet.transport, inlet.staged, chunks, windows))
+        reasons = [reason for reason in dict.fromkeys(self.passed_over) if not reason.endswith(ANOTHER_MACHINE)]
+        slower = f"; passed over {'; '.join(reasons)}" if reasons else ""
+        level = logging.WARNING if slower and inlet.staged else logging.INFO
+        log.log(level, "reading from %s by %s (%s)%s", self.profile.title, backend, inlet.transport, slower)

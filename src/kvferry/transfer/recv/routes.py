@@ -165,7 +165,7 @@ class RemoteInstance:
             except KVFerryError as failure:
                 self._fail(search, failure)
             except Exception as failure:
-                self._fail(search, KVFerryError(f"cannot plan for {senders[0].name}: {failure!r}"))
+                self._fail(search, KVFerryError(f"cannot plan for {senders[0].profile.title}: {failure!r}"))
 
     def _wait_for_rejoin(self, search: _Search, error: KVFerryError) -> None:
         if search.deadline is None:
@@ -202,7 +202,7 @@ class RemoteInstance:
         infos = tuple(sender.info for sender in senders)
         selection = select(self._identity.planners, infos, [sender.accepted for sender in senders])
         name, ranks = selection.planner.planner_id, sorted(selection.targets)
-        log.info("planner %s reads from ranks %s of the instance of %s", name, ranks, senders[0].name)
+        log.info("planner %s reads from ranks %s of the instance of %s", name, ranks, senders[0].profile.title)
         return selection
 
     def _fail(self, search: _Search, error: KVFerryError, keep: bool = False) -> None:

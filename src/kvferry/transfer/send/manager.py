@@ -19,7 +19,10 @@ class SendManager:
             raise ProtocolError(f"a caller began with {type(message).__name__}")
         profile = message.profile
         receiver = ReceiverConnection(self._identity, self._backends, connection, profile, self.receivers.discard)
-        receiver.welcome(roster)
+        if message.is_probe:
+            receiver.welcome_probe(roster)
+        else:
+            receiver.welcome(roster)
         self.receivers.add(receiver)
         return receiver
 

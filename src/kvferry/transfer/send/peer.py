@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from msgspec import structs
+
 from kvferry.backends.backend import Outlet
 from kvferry.backends.fabric import ACCEPTED, FabricOutlet
 from kvferry.backends.registry import Backends
@@ -35,20 +37,27 @@ class ReceiverConnection(Handler):
         self._close_outlet: Callable[[], None] | None = None
         self._probed: FabricOutlet | None = None  # between the two rounds of its link
         self._opening = False
+        self._is_known = False  # to `identity`, which must then forget it
 
     def welcome(self, roster: Roster) -> None:
         profile, topology = self._profile, self._profile.topology
         claimant = f"{parse(profile.address).instance}/{topology.dp_rank(profile.rank)}"
         accepted = []
+        self._is_known = True
         try:
             accepted = self._identity.accept(profile, self._info)
         except PeerIncompatibleError as error:
-            log.warning("refused %s: %s", profile.address, error)
+            log.warning("refused %s: %s", profile.title, error)
             self._refusal = to_fault(error)
         info = profile.address, claimant, profile.rank, topology.size // topology.dp, self._refusal, profile.label
-        self.connection.rename(profile.address)
+        self.connection.rename(profile.title)
         self._core.add_receiver(self.connection.number, info)
         self.connection.tell(Welcome(self._identity.offering(accepted), roster, self._refusal))
+
+    def welcome_probe(self, roster: Roster) -> None:
+        """Neither the core nor the planners hear of it, so it counts as no receiver."""
+        on_gpu = self._backends.context.table.device is not None
+        self.connection.tell(Welcome(structs.replace(self._identity.offering([]), on_gpu=on_gpu), roster, None))
 
     def handle(self, message: Message) -> None:
         if not isinstance(message, Open) or self._opening or self._refusal:
@@ -66,7 +75,8 @@ class ReceiverConnection(Handler):
     def lost(self, error: KVFerryError) -> None:
         self._left(self)
         self._end_link()
-        self._identity.forget(self._info)
+        if self._is_known:
+            self._identity.forget(self._info)
 
     def released(self) -> None:
         self._rings.clear()
