@@ -99,6 +99,12 @@ def test_a_rank_that_is_missing_or_gone_fails_the_check(rank, instance, capsys):
     assert error.startswith(f"rank 1: cannot reach {senders[1].address}")
 
 
+def test_a_draining_rank_is_not_ready(instance):
+    senders = instance()
+    assert senders[1].ferry.drain(0)
+    assert check(at(senders[0])).errors == [f"rank 1: {senders[1].address} is draining, and takes no new request"]
+
+
 def test_a_wrong_key_and_an_older_peer_are_named(rank, monkeypatch):
     assert "key differs" in check(at(rank(key="another key than the suite's"))).errors[0]
     monkeypatch.setattr(profile, "FEATURES", frozenset())

@@ -1,12 +1,12 @@
 """A rank behind a port mapping, its name, and the settings that the environment gives."""
 
 import dataclasses
-import json
+import importlib
 
 import pytest
 
 import kvferry as kf
-from tests.cli import kvferry
+from kvferry.tools import doctor
 from tests.transfer.ports import mapping
 from tests.transfer.rig import failed, move, until
 
@@ -83,12 +83,24 @@ def test_logs_and_errors_name_the_peer(rank, log):
     until(lambda: "lost prefill-0 (" in log.text)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments",
-    ["bench --row latency --backend tcp --repeats 1 --json", "check examples/disagg.yaml --tokens 16 --json"],
+    ("tool", "mistake"),
+    [
+        ("bench", {"device": "abacus"}),
+        ("check", {}),
+        ("doctor", {"timeout": 1}),
+        ("generate", {"prompt": ""}),
+        ("sweep", {"init": True, "local": True}),
+    ],
 )
-def test_the_tools_own_ranks_leave_a_workers_variables_alone(arguments):
-    result = kvferry(*arguments.split(), **POD)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["ok"]
+def test_a_tool_begins_by_dropping_a_workers_variables(pod, tool, mistake):
+    with pytest.raises(kf.UsageError):
+        importlib.import_module(f"kvferry.cli.commands.{tool}").command(**mistake)
+    assert placement(kf.TransceiverConfig()) == ("127.0.0.1", None, None, None)
+
+
+@pytest.mark.slow
+def test_a_tools_processes_move_bytes_beside_a_worker(pod, monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "names", lambda: ["tcp"])
+    importlib.import_module("kvferry.cli.commands.doctor").command()
+    assert "16 MiB verified, by tcp" in capsys.readouterr().out

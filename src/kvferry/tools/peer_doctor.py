@@ -12,7 +12,14 @@ from msgspec import to_builtins
 
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
-from kvferry.errors import KVFerryError, PeerIncompatibleError, PeerLostError, TransferTimeoutError, UsageError
+from kvferry.errors import (
+    BusyError,
+    KVFerryError,
+    PeerIncompatibleError,
+    PeerLostError,
+    TransferTimeoutError,
+    UsageError,
+)
 from kvferry.host_port import as_ip, is_loopback
 from kvferry.native.gpus import num_gpus
 from kvferry.transfer.control.address import Address, HostPort, parse, port_of
@@ -172,6 +179,8 @@ class PeerCheck(threading.Thread):
 def _link_rank(receiver: Transceiver, probe: Probe, report: RankReport) -> None:
     profile = probe.met.result()
     report.name = profile.name
+    if profile.draining:
+        raise BusyError(f"{profile.title} is draining, and takes no new request")
     if not profile.layout.groups:  # no request reads from it
         return
     with receiver._runtime.reactor:

@@ -28,6 +28,7 @@ def command(
     from kvferry.engines import require
     from kvferry.engines.transformers.settings import EngineSettings, ModelSource
 
+    drop_environment_settings()
     if not prompt.strip():
         raise UsageError("the prompt is empty")
     if prompt.encode(errors="replace").decode() != prompt:
@@ -36,7 +37,6 @@ def command(
         raise UsageError(f"unknown backend {backend!r}; use auto, {', '.join(names())}")
     if aggregated and backend != "auto":
         raise UsageError("--aggregated moves no cache, so it takes no --backend")
-    drop_environment_settings()
     transfer = None if aggregated else TransceiverConfig(backend=backend)
     settings = EngineSettings(ModelSource(model), device=device, transfer=transfer)
     require("hf", "torch", "transformers")

@@ -50,6 +50,7 @@ class Profile(Struct):
     name: Annotated[str, Meta(max_length=200)] | None = None
     version: Annotated[str, Meta(max_length=200)] | None = None  # of kvferry. This and the rest are for a probe.
     on_gpu: bool = False
+    draining: bool = False
     direct: bool = False
     nixl_plugin: Annotated[str, Meta(max_length=200)] = "UCX"
 

@@ -57,7 +57,9 @@ class ReceiverConnection(Handler):
     def welcome_probe(self, roster: Roster) -> None:
         """Neither the core nor the planners hear of it, so it counts as no receiver."""
         on_gpu = self._backends.context.table.device is not None
-        self.connection.tell(Welcome(structs.replace(self._identity.offering([]), on_gpu=on_gpu), roster, None))
+        *_, draining = self._core.metrics()
+        profile = structs.replace(self._identity.offering([]), on_gpu=on_gpu, draining=bool(draining))
+        self.connection.tell(Welcome(profile, roster, None))
 
     def handle(self, message: Message) -> None:
         if not isinstance(message, Open) or self._opening or self._refusal:
