@@ -1,5 +1,6 @@
 """What a request's two ends share. An exception would stop SGLang's scheduler, so each keeps its error for `poll`."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,8 @@ from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST
 
 from kvferry import KVFerryError, Status, Transfer
 from kvferry.engines.rooms import prompt_tag
+
+log = logging.getLogger("kvferry")
 
 HTTP_ADDRESS = "sglang.http"  # in `aux`: prefill's host and port
 _POLLS = {Status.PENDING: KVPoll.Transferring, Status.DONE: KVPoll.Success}
@@ -29,10 +32,11 @@ class HandOff:
         try:
             self._tag = prompt_tag(prompt, mgr.identity.context(self._req))
         except (AttributeError, KeyError, TypeError, ValueError) as error:  # a client wrote these fields
-            self._failure = f"the request's adapter or embeddings are unusable: {error!r}"
+            self._note_failure(f"the request's adapter or embeddings are unusable: {error!r}")
 
     def abort(self) -> None:
-        self._fail(ABORT_REASON_REQUEST)
+        self._failure = self._failure or ABORT_REASON_REQUEST
+        self.clear()
 
     def clear(self) -> None:
         if self._transfer:
@@ -50,9 +54,24 @@ class HandOff:
             return KVPoll.Failed
         return _POLLS.get(self._transfer.status, KVPoll.Failed) if self._transfer else KVPoll.WaitingForInput
 
+    def _origin(self) -> dict[str, Any]:
+        """What ties a transfer to SGLang's log and to its trace."""
+        trace, headers = self._req.time_stats.trace_ctx, dict[str, str]()
+        if trace.tracing_enable:
+            from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+            TraceContextTextMapPropagator().inject(headers, trace.root_span_context)
+        return {"request_id": self._req.rid, "traceparent": headers.get("traceparent")}
+
     def _fail(self, reason: str) -> None:
-        self._failure = self._failure or reason
+        self._note_failure(reason)
         self.clear()
+
+    def _note_failure(self, reason: str) -> None:
+        """The library logs a transfer that it has failed itself."""
+        if self._state() != KVPoll.Failed:
+            log.warning("hand-off %r failed: %s (request_id %.256r)", str(self.bootstrap_room), reason, self._req.rid)
+        self._failure = self._failure or reason
 
     @contextmanager
     def _failing(self) -> Iterator[None]:

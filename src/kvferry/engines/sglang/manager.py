@@ -1,24 +1,29 @@
 """One rank's Transceiver, and what its requests share."""
 
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.runtime_context import get_observability, get_parallel, get_serving
 
 from kvferry import Topology, Transceiver
 from kvferry.config import is_wildcard
 from kvferry.engines.identity import MODEL
+from kvferry.engines.multiprocess_metrics import MetricFiles
 from kvferry.engines.sglang import settings
 from kvferry.engines.sglang.identity import ModelIdentity
 from kvferry.engines.sglang.metadata import MetadataRows
 from kvferry.engines.sglang.pools import Pools
 from kvferry.engines.wrapping import caller, wrap
 from kvferry.transfer.control import address
+
+_LAST_DRAIN_S = 5.0  # SGLang kills a scheduler 15 s after telling it to stop
 
 
 class Manager(BaseKVManager):  # type: ignore[misc]
@@ -49,6 +54,10 @@ class Manager(BaseKVManager):  # type: ignore[misc]
         host = get_serving().host
         self.http_address = address.parse(leader).host if is_wildcard(host) else host, get_serving().port
         wrap(queue, "create_sender" if self._is_prefill else "_create_receiver_and_enqueue", self._note_request)
+        wrap(queue.scheduler, "release_host_resources", self._shut_down)
+        if get_observability().enable_metrics:
+            folder = Path(os.environ["PROMETHEUS_MULTIPROC_DIR"])
+            MetricFiles(folder, self.transceiver._collect_metrics, {"rank": str(rank_in_server)})
 
     def submit_prefill_recompute(self, receiver: Any, payload: dict[str, Any]) -> None:
         if get_parallel().attn_tp_rank == get_parallel().pp_rank == 0:
@@ -60,3 +69,9 @@ class Manager(BaseKVManager):  # type: ignore[misc]
         if not self._is_prefill and req.bootstrap_host is None:  # which would stop the scheduler
             req.bootstrap_host = ""
         return create(req, *args, **kwargs)
+
+    def _shut_down(self, release: Callable[[], None]) -> None:
+        """Unless it was forced, SGLang has waited for its requests. What is offered needs no scheduler to finish."""
+        if self._is_prefill:
+            self.transceiver.drain(_LAST_DRAIN_S)
+        release()

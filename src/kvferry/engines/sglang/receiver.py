@@ -37,7 +37,7 @@ class Receiver(HandOff, BaseKVReceiver):  # type: ignore[misc]
         blocks = manager.pools.state_tables(state_indices, self._num_tokens)
         blocks[PAGED] = np.concatenate([np.full(decode_prefix_len // manager.kv_args.page_size, -1), pages])
         wanted = {"blocks": blocks, "tokens": self._num_tokens, "tag": self._tag, "start": decode_prefix_len}
-        source = {"source": self._source, "source_dp_rank": self._req.disagg_prefill_dp_rank}
+        source = {"source": self._source, "source_dp_rank": self._req.disagg_prefill_dp_rank} | self._origin()
         with self._failing():
             self._transfer = manager.transceiver.receive(transfer_id(self.bootstrap_room), **source, **wanted)
 

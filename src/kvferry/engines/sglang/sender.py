@@ -24,7 +24,7 @@ class Sender(HandOff, BaseKVSender):  # type: ignore[misc]
         super().__init__(mgr, bootstrap_room)
         terms = {"blocks": {}, "tokens": self._num_tokens, "streaming": True, "track_group": mgr.has_stages}
         with self._failing():
-            self._transfer = mgr.transceiver.send(transfer_id(bootstrap_room), tag=self._tag, **terms)
+            self._transfer = mgr.transceiver.send(transfer_id(bootstrap_room), tag=self._tag, **terms, **self._origin())
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._row = aux_index

@@ -1,5 +1,6 @@
 """Senders and receivers, called as SGLang's scheduler calls them, with its metadata rows and a pool of one tensor."""
 
+import threading
 import time
 from array import array
 from contextlib import ExitStack
@@ -48,6 +49,7 @@ class Side:
         request = {"origin_input_ids": PROMPT, "output_ids": array("q"), "bootstrap_room": ROOM, "vocab_size": 100}
         request |= {"lora_id": None, "disagg_prefill_dp_rank": None, "return_sampling_mask": False}
         request |= {"return_logprob": True, "logprob": SimpleNamespace(top_logprobs_num=2)}
+        request |= {"rid": "its-id", "time_stats": SimpleNamespace(trace_ctx=SimpleNamespace(tracing_enable=False))}
         self.newest_request = SimpleNamespace(**request | fields)
 
     def sender(self):
@@ -158,6 +160,45 @@ def test_rows_of_another_size_are_refused(side):
     sender, receiver = meet(side(), side(num_top=64))
     sender.send(PAGES, num_kv_tokens=8)
     assert reason_of(receiver) == "output_top_logprobs_val has 512 bytes on prefill and 256 on decode"
+
+
+def failures_in(caplog, count):
+    wait_for(lambda: caplog.text.count(" failed") >= count, 30, "the log")
+    time.sleep(0.2)
+    return sorted(message for message in caplog.messages if " failed" in message)
+
+
+def test_a_failed_transfer_is_logged_once_on_each_side(side, caplog):
+    prefill = side()
+    sender, receiver = prefill.sender(), side().receiver(prefill, origin_input_ids=PROMPT[::-1], rid="other-id")
+    receiver.send_metadata(PAGES, ROW)
+    assert end_of(sender) == FAILED
+    sender.send(PAGES, num_kv_tokens=8)
+    assert reason_of(sender)
+    assert reason_of(receiver)
+    of_decode, of_prefill = failures_in(caplog, 2)
+    assert "request_id 'other-id'" in of_decode
+    assert "request_id 'its-id'" in of_prefill
+
+
+def test_what_the_adapter_refuses_is_logged_once_and_an_abort_is_not(side, caplog):
+    side().sender().abort()
+    sender, receiver = meet(side(), side(num_top=64))
+    sender.send(PAGES, num_kv_tokens=8)
+    assert end_of(receiver) == FAILED
+    assert failures_in(caplog, 1) == [f"hand-off '77' failed: {reason_of(receiver)} (request_id 'its-id')"]
+
+
+def test_an_offer_outlasts_the_schedulers_loop(side):
+    from kvferry.engines.sglang.manager import Manager
+
+    prefill, decode = side(), side()
+    prefill._is_prefill = True
+    sender, receiver = prefill.sender(), decode.receiver(prefill)
+    sender.send(PAGES, num_kv_tokens=8)
+    threading.Timer(0.2, receiver.send_metadata, (PAGES, ROW)).start()
+    Manager._shut_down(prefill, release=prefill.transceiver.close)
+    assert end_of(receiver) == SUCCESS
 
 
 def from_another_engine(side, token):
