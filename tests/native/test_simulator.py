@@ -37,7 +37,7 @@ def test_the_promises_hold_under_every_kind_of_fault(simulate):
     errors = ["OfferTaken", "PeerCancelled", "PeerLost", "TransferTimeout", "Busy", "Protocol", "PeerIncompatible"]
     expected = {f"fault: {name}" for name in faults} | {f"outcome: {name}Error" for name in errors}
     expected |= {"outcome: DONE", "chunk: revoked", "chunk: asked for again", "backlog: longer than a timeout"}
-    expected |= {"call: append", "outcome: DONE on a whole group"}
+    expected |= {"call: append", "outcome: DONE on a whole group", "fault: drain", "ask: turned away"}
     assert {name for name, count in counts(simulate, 20_000).items() if count > 100} >= expected
 
 

@@ -17,7 +17,7 @@ from kvferry.transfer.transfer import PHASES, STATUSES, Status
 
 # A later version may add fields. Version ff, and ids of all zeros, are invalid.
 _TRACEPARENT = re.compile(
-    r"[ \t]*(?!ff)(?:(00)|[0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
+    r"[ \t]*(?:(00)|(?!00|ff)[0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
     r"(?(1)|(?:-.*)?)[ \t]*"
 )
 _PHASE_KEYS = tuple(f"kvferry.{phase}_s" for phase in PHASES)

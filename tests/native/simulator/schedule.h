@@ -74,11 +74,11 @@ private:
     }
 
     void cause_fault() {
-        const i64 num_kinds = mood_ == Mood::kCalm ? 1 : mood_ == Mood::kPolite ? 3 : 8;
+        const i64 num_kinds = mood_ == Mood::kCalm ? 1 : mood_ == Mood::kPolite ? 3 : 9;
         static constexpr std::pair<const char*, void (Schedule::*)()> kFaults[] = {
-            {"stall", &Schedule::stall}, {"cancel", &Schedule::cancel},        {"cancel", &Schedule::cancel},
-            {"stall", &Schedule::stall}, {"expiry", &Schedule::expire},        {"cut", &Schedule::cut},
-            {"crash", &Schedule::crash}, {"broken data path", &Schedule::shut}};
+            {"stall", &Schedule::stall}, {"cancel", &Schedule::cancel},         {"cancel", &Schedule::cancel},
+            {"stall", &Schedule::stall}, {"expiry", &Schedule::expire},         {"cut", &Schedule::cut},
+            {"crash", &Schedule::crash}, {"broken data path", &Schedule::shut}, {"drain", &Schedule::drain_sender}};
         const auto& [name, cause] = kFaults[random_.below(num_kinds)];
         world.counts[text("fault: ", name)]++;
         (this->*cause)();
@@ -122,6 +122,13 @@ private:
         Rank& rank = *random_.among(ranks);
         if (rank.dead || rank.stalled) return;
         rank.cancel(random_.among(requests));
+        rank.settle();
+    }
+
+    void drain_sender() {
+        SendingRank& rank = *random_.among(random_.among(random_.among(instances)));
+        if (rank.dead || rank.stalled) return;
+        rank.drain();
         rank.settle();
     }
 

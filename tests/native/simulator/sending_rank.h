@@ -23,7 +23,13 @@ public:
         return end;
     }
 
+    void drain() {
+        draining_ = true;
+        endpoint_.drain();
+    }
+
     void start_send(Request& request) {
+        if (draining_) return;
         Call& call = begin(request, true);
         const bool streaming = !world.deployment.is_orderly() && world.random.chance(0.3);
         const Terms terms{request.num_tokens, {}, {}, request.tag, request.tracks_group && rank == 0};
@@ -111,6 +117,7 @@ private:
     }
 
     void note_outgoing(const End&, const Message& message) override {
+        if (std::holds_alternative<Draining>(message)) world.counts["ask: turned away"]++;
         const auto* confirm = std::get_if<Confirm>(&message);
         if (confirm) world.counts[confirm->intact ? "chunk: confirmed" : "chunk: revoked"]++;
     }
@@ -126,6 +133,7 @@ private:
     }
 
     FenceId next_fence_ = 1;
+    bool draining_ = false;
 };
 
 // Ranks by DP group.
