@@ -175,7 +175,7 @@ class StandInVllm:
     def add(self, id, prompt, params, **fields):
         defaults = dict.fromkeys(("prompt_embeds", "prompt_is_token_ids", "lora_request"))
         defaults |= {"mm_features": [], "skip_reading_prefix_cache": False, "arrival_time": 0.0, "max_tokens": 1}
-        defaults |= {"abort_immediately": False, "cache_salt": None, "block_hashes": []}
+        defaults |= {"abort_immediately": False, "cache_salt": None, "block_hashes": [], "trace_headers": None}
         request = self.requests[id] = VllmRequest(
             **defaults | fields,
             request_id=id,

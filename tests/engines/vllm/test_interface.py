@@ -273,6 +273,16 @@ def test_a_stopping_engine_steps_until_the_connector_has_freed_every_request(vll
     assert "len(self.requests) > num_running + num_waiting" in ast.unparse(scheduler["has_finished_requests"])
 
 
+def test_metrics_and_spans_leave_by_the_ways_that_are_known(vllm):
+    scheduler = vllm.members("vllm.v1.core.sched.scheduler", "Scheduler")
+    assert "self.connector.has_pending_push_work()" in ast.unparse(scheduler["has_requests"])
+    registry = ast.unparse(vllm.find("vllm.v1.metrics.prometheus", "get_prometheus_registry"))
+    assert [
+        name for name in ("MULTIPROC_DIR", "MultiProcessCollector(", "return REGISTRY") if name not in registry
+    ] == []
+    assert parameters(vllm.find("vllm.tracing", "init_tracer"))[1] == "otlp_traces_endpoint"
+
+
 def test_a_request_finishes_in_the_call_that_has_its_logprobs(vllm):
     update = vllm.members("vllm.v1.core.sched.scheduler", "Scheduler")["update_from_output"]
     assert "model_runner_output" in parameters(update)

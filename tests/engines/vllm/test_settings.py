@@ -26,17 +26,17 @@ def vllm_config(extra=None, pcp=1, engine=1, endpoint=None, **transfer):
 
 def test_every_field_is_taken():
     config = TransceiverConfig(backend="tcp", timeout_s=5, checksums=True, key="k")
-    assert settings.transceiver_config(vllm_config(dataclasses.asdict(config)), rank=3) == config
+    assert settings.rank_config(vllm_config(dataclasses.asdict(config)), rank=3) == config
 
 
 def test_a_fixed_port_is_a_base():
-    assert [settings.transceiver_config(vllm_config({"port": 7000}), rank).port for rank in (0, 3)] == [7004, 7007]
-    assert settings.transceiver_config(vllm_config({"port": 7000}, pcp=2)).port == 7008
+    assert [settings.rank_config(vllm_config({"port": 7000}), rank).port for rank in (0, 3)] == [7004, 7007]
+    assert settings.rank_config(vllm_config({"port": 7000}, pcp=2)).port == 7008
 
 
 def test_each_rank_has_its_own_advertised_port_and_name(monkeypatch):
     def seen(extra, engine, rank):
-        config = settings.transceiver_config(vllm_config(extra, engine=engine), rank)
+        config = settings.rank_config(vllm_config(extra, engine=engine), rank)
         return config.advertise_host, config.advertise_port, config.name
 
     for name, value in {"ADVERTISE_HOST": "pod.invalid", "ADVERTISE_PORT": "9000", "NAME": "pod"}.items():
@@ -51,10 +51,8 @@ def test_each_rank_has_its_own_advertised_port_and_name(monkeypatch):
 
 @pytest.mark.parametrize("endpoint", [None, "127.0.0.1:4317"])
 def test_tracing_is_as_vllms_unless_it_is_set(endpoint):
-    assert settings.transceiver_config(vllm_config(endpoint=endpoint)).tracing == bool(endpoint)
-    assert settings.transceiver_config(vllm_config({"tracing": not endpoint}, endpoint=endpoint)).tracing != bool(
-        endpoint
-    )
+    assert settings.rank_config(vllm_config(endpoint=endpoint)).tracing == bool(endpoint)
+    assert settings.rank_config(vllm_config({"tracing": not endpoint}, endpoint=endpoint)).tracing != bool(endpoint)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +68,7 @@ def test_tracing_is_as_vllms_unless_it_is_set(endpoint):
     ],
 )
 def test_nixl_connectors_settings_are_followed_or_listed(extra, expected, unused, caplog):
-    assert settings.transceiver_config(vllm_config(extra)) == TransceiverConfig(**expected)
+    assert settings.rank_config(vllm_config(extra)) == TransceiverConfig(**expected)
     settings.log_unused(vllm_config(extra))
     assert [message.partition(": ")[2] for message in caplog.messages] == ([unused] if unused else [])
 
@@ -95,10 +93,10 @@ def test_settings_outside_the_extra_config_are_listed_in_the_same_line(caplog, m
 )
 def test_a_bad_setting_is_named(extra, reason):
     with pytest.raises(UsageError, match=reason):
-        settings.transceiver_config(vllm_config(extra))
+        settings.rank_config(vllm_config(extra))
 
 
 def test_a_stated_identity_is_not_the_transceivers():
     config = vllm_config({"model_identity": "ours"})
-    assert (settings.model_identity(config), settings.transceiver_config(config)) == ("ours", TransceiverConfig())
+    assert (settings.model_identity(config), settings.rank_config(config)) == ("ours", TransceiverConfig())
     assert settings.model_identity(vllm_config()) is None

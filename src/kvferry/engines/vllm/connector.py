@@ -30,6 +30,7 @@ from kvferry.transfer.control.address import parse
 class KVFerryMetadata(base.KVConnectorMetadata):  # type: ignore[misc]
     step: int
     commands: StepCommands | None
+    takes_snapshot: bool
 
 
 @dataclass
@@ -59,6 +60,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._groups = read_groups(kv_cache_config, vllm_config.parallel_config.decode_context_parallel_size)
         self._replayed_group_ids = replayed_group_ids(self._groups)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
+        self._owes_snapshot = False
         if role is base.KVConnectorRole.SCHEDULER:
             self._keys = nodes.server_keys(vllm_config)
             tickets = TicketIssuer(self._keys, self._config.timeout_s)
@@ -106,7 +108,12 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def build_connector_meta(self, scheduler_output: Any) -> KVFerryMetadata:
         self._zero_loaded_blocks(scheduler_output)
         commands = self._scheduler.take_commands(scheduler_output.num_scheduled_tokens)
-        return KVFerryMetadata(self._scheduler.identity.step, commands)
+        takes_snapshot = self._scheduler.takes_snapshot(scheduler_output.num_scheduled_tokens)
+        return KVFerryMetadata(self._scheduler.identity.step, commands, takes_snapshot)
+
+    def has_pending_push_work(self) -> bool:
+        """While it is true, vLLM steps even with no request."""
+        return self._scheduler.snapshots.is_stale
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.update(connector_output)
@@ -156,6 +163,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._worker.identity.begin_step(connector_metadata.step)
         if connector_metadata.commands is not None:
             self._worker.run(connector_metadata.commands)
+        self._owes_snapshot |= connector_metadata.takes_snapshot
 
     def wait_for_save(self) -> None:
         """vLLM calls it once a step's writes to the cache are queued, the drafter's too."""
@@ -171,9 +179,14 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     def get_kv_connector_stats(self) -> KVFerryStats | None:
         records = (self._worker if hasattr(self, "_worker") else self._scheduler).take_records()
-        return KVFerryStats({"records": records}) if records else None
+        snapshots = {str(self._cache.rank): self._worker.snapshot()} if self._owes_snapshot else {}
+        self._owes_snapshot = False
+        return KVFerryStats({"records": records, "snapshots": snapshots}) if records or snapshots else None
 
     def shutdown(self) -> None:
+        """vLLM steps until every offer has ended. One is left only if this worker was itself told to stop."""
+        if hasattr(self, "_worker") and self._kv_transfer_config.is_kv_producer:
+            self._worker.drain(self._vllm_config.shutdown_timeout)
         self.unregister_kv_caches()
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
@@ -185,7 +198,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> KVFerryStats:
-        return KVFerryStats(data or {"records": []})
+        return KVFerryStats(data or {"records": [], "snapshots": {}})
 
     @classmethod
     def build_prom_metrics(cls, *args: Any) -> KVFerryPromMetrics:

@@ -9,7 +9,7 @@ from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_
 
 from kvferry import Transceiver
 from kvferry.engines.identity import MODEL
-from kvferry.engines.vllm import nodes
+from kvferry.engines.vllm import nodes, tracing
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.description import Description
 from kvferry.errors import UsageError
@@ -35,6 +35,8 @@ def start_rank(vllm_config: Any, cache: Description) -> tuple[Transceiver, list[
         own_leader = None
         with failing_together():
             config = nodes.worker_config(vllm_config, cache.rank)
+            if config.tracing:
+                tracing.ensure_provider(vllm_config)
             if cache.rank == 0:
                 transceiver = on_failure.enter_context(start(None))
                 own_leader = nodes.Leader.at(transceiver.address, Keys(config.key))

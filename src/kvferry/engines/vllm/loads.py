@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvferry.engines.ticket import Media, Ticket, TicketError, TicketIssuer
-from kvferry.engines.vllm import last_token, media, versions
+from kvferry.engines.vllm import last_token, media, tracing, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, partial_blocks, receive_arguments
 from kvferry.engines.vllm.identity import Origin, prompt_context
@@ -77,6 +77,10 @@ class Loads:
         self._media_ends: dict[str, int] = {}
         """Of each request that lacks its media, until it ends: it must compute no earlier token, even if preempted."""
 
+    @property
+    def num_open(self) -> int:
+        return len(self._loads)
+
     def add(self, request: Any, params: Mapping[str, Any]) -> None:
         load = self._loads[request.request_id] = _Load(request)
         if media.has_placeholders(request):
@@ -137,6 +141,7 @@ class Loads:
             start = load.num_computed  # vLLM may take fewer tokens than the ticket has
             arguments = receive_arguments(self._groups, block_ids, start, ticket.num_tokens, start + num_external)
             arguments |= {"id": ticket.id, "source": ticket.source, "tag": ticket.tag, "source_dp_rank": ticket.dp_rank}
+            arguments["traceparent"] = tracing.traceparent(request)
             commands.transfers.append((request_id, "receive", arguments))
             commands.origins[request_id] = Origin(request.lora_request)
             load.partial_blocks = partial_blocks(self._groups, block_ids, start, ticket.num_tokens)
@@ -242,8 +247,9 @@ class Loads:
                 commands.declines.append(claim.ticket)
 
     def _count(self, request_id: str, recompute: _Recompute) -> None:
-        level = logging.INFO if recompute in _EXPECTED else logging.WARNING
-        logger.log(
-            level, "Request %s computes what the prefix cache lacks of its prompt: %s", request_id, recompute.reason
-        )
+        if recompute.cause != "offer_gone":  # of which the workers have warned
+            level = logging.INFO if recompute in _EXPECTED else logging.WARNING
+            logger.log(
+                level, "Request %s computes what the prefix cache lacks of its prompt: %s", request_id, recompute.reason
+            )
         self.recomputes.append(recompute.cause)

@@ -56,7 +56,7 @@ class Leader:
 
 def worker_config(vllm_config: Any, rank: int) -> TransceiverConfig:
     """The settings of worker `rank`, with this node's address. Call it in that worker."""
-    config = settings.transceiver_config(vllm_config, rank)
+    config = settings.rank_config(vllm_config, rank)
     has_host = "host" in environment_settings() | vllm_config.kv_transfer_config.kv_connector_extra_config
     host = config.host if has_host else _default_host(vllm_config)
     server_keys(vllm_config)

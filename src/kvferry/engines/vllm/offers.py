@@ -8,7 +8,7 @@ import msgspec
 
 from kvferry.engines import rooms
 from kvferry.engines.ticket import FIELD, TicketIssuer
-from kvferry.engines.vllm import first_token, last_token, media, versions
+from kvferry.engines.vllm import first_token, last_token, media, tracing, versions
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, send_arguments
 from kvferry.engines.vllm.identity import Origin, RequestIdentity, prompt_context
@@ -48,6 +48,10 @@ class Offers:
         self._prefills: dict[str, _Prefill] = {}
         self._parents: dict[str, tuple[str, float]] = {}  # of each open offer, by the request that keeps its blocks
         self._params: dict[tuple[str, float], dict[str, Any]] = {}  # of each open offer, by parent
+
+    @property
+    def num_open(self) -> int:
+        return len(self._parents)
 
     def add(self, request: Any) -> None:
         num_tokens = request.num_prompt_tokens - self._num_left
@@ -133,7 +137,8 @@ class Offers:
             aux[rooms.FIRST_TOKEN] = msgspec.to_builtins(token)
             params |= rooms.offer_fields(id, address)
         arguments = send_arguments(self._groups, tables, num_tokens)
-        commands.transfers.append((request.request_id, "send", arguments | {"id": id, "tag": tag, "aux": aux}))
+        arguments |= {"id": id, "tag": tag, "aux": aux, "traceparent": tracing.traceparent(request)}
+        commands.transfers.append((request.request_id, "send", arguments))
         commands.origins[request.request_id] = Origin(request.lora_request, prefill.oldest_step)
         parent = self._parents[request.request_id] = parent_of(request)
         self._params[parent] = params

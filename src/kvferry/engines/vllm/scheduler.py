@@ -9,6 +9,7 @@ from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup
 from kvferry.engines.vllm.identity import RequestIdentity
 from kvferry.engines.vllm.loads import Loads
 from kvferry.engines.vllm.offers import Offers
+from kvferry.engines.vllm.snapshots import SnapshotTimer
 
 
 class ConnectorScheduler:
@@ -16,6 +17,7 @@ class ConnectorScheduler:
 
     def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
         self.identity = RequestIdentity()
+        self.snapshots = SnapshotTimer()
         self._offers = Offers(vllm_config, groups, tickets, self.identity)
         self._loads = Loads(vllm_config, groups, tickets)
         self._commands = StepCommands()
@@ -53,6 +55,8 @@ class ConnectorScheduler:
         """Take in what the workers have reported of a step, before vLLM acts on it."""
         if report := connector_output.kv_connector_worker_meta:
             self._loads.missed(report.misses, self._commands)
+        if connector_output.finished_recving or connector_output.finished_sending:
+            self.snapshots.is_stale = True
         if connector_output.finished_recving:
             self._loads.ended(connector_output.finished_recving)
         if connector_output.finished_sending:
@@ -67,7 +71,12 @@ class ConnectorScheduler:
         if not commands:
             return None
         self._commands = StepCommands()
+        self.snapshots.is_stale = True
         return commands
+
+    def takes_snapshot(self, scheduled: Iterable[str] = ()) -> bool:
+        """Whether the workers report their metrics after this step. Call it after `take_commands`."""
+        return self.snapshots.is_due(is_idle=not (scheduled or self._offers.num_open or self._loads.num_open))
 
     def take_records(self) -> list[dict[str, Any]]:
         """For vLLM's metrics: one for each request that has begun to recompute since the last call."""

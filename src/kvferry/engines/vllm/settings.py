@@ -9,7 +9,12 @@ from kvferry.engines.vllm.commands import logger
 from kvferry.vllm_settings import is_kvferry, read_extra_config
 
 
-def transceiver_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
+def transceiver_config(vllm_config: Any) -> TransceiverConfig:
+    """What all of a server's processes share."""
+    return TransceiverConfig(**read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config).transceiver)
+
+
+def rank_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
     """`kv_connector_extra_config` as worker `rank` uses it. Workers of all data-parallel engines count as ranks."""
     extra = read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
     has_collector = vllm_config.observability_config.otlp_traces_endpoint is not None

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from kvferry import PageTable, Status, Transceiver, Transfer
 from kvferry.engines.identity import Mismatch
 from kvferry.engines.vllm.commands import StepCommands, logger
@@ -71,6 +73,13 @@ class ConnectorWorker:
         self.records = []
         return records
 
+    def snapshot(self) -> bytes:
+        return msgspec.msgpack.encode(self.transceiver._collect_metrics())
+
+    def drain(self, timeout_s: float) -> None:
+        if timeout_s and not self.closed and not self.transceiver.drain(timeout_s):
+            logger.warning("--shutdown-timeout has passed, so the offers that are left are cancelled")
+
     def close(self) -> None:
         """Let go of the cache's memory. Pending transfers end as cancelled, and new ones fail until `reopen`."""
         self.transceiver.close()
@@ -103,10 +112,11 @@ class ConnectorWorker:
             elif transfer.kind == "receive" and self.missed.add(request_id, transfer.error):
                 self.records.append({"kind": "receive", "outcome": "missed"})
             else:
-                self._end(request_id, transfer.kind, "failed", transfer.error)
+                self._end(request_id, transfer.kind, "failed")  # the Transceiver has logged why
 
     def _reject(self, request_id: str, mismatch: Mismatch) -> None:
         if mismatch.is_stale:
+            logger.warning("KV receive of request %s missed: %s", request_id, mismatch.reason)
             self.missed.keep(request_id, mismatch.reason)
             self.records.append({"kind": "receive", "outcome": "missed"})
         else:
@@ -119,7 +129,7 @@ class ConnectorWorker:
         if kind == "send":
             arguments = arguments | {"aux": arguments["aux"] | self.identity.stamp(origin)}
         try:
-            transfer = start(**arguments | {"blocks": blocks}, stream=stream)
+            transfer = start(**arguments | {"blocks": blocks}, stream=stream, request_id=request_id)
         except KVFerryError as error:
             self._end(request_id, kind, "failed", error)
             if kind == "receive":  # or an offer that it holds would stay alive for ever
