@@ -37,6 +37,7 @@ class Keys:
             raise UsageError(f"both {KEY_VARIABLE} and {FILE_VARIABLE} are set: unset one")
         elif named_file:
             self._file = _named_file(Path(os.path.expanduser(named_file)).absolute())
+            self._file.read()
         else:
             self._fixed = (key or _read_user_file(),)
         _warn_if_short(self._fixed)
@@ -64,11 +65,11 @@ class _NamedFile:
 
     def keys(self) -> tuple[str, ...]:
         if time.monotonic() - self._read_at >= REREAD_AFTER_S:
-            self._read_at = time.monotonic()
-            self._read()
+            self.read()
         return self._keys
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        self._read_at = time.monotonic()
         try:
             keys = _read_named_file(self._path)
         except UsageError as error:

@@ -109,6 +109,14 @@ def test_a_missing_file_and_two_variables_are_refused(secret, monkeypatch):
     assert Keys([NEW]).all == (NEW,)
 
 
+def test_a_new_rank_reads_the_file_as_it_is_now(secret, monkeypatch):
+    monkeypatch.setattr(keys, "REREAD_AFTER_S", 60)
+    mounted = secret(OLD)
+    assert Keys().all == (OLD,)
+    mounted.write(NEW)
+    assert Keys().all == (NEW,)
+
+
 def test_a_file_that_breaks_leaves_its_keys_in_use(secret, log):
     mounted, held = secret(OLD), Keys()
     mounted.write("")

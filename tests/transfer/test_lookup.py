@@ -71,6 +71,16 @@ def test_a_lookup_names_a_name_that_does_not_resolve(dns):  # noqa: F811
         ask("unknown.test:1")
 
 
+def test_lookups_share_a_resolver_that_hangs(rank, dns):  # noqa: F811
+    sender = rank()
+    for _ in range(3):
+        with pytest.raises(kf.PeerLostError, match=r"does not resolve .*no answer"):
+            ask(at(sender, "slow.test"), 0.02)
+    assert until(lambda: dns.asked) == ["slow.test"]
+    dns.answer.set()
+    assert ask(at(sender, "slow.test")) == sender.address
+
+
 def test_a_lookup_knows_another_protocol(stack):
     server = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     greeter = threading.Thread(target=lambda: stack.enter_context(server.accept()[0]).sendall(b"220 ready\r\n"))

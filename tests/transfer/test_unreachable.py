@@ -52,6 +52,22 @@ def test_a_refusal_is_explained_and_not_remembered(rank, form):
     assert not retried(receiver)
 
 
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_lost_peer_costs_each_request_one_warning(instance, rank, log, is_full):
+    senders, receiver = instance("tcp"), rank("tcp")
+    source = senders[0].address if is_full else at(senders[0])
+    waiting = receiver.receive("during", source)
+    until(lambda: all(sender.waiting_for("during") for sender in senders))
+    for sender in senders:
+        sender.ferry.close()
+    failed(waiting, kf.PeerLostError)
+    failed(receiver.receive("after", source), kf.PeerLostError)
+    until(lambda: not receiver.ferry._runtime.receiving.instances)
+    receiver.ferry._runtime.reactor.catch_up()
+    warnings = [record.getMessage() for record in log.records if record.levelno >= logging.WARNING]
+    assert [text.split("'")[1] for text in warnings] == ["during", "after"], warnings
+
+
 def test_a_loopback_address_that_leads_to_another_rank_is_explained(rank):
     receiver = rank()
     elsewhere = f"kvferry://{at(receiver)}/{'a' * 16}-{'a' * 16}"

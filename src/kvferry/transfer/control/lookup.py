@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import threading
+from concurrent.futures import Future
 
 from kvferry.allowed_sources import AllowedSources
 from kvferry.config import TransceiverConfig
@@ -12,6 +14,8 @@ from kvferry.transfer.control import causes
 from kvferry.transfer.control.address import HostPort, parse, parse_source
 from kvferry.transfer.control.dialer import open_socket, resolve
 from kvferry.transfer.control.handshake import Handshake
+
+_resolving: dict[HostPort, Future[list[str]]] = {}
 
 
 async def look_up(peer: str, config: TransceiverConfig, timeout_s: float) -> str:
@@ -48,12 +52,31 @@ async def _allowed_ips(source: HostPort, config: TransceiverConfig) -> list[str]
         ips = []
     else:
         try:
-            ips = await asyncio.to_thread(resolve, *source)
+            ips = await asyncio.wrap_future(_resolution(source))
         except (OSError, ValueError) as error:
             raise causes.unresolved(source, error) from None
     if ips := [ip for ip in ips if not allowed or allowed.may_dial(source.host, ip, source.port)]:
         return ips
     raise causes.not_allowed(source)
+
+
+def _resolution(source: HostPort) -> Future[list[str]]:
+    """One thread for all who ask meanwhile. A resolver that hangs would fill the loop's own pool, and delay its end."""
+    ours: Future[list[str]] = Future()
+    ours.set_running_or_notify_cancel()  # so that one caller's timeout does not cancel it for the others
+
+    def run() -> None:
+        try:
+            ours.set_result(resolve(*source))
+        except Exception as error:
+            ours.set_exception(error)
+
+    if (running := _resolving.get(source)) and not running.done():
+        return running
+    threading.Thread(target=run, name="kvferry-setup", daemon=True).start()
+    _resolving[source] = ours
+    ours.add_done_callback(lambda _: _resolving.pop(source, None))
+    return ours
 
 
 async def _connect(source: HostPort, ips: list[str], deadline: float) -> socket.socket:
