@@ -84,7 +84,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(site):
-    """Prefill has two ranks, in MultiConnector. Decode has two engines, with no workers apart, and two API servers."""
+    """Prefill has two ranks, in MultiConnector. Decode has two engines, and two API servers."""
     with collecting() as collector:
         traced = f"--otlp-traces-endpoint=http://127.0.0.1:{collector.server_port}/v1/traces" if has_otlp() else ""
         flags = f"{OPERATED} {DRAINED} {traced}"
@@ -97,7 +97,7 @@ def pair(site):
             "decode": (
                 ferry("kv_consumer", name="decode", heartbeat_s=120, timeout_s=120),
                 f"{flags} --data-parallel-size=2 --api-server-count=2",
-                setup_in(site.folder, **IN_ENGINE_CORE),
+                setup_in(site.folder),
             ),
         }
         with running(site.folder, site.model.path, **servers) as (prefill, decode):
@@ -304,6 +304,7 @@ def test_decode_finishes_a_load_and_answers_after_sigterm(pair, signalled):
 def test_a_server_with_no_connector_has_the_route_behind_its_api_key(site):
     arguments = (None, OPERATED, setup_in(site.folder, VLLM_API_KEY="secret", **IN_ENGINE_CORE))
     with running(site.folder, site.model.path, alone=arguments) as [server]:
+        assert "(Worker" not in server.log.read_text()  # so this hang is one under the uni executor
         assert server.call(ROUTE, {"peers": []})[0] == 401
         with headers([server], Authorization="Bearer secret"):
             assert kv_path(server).addresses == []

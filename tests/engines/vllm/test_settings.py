@@ -36,7 +36,7 @@ def test_a_fixed_port_is_a_base():
 
 def test_each_rank_has_its_own_advertised_port_and_name(monkeypatch):
     def seen(extra, engine, rank):
-        config = settings.rank_config(vllm_config(extra, engine=engine), rank)
+        config = settings.rank_config(vllm_config(extra | {"port": 7000}, engine=engine), rank)
         return config.advertise_host, config.advertise_port, config.name
 
     for name, value in {"ADVERTISE_HOST": "pod.invalid", "ADVERTISE_PORT": "9000", "NAME": "pod"}.items():

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,11 +70,12 @@ def exported() -> RankMetrics:
     if not folder:
         prometheus_client.REGISTRY.register(ranks)
         return ranks
-    collect_own = MultiProcessCollector.collect
+    collect_own: Callable[..., Iterable[prometheus_client.Metric]] = MultiProcessCollector.collect
 
     def collect(collector: MultiProcessCollector) -> Iterator[prometheus_client.Metric]:
         yield from collect_own(collector)
         yield from ranks.collect()
 
-    MultiProcessCollector.collect = collect  # vLLM then makes registries of its own, which hold only this collector
+    # vLLM then makes registries of its own, which hold only this collector.
+    MultiProcessCollector.collect = collect  # type: ignore[method-assign]
     return ranks

@@ -17,8 +17,8 @@ def transceiver_config(vllm_config: Any) -> TransceiverConfig:
 def rank_config(vllm_config: Any, rank: int = 0) -> TransceiverConfig:
     """`kv_connector_extra_config` as worker `rank` uses it. Workers of all data-parallel engines count as ranks."""
     extra = read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
-    has_collector = vllm_config.observability_config.otlp_traces_endpoint is not None
-    config = TransceiverConfig(**{"tracing": has_collector} | extra.transceiver)
+    defaults: dict[str, Any] = {"tracing": vllm_config.observability_config.otlp_traces_endpoint is not None}
+    config = TransceiverConfig(**defaults | extra.transceiver)
     parallel = vllm_config.parallel_config
     num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size * parallel.prefill_context_parallel_size
     num_engines = max(parallel.data_parallel_size, parallel.data_parallel_index + 1)  # a dense model's is told 1
