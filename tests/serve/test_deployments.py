@@ -19,6 +19,7 @@ import transformers
 from kvferry.cli.commands.generate import DEFAULT_MODEL
 from kvferry.serve.http import bind
 from tests.engines.transformers import tiny
+from tests.serve import lm_eval
 from tests.serve.in_process import serve_in_process
 from tests.serve.prompts import varied_prompts
 from tests.serve.service import COMMAND, CONFIGS, eventually, needs_configs, running, serve, write
@@ -92,6 +93,23 @@ def test_smollm2_gives_the_greedy_text_of_transformers(smollm2_text):
 def test_smollm2_gives_the_same_text_after_a_prefill_on_three_ranks(smollm2_text, tmp_path):
     path = Path(write(tmp_path, {"context_servers": {"tensor_parallel_size": 3}, "generation_servers": {}}))
     serve_in_process(path, DEFAULT_MODEL, lambda service: check_smollm2(service, smollm2_text, 4))
+
+
+@lm_eval.needs_lm_eval
+def test_lm_eval_gives_the_scores_of_the_aggregated_server(llama, tmp_path):
+    runs = {}
+
+    def evaluate(name, context):
+        def scenario(service):
+            runs[name] = lm_eval.start(tmp_path / name, service.url, llama.folder, llama.folder)()
+            assert bool(service.moved()) == (name == "split")
+
+        config = {"schedule_style": "generation_first", "context_servers": context, "generation_servers": {}}
+        serve_in_process(Path(write(tmp_path, config)), llama.folder, scenario)
+
+    evaluate("split", {"enable_chunked_prefill": True, "max_num_tokens": 16})
+    evaluate("alone", {"num_instances": 0})
+    lm_eval.check_equal(runs["split"], runs["alone"])
 
 
 def test_attached_workers_run_generation_first_with_chunks(llama, tmp_path):

@@ -48,6 +48,47 @@ def test_logprobs_are_the_models_own_from_the_first_token_on(client, llama, max_
     assert [offset for chunk in chunks for offset in chunk.text_offset] == whole.text_offset
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1, 3])
+def test_echo_has_the_prompts_logprobs_and_the_cache_still_moves(service, client, llama, max_tokens):
+    text, before = PROMPT * 3, service.moved()  # longer than a chunk that is scored at once
+    prompt = llama.tokenizer.encode(text)
+    tokens = prompt + tiny.greedy(llama.model, prompt, 3)[:max_tokens]
+    rows = llama.model(tiny.torch.tensor([tokens])).logits[0, :-1].log_softmax(1)
+    fields = {"model": llama.folder, "max_tokens": max_tokens, "temperature": 0, "logprobs": 1, "echo": True}
+    answer = client.completions.create(**fields, prompt=text)
+    [choice], whole = answer.choices, answer.choices[0].logprobs
+    assert (choice.text, choice.finish_reason) == (llama.tokenizer.decode(tokens), "length")
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), max_tokens)
+    assert (whole.token_logprobs[0], whole.top_logprobs[0], whole.text_offset[:3]) == (None, None, [0, 1, 2])
+    assert whole.token_logprobs[1:] == pytest.approx(rows[range(len(rows)), tokens[1:]].tolist(), abs=1e-4)
+    assert [max(top.values()) for top in whole.top_logprobs[1:]] == pytest.approx(rows.max(1)[0].tolist(), abs=1e-4)
+    assert (service.moved() > before) == (max_tokens > 1)
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**fields, prompt=prompt, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == choice.text
+    assert [value for chunk in chunks for value in chunk.logprobs.token_logprobs] == whole.token_logprobs
+
+
+def test_samples_of_several_prompts_are_distinct_and_repeat_under_a_seed(service, client, llama):
+    prompts = [PROMPT, "Hi"]
+    fields = {"model": llama.folder, "prompt": prompts, "n": 2, "max_tokens": 6, "seed": 3, "echo": True}
+    fields |= {"temperature": 2, "extra_body": {"ignore_eos": True}}
+    answer = client.completions.create(**fields)
+    texts = [choice.text for choice in answer.choices]
+    assert ([choice.index for choice in answer.choices], len(set(texts))) == ([0, 1, 2, 3], 4)
+    assert all(text.startswith(prompts[index // 2]) for index, text in enumerate(texts))
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(PROMPT) + 2, 24)
+    streamed = [""] * 4
+    for chunk in client.completions.create(**fields, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == texts
+    eventually(service.idle, 5)
+
+
+def test_a_prompt_of_one_token_has_nothing_to_score(client, llama):
+    [choice] = client.completions.create(model=llama.folder, prompt="a", max_tokens=0, echo=True, logprobs=0).choices
+    assert (choice.text, choice.logprobs.token_logprobs) == ("a", [None])
+
+
 def test_chat_has_logprobs_too(client, llama):
     messages = [{"role": "user", "content": "Hi"}]
     fields = {"model": llama.folder, "messages": messages, "max_tokens": 3, "temperature": 0, "top_logprobs": 2}
@@ -171,6 +212,7 @@ def test_clients_that_disconnect_free_both_sides(service, client, llama):
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
+        ({"prompt": ["a"] * 9, "n": 128}, 400, "1152 sequences, and the limit is 1024"),
         ({"prompt": "a", "logprobs": 21}, 400, "logprobs"),
         ({"prompt": "a", "temprature": 1}, 400, "unknown field `temprature`"),
         ({"prompt": "a", "model": "another"}, 404, "only the model"),

@@ -72,6 +72,27 @@ def test_parallel_engines_give_the_tokens_of_one_process(family, context, genera
     assert run(scenario, folder_of(family), context, generation, chunk_tokens=16) == expected
 
 
+@pytest.mark.parametrize(
+    ("family", "topology", "chunk_tokens"),
+    [
+        ("llama", Topology(tp=2), 16),
+        *[pytest.param(family, Topology(), None, marks=pytest.mark.slow) for family in tiny.FAMILIES],
+    ],
+)
+def test_a_prompts_logprobs_are_those_of_one_forward_pass(family, topology, chunk_tokens, folder_of):
+    prompt = PROMPT[:33] if chunk_tokens else PROMPT * 4
+
+    async def scenario(engine):
+        return [token async for token in engine.generate(prompt, Sampling(2, ignore_eos=True, prompt_logprobs=1))]
+
+    first, second = run(scenario, folder_of(family), topology, chunk_tokens=chunk_tokens, transfer=None)
+    rows = tiny.build(family)(tiny.torch.tensor([prompt])).logits[0, :-1].log_softmax(1)
+    scored = first.prompt_logprobs
+    assert [token.logprob for token in scored] == pytest.approx(rows[range(len(rows)), prompt[1:]].tolist(), abs=1e-3)
+    assert [token.top_logprobs[0][0] for token in scored] == rows.argmax(1).tolist()
+    assert second.prompt_logprobs is None
+
+
 def test_requests_queue_for_a_small_pool_and_sample_as_one_process_does(folder_of):
     samplings = [
         Sampling(8, temperature=1.5, top_p=0.9, frequency_penalty=2, seed=n, ignore_eos=True) for n in range(6)
