@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -33,37 +34,39 @@ _TASKS = {
 }
 
 
-def start(folder, url, model, tokenizer):
-    """Begins a run, and returns the function that waits for it: the scores, the log-likelihoods and the texts."""
+_PROGRAM = """
+import json, sys
+import lm_eval
+from lm_eval.tasks import TaskManager
+
+folder, tasks, *servers = map(json.loads, sys.argv[1:])
+manager = TaskManager(include_path=folder, include_defaults=False)
+for number, settings in enumerate(servers):
+    run = lm_eval.simple_evaluate("local-completions", settings, tasks, batch_size=3, task_manager=manager)
+    with open(f"{folder}/{number}.json", "w") as out:
+        json.dump({name: run[name] for name in ("results", "samples")}, out, default=str)
+"""
+"""The command `lm_eval` would first read its thousands of built-in tasks, for each server."""
+
+
+def check_same_scores(folder, tokenizer, *servers):
+    """Each server is its URL and its name for the model."""
     _write_tasks(folder)
-    settings = f"base_url={url}/v1/completions,model={model},tokenizer={tokenizer},tokenizer_backend=huggingface"
-    command = [LM_EVAL, "--model", "local-completions", "--model_args", f"{settings},max_length=512,max_retries=1"]
-    command += ["--tasks", ",".join(str(folder / f"{name}.yaml") for name in _TASKS), "--batch_size", "3"]
-    command += ["--log_samples", "--output_path", str(folder / "out")]
+    common = {"tokenizer": str(tokenizer), "tokenizer_backend": "huggingface", "max_length": 512, "max_retries": 1}
+    settings = [common | {"base_url": f"{url}/v1/completions", "model": str(model)} for url, model in servers]
+    arguments = map(json.dumps, [str(folder), list(_TASKS), *settings])
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(folder / "hf"), "NO_PROXY": "*"}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, env=os.environ | offline, cwd=folder, stdout=log, stderr=log)
-
-    def finish():
-        assert process.wait() == 0, (folder / "log").read_text()[-3000:]
-        results = json.loads(next(folder.rglob("results_*.json")).read_text())["results"]
-        scores = results["ferry_choose"]["acc,none"], results["ferry_continue"]["exact_match,none"]
-        likelihoods = [float(value) for choices in _responses(folder, "ferry_choose") for value, _ in choices]
-        return scores, likelihoods, _responses(folder, "ferry_continue")
-
-    return finish
-
-
-def check_equal(result, expected):
-    scores, likelihoods, texts = result
+    command = [Path(LM_EVAL).resolve().with_name("python"), "-c", _PROGRAM, *arguments]
+    done = subprocess.run(command, env=os.environ | offline, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    (scores, likelihoods, texts), expected = (_read(folder / f"{number}.json") for number in range(2))
     assert (scores, texts) == (expected[0], expected[2])
     assert likelihoods == pytest.approx(expected[1], abs=1e-3)
     assert len(set(likelihoods)) == 3 * NUM_DOCUMENTS
-    assert len({text for [text] in texts}) > 1
+    assert len(set(texts)) > 1
 
 
 def _write_tasks(folder):
-    folder.mkdir()
     documents = [
         {
             "question": f"{NAMES[n]} lost a {THINGS[n]}. The next day {NAMES[n]} found the",
@@ -80,7 +83,8 @@ def _write_tasks(folder):
         (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name} | source | task))
 
 
-def _responses(folder, task):
-    lines = next(folder.rglob(f"samples_{task}_*.jsonl")).read_text().split("\n")
-    samples = sorted(map(json.loads, filter(None, lines)), key=lambda sample: sample["doc_id"])
-    return [sample["filtered_resps"] for sample in samples]
+def _read(path):
+    run = json.loads(path.read_text())
+    scores = run["results"]["ferry_choose"]["acc,none"], run["results"]["ferry_continue"]["exact_match,none"]
+    chosen, continued = ([sample["filtered_resps"] for sample in run["samples"][name]] for name in _TASKS)
+    return scores, [value for choices in chosen for value, _ in choices], [text for [text] in continued]

@@ -97,19 +97,18 @@ def test_smollm2_gives_the_same_text_after_a_prefill_on_three_ranks(smollm2_text
 
 @lm_eval.needs_lm_eval
 def test_lm_eval_gives_the_scores_of_the_aggregated_server(llama, tmp_path):
-    runs = {}
-
-    def evaluate(name, context):
-        def scenario(service):
-            runs[name] = lm_eval.start(tmp_path / name, service.url, llama.folder, llama.folder)()
-            assert bool(service.moved()) == (name == "split")
-
+    def path(name, context):
+        (tmp_path / name).mkdir()
         config = {"schedule_style": "generation_first", "context_servers": context, "generation_servers": {}}
-        serve_in_process(Path(write(tmp_path, config)), llama.folder, scenario)
+        return Path(write(tmp_path / name, config))
 
-    evaluate("split", {"enable_chunked_prefill": True, "max_num_tokens": 16})
-    evaluate("alone", {"num_instances": 0})
-    lm_eval.check_equal(runs["split"], runs["alone"])
+    def compare(split, alone):
+        lm_eval.check_same_scores(tmp_path, llama.folder, (split.url, llama.folder), (alone.url, llama.folder))
+        assert (bool(split.moved()), bool(alone.moved())) == (True, False)
+
+    chunked = {"enable_chunked_prefill": True, "max_num_tokens": 16}
+    with serve("-c", str(path("alone", {"num_instances": 0})), "--model", llama.folder) as alone:
+        serve_in_process(path("split", chunked), llama.folder, lambda split: compare(split, alone))
 
 
 def test_attached_workers_run_generation_first_with_chunks(llama, tmp_path):

@@ -140,6 +140,18 @@ def test_a_worker_that_has_left_costs_no_retry(play, monkeypatch, num_departures
     play(scenario)
 
 
+def test_an_offer_that_a_leaving_decode_did_not_take_goes_to_another(play, monkeypatch):
+    def leave(*_):
+        raise WorkerLeft("it is draining")
+
+    async def scenario(post, context, first, second):
+        monkeypatch.setattr(first.client, "post", leave)
+        assert await post() == "hello"
+        assert (len(context.bodies), second.bodies[0]["kv_transfer_params"]) == (1, {"ticket": 1})
+
+    play(scenario)
+
+
 @pytest.mark.parametrize(("kinds", "stream", "num_gaps"), [(PAIR, True, 2), (PAIR, False, 1), (TOKENIZED, False, 2)])
 def test_a_stall_after_the_first_token_counts_between_tokens_and_in_the_whole(play, kinds, stream, num_gaps):
     """Of a relayed answer that is not streamed, only the mean gap is known, and only at its end."""

@@ -5,11 +5,12 @@ import os
 from contextlib import ExitStack
 
 import pytest
+import transformers
 
 from tests.engines.sglang import servers as sglang
 from tests.engines.transformers import tiny
+from tests.engines.vllm.deployments import SHAPE
 from tests.engines.vllm.servers import ENVIRONMENT
-from tests.engines.vllm.test_dynamo import save_qwen_vl
 from tests.serve import relayed
 from tests.serve.service import eventually, fetch, serve, write
 
@@ -26,7 +27,7 @@ EXTREMES = {
     "top_k": [0, (1 << 31) - 1, 1 << 70, -5],
     "min_p": [1, 1e-300],
     "repetition_penalty": [1e-3, 1e-300],
-    "logit_bias": [{"5": 1e6}, {"5": 1e30}, {"9999": 1}, {str(token): -1e6 for token in range(261)}],
+    "logit_bias": [{"5": 1e6}, {"5": 1e30}, {"9999": 1}, {str(token): -1e6 for token in range(260)}],
     "stop_token_ids": [[-1, 9999], [1 << 70]],
     "stop": ["", [""], [5]],
     "stop_regex": ["("],
@@ -46,16 +47,38 @@ EXTREMES = {
     "routed_experts_start_len": [-1, 1 << 70],
     "cache_salt": ["", ["a", "b"]],
     "max_tokens": [0],
-    "prompt": ["", " ", [0], [[]], "<|image_pad|>"],
+    "prompt": ["", " ", [0], [[]], "[IMG]"],
 }
+
+
+def save_image_model(folder):
+    """Pixtral, since SGLang's other image models need kernels that its build for a CPU lacks."""
+    tiny.save("llama", folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="</s>")
+    tokenizer.add_tokens(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    text = SHAPE | {"vocab_size": len(tokenizer), "bos_token_id": tiny.EOS, "eos_token_id": tiny.EOS}
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config=text | {"model_type": "llama", "initializer_range": 0.1},
+        vision_config=vision | {"model_type": "pixtral", "image_size": 56, "patch_size": 14, "initializer_range": 0.1},
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+        vision_feature_layer=-1,
+        vision_feature_select_strategy="full",
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 56}, "patch_size": 14}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    (folder / "processor_config.json").write_text(json.dumps({"processor_class": "PixtralProcessor", "patch_size": 14}))
+    return folder
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("relay")
-    model = save_qwen_vl(folder / "model", tiny.save("llama", folder / "text"))
+    model = save_image_model(folder / "model")
     template = folder / "template.jinja"
-    template.write_text(relayed.TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"))
+    template.write_text(relayed.TEMPLATE.replace("IMAGE", "[IMG]"))
     flags = f"{FLAGS} --chat-template={template}"
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     env = inherited | ENVIRONMENT | sglang.environment(folder)

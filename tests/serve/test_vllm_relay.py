@@ -101,7 +101,5 @@ def test_the_answer_has_the_served_name_and_nothing_of_the_hand_off(service):
 @lm_eval.needs_lm_eval
 def test_lm_eval_gives_the_scores_of_one_server(service, tmp_path):
     before = num_loads(service)
-    split = lm_eval.start(tmp_path / "split", service.url, "ours", service.model)
-    alone = lm_eval.start(tmp_path / "alone", service.alone, service.model, service.model)
-    lm_eval.check_equal(split(), alone())
+    lm_eval.check_same_scores(tmp_path, service.model, (service.url, "ours"), (service.alone, service.model))
     eventually(lambda: num_loads(service) - before == lm_eval.NUM_DOCUMENTS)

@@ -13,7 +13,7 @@ from kvferry.serve import mixed_engines
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
-from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
+from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent, WorkerLeft
 from kvferry.serve.worker_request import WorkerRequest
 
 
@@ -155,7 +155,15 @@ class Dispatcher:
         attempt.request.on_prefill(event)
         if offer_first:
             return decode
-        return self._redeem(attempt, worker, await prefill.next_event() if worker.runs_transformers else event)
+        offer = await prefill.next_event() if worker.runs_transformers else event
+        for _ in range(len(self.generation.workers) - 1):
+            decode = self._redeem(attempt, worker, offer)
+            try:
+                await decode.prefetch()
+                return decode
+            except WorkerLeft:  # the offer is unused, and a vLLM prefill would keep its blocks until it timed out
+                await attempt.decode_stack.aclose()
+        return self._redeem(attempt, worker, offer)
 
     def _redeem(self, attempt: _Attempt, source: WorkerClient, offer: WorkerEvent) -> _WorkerCall:
         receiver = attempt.choose(attempt.decode_stack, self.generation, source)

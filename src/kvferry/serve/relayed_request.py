@@ -158,7 +158,7 @@ def split_for_sglang(
     for number, of_prompt in enumerate(bodies):
         num_tokens = _estimate_tokens(of_prompt)
         for sample in range(fields.n):
-            own = of_prompt | _values_of_prompt(body, number, len(bodies)) | {"n": 1}
+            own: dict[str, Any] = of_prompt | _values_of_prompt(body, number, len(bodies)) | {"n": 1}
             if fields.seed is not None:
                 own["seed"] = api.seed_of_sample(fields.seed, sample)
             if isinstance(own.get("rid"), str) and len(bodies) * fields.n > 1:
