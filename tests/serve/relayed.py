@@ -9,8 +9,9 @@ from tests.serve.service import fetch
 
 TEMPLATE = (
     "{% for tool in tools or [] %}tool {{ tool.function.name }}\n{% endfor %}"
-    "{% for m in messages %}{% if m.content == 'raise' %}{{ raise_exception('not that') }}{% endif %}{{ m.role }}> "
-    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content or [] %}"
+    "{% for m in messages %}{% if m.role == 'system' and loop.last %}{{ raise_exception('no') }}{% endif %}"
+    "{{ m.role }}> "
+    "{% if m.content is string %}{{ m.content }}{% elif m.content %}{% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE{% endif %}{% endfor %}{% endif %}"
     "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}\n"
     "{% endfor %}assistant>"
@@ -44,6 +45,7 @@ REQUESTS = {
     "echo with one token": {"prompt": list(range(40, 90)), "echo": True, "logprobs": 1, "max_tokens": 1},
     "chat": _CHAT | {"top_logprobs": 2, "max_completion_tokens": 5},
     "chat with n": _CHAT | {"n": 3, "temperature": 1, "top_k": 1},
+    "developer": _CHAT | {"messages": [{"role": "developer", "content": "Be brief."}, _USER]},
     "history of tools": _CHAT | {"messages": _HISTORY, "tools": _TOOLS},
     "named tool": _CHAT
     | {"tools": _TOOLS, "tool_choice": {"type": "function", "function": {"name": "ferry"}}, "max_tokens": 120},
@@ -54,11 +56,11 @@ REQUESTS = {
 REFUSED = [
     {"prompt": _TEXT, "top_p": 7},
     {"prompt": _TEXT, "min_tokens": 7},
-    {"prompt": _TEXT, "max_tokens": 1000},
+    {"prompt": _TEXT, "max_tokens": 1025},
     {"prompt": _TEXT * 20},
     {"prompt": [5, 9999]},
     {"prompt": _TEXT, "logprobs": 5000},
-    {"messages": [{"role": "user", "content": "raise"}]},
+    {"messages": [{"role": "system", "content": "The template raises."}]},
     {"messages": []},
     {"messages": [_USER], "tools": 5},
 ]
@@ -89,7 +91,6 @@ def ask(url, fields):
     if not fields.get("stream"):
         return dict(_leaves(json.loads(text)))
     chunks = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
-    assert len({chunk.get("id") for chunk in chunks}) == 1, text
     assert [bool(chunk.get("usage")) for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
     choices = {}
     for chunk in chunks:

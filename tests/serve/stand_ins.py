@@ -26,7 +26,7 @@ class StandIn:
     """
 
     def __init__(self, owned_by="vllm"):
-        self.bodies, self.active = [], 0
+        self.bodies, self.declined, self.active = [], [], 0
         self.stall_after = self.fail_after = self.refusal = None
         self.go, self.alive = asyncio.Event(), asyncio.Event()
         self.alive.set()
@@ -45,6 +45,9 @@ class StandIn:
 
     async def complete(self, request):
         body = await request.json()
+        if body.get("max_tokens") == 0 and "kv_transfer_params" in body:
+            self.declined.append(body["kv_transfer_params"])
+            raise ApiError(400, "max_tokens must be at least 1")
         self.bodies.append(body)
         if self.refusal:
             return json_response(self.refusal[1], self.refusal[0])

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from kvferry.serve import dispatcher
 from kvferry.serve.worker_events import WorkerLeft
 from tests.serve.stand_ins import StandIn, until
 from tests.serve.test_sglang_routing import Sglang, VllmWithRoom
@@ -97,6 +98,8 @@ def test_an_engines_refusal_keeps_its_status_unless_it_is_of_our_key(play):
             error = {"message": "no", "type": "invalid_request_error", "param": "p", "code": None}
             assert await post.call(prompt="a", stream=True) == (status, {"error": error})
         assert len(generation.bodies) == 2
+        generation.refusal = 400, {"message": "This model's maximum context length is 100 tokens"}
+        assert (await post.call(prompt="a"))[1]["error"]["code"] == "context_length_exceeded"
         generation.refusal = 401, {"error": "Unauthorized"}
         assert (await post())[0] == 503
 
@@ -152,6 +155,32 @@ def test_an_offer_that_a_leaving_decode_did_not_take_goes_to_another(play, monke
     play(scenario)
 
 
+@pytest.mark.parametrize("answers", [True, False])
+def test_the_offer_of_a_client_that_left_is_declined_or_its_prefill_aborted(play, monkeypatch, answers):
+    monkeypatch.setattr(dispatcher, "_DECLINE_S", 10 if answers else 0.01)
+
+    class Slow(StandIn):
+        async def complete(self, request):
+            self.active += 1
+            try:
+                await self.go.wait()
+                return await super().complete(request)
+            finally:
+                self.active -= 1
+
+    async def scenario(post, context, generation):
+        request = asyncio.create_task(post())
+        await until(lambda: context.active)
+        request.cancel()
+        if answers:
+            await asyncio.sleep(0.05)
+            context.go.set()
+        await until(lambda: not (context.active or context.client.num_requests))
+        assert generation.declined == [{"ticket": 1}] * answers
+
+    play(scenario, kinds=[Slow, StandIn])
+
+
 @pytest.mark.parametrize(("kinds", "stream", "num_gaps"), [(PAIR, True, 2), (PAIR, False, 1), (TOKENIZED, False, 2)])
 def test_a_stall_after_the_first_token_counts_between_tokens_and_in_the_whole(play, kinds, stream, num_gaps):
     """Of a relayed answer that is not streamed, only the mean gap is known, and only at its end."""
@@ -194,8 +223,8 @@ BAD_FIELDS = [
     *[{name: 1} for name in ("kv_transfer_params", "ec_transfer_params", "bootstrap_room", "disagg_prefill_dp_rank")],
     {"vllm_xargs": {"kv_transfer_params": "a"}},
     *[{"prompt": prompt} for prompt in (None, 5, {}, [], [[]], [[1], []], [1, "a"], ["a", 1], [[[1]]], [None], [1.5])],
-    *[{"prompt": prompt} for prompt in ([-1], [1 << 70], [True], "\ud800", ["a"] * 1025, [1] * 101)],
-    *[{"max_tokens": count} for count in (-1, 1.5, "5", [], 10**30, 101, float("nan"), float("inf"))],
+    *[{"prompt": prompt} for prompt in ([-1], [1 << 70], [True], "\ud800", ["a"] * 1025)],
+    *[{"max_tokens": count} for count in (-1, 1.5, "5", [], 10**30, float("nan"), float("inf"))],
     *[{"n": n} for n in (0, -1, "2", 10**30)],
     *[{name: [[]]} for name in ("stream", "stream_options", "model", "echo", "seed", "logprobs", "min_tokens")],
     {"stream_options": {"include_usage": "yes"}},

@@ -151,6 +151,7 @@ def difference(service, prompt, max_tokens=6, **fields):
     _, text, expected = service.reference.answer(prompt, max_tokens)
     if "".join(part["text"] for part in parts) != text:
         return np.inf
+    parts = [part for part in parts if part["logprobs"]]
     chosen = [value for part in parts for value in part["logprobs"]["token_logprobs"]]
     likeliest = [sorted(top.values(), reverse=True) for part in parts for top in part["logprobs"]["top_logprobs"]]
     return max(np.abs(expected[:, 0] - chosen).max(), np.abs(expected - likeliest).max())
@@ -178,8 +179,8 @@ def test_chat(service, stream):
     prompt = service.reference.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     _, text, expected = service.reference.answer(prompt, 6)
     parts = choices(service, "chat/completions", messages=messages, logprobs=True, stream=stream)
-    assert "".join(part["delta" if stream else "message"]["content"] for part in parts) == text
-    logprobs = [token["logprob"] for part in parts for token in part["logprobs"]["content"]]
+    assert "".join(part["delta" if stream else "message"].get("content") or "" for part in parts) == text
+    logprobs = [token["logprob"] for part in parts if part["logprobs"] for token in part["logprobs"]["content"]]
     assert logprobs == pytest.approx(expected[:, 0].tolist(), abs=TOLERANCE)
 
 

@@ -27,11 +27,11 @@ EXTREMES = {
     "top_k": [0, (1 << 31) - 1, 1 << 70, -5],
     "min_p": [1, 1e-300],
     "repetition_penalty": [1e-3, 1e-300],
-    "logit_bias": [{"5": 1e6}, {"5": 1e30}, {"9999": 1}, {str(token): -1e6 for token in range(260)}],
+    "logit_bias": [{"5": 1e6}, {"5": 1e30}, {"9999": 1}, {str(token): -1e6 for token in range(261)}],
     "stop_token_ids": [[-1, 9999], [1 << 70]],
     "stop": ["", [""], [5]],
     "stop_regex": ["("],
-    "regex": ["(", "", "[^\\s\\S]"],
+    "regex": ["(", ""],
     "ebnf": ["root ::="],
     "json_schema": ["{", "false"],
     "logprobs": [-1, 200],
@@ -54,7 +54,7 @@ EXTREMES = {
 def save_image_model(folder):
     """Pixtral, since SGLang's other image models need kernels that its build for a CPU lacks."""
     tiny.save("llama", folder)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="</s>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<pad>")
     tokenizer.add_tokens(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     text = SHAPE | {"vocab_size": len(tokenizer), "bos_token_id": tiny.EOS, "eos_token_id": tiny.EOS}
@@ -66,6 +66,7 @@ def save_image_model(folder):
         vision_feature_layer=-1,
         vision_feature_select_strategy="full",
     )
+    tiny.torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
     images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 56}, "patch_size": 14}
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
@@ -135,3 +136,15 @@ def test_no_value_stops_a_server(service, name):
     for value in EXTREMES[name]:
         status, text = relayed.send(service.url, {"prompt": "A ferry", "temperature": 0.5, name: value})
         assert status in (200, 400), (value, text)
+
+
+def test_nor_does_a_pattern_that_no_text_matches(service):
+    assert relayed.send(service.url, {"prompt": "A ferry", "regex": r"[^\s\S]"})[0] != 200
+
+
+def test_nor_does_a_broken_image_or_a_mark_for_one_that_is_missing(service):
+    broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    [message] = relayed.with_image(10)["messages"]
+    for content in ([broken], "[IMG]", [*message["content"], {"type": "text", "text": "[IMG]"}]):
+        status, text = relayed.send(service.url, {"messages": [{"role": "user", "content": content}]})
+        assert status in (200, 400), text

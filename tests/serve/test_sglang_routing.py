@@ -273,6 +273,7 @@ def test_nor_does_one_in_a_text_or_a_number_that_would_stop_it(play, llama, tmp_
             {"repetition_penalty": 1e-300},
             {"temperature": 1e300},
             {"n": 129},
+            {"stop_regex": ["a", "("]},
         ]:
             body = {"messages": [{"role": "user", "content": "a"}]} | fields
             assert (await post.call("chat/completions", **body))[0] == 400, fields

@@ -2,7 +2,10 @@
 
 import json
 import os
+import time
 import uuid
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -91,6 +94,21 @@ def test_another_image_gives_another_answer(service):
 def test_what_the_engine_refuses_gets_its_status(service, fields, stream):
     status, text = relayed.send(service.url, fields | {"stream": stream})
     assert (status, json.loads(text)["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_a_bad_prompt_among_good_ones_leaves_no_offer_open(service):
+    for length in range(100, 900, 200):
+        assert relayed.send(service.url, {"prompt": [[length // 10] * length, [7] * 50, [9999]]})[0] == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_nor_do_clients_that_leave(service, stream):
+    for number, delay_s in enumerate([0.005, 0.01, 0.02, 0.05, 0.1, 0.5]):
+        body = {"prompt": [[number + 9 * stream] * 200] * 2, "max_tokens": 800, "ignore_eos": True, "stream": stream}
+        with closing(HTTPConnection(service.url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            time.sleep(delay_s)
+    eventually(lambda: not any(worker["requests"] for worker in service.workers()))
 
 
 def test_the_answer_has_the_served_name_and_nothing_of_the_hand_off(service):

@@ -1,8 +1,8 @@
 """Takes one attempt at a request through a context worker and a generation worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,15 @@ from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.serve import mixed_engines
+from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent, WorkerLeft
-from kvferry.serve.worker_request import WorkerRequest
+from kvferry.serve.worker_request import WorkerRequest, decline
+
+_DECLINE_S = 1.0
+"""How long a request that has ended early waits for its offer, and then for that to be declined."""
 
 
 class _WorkerCall:
@@ -146,6 +150,10 @@ class Dispatcher:
         if offer_first:
             params["generation_first"] = True
         prefill = attempt.start_prefill(worker, params, may_end=keeps_first_token)
+        if worker.runs_vllm:
+            offered = prefill.prefetch()
+            await attempt.prefill_stack.enter_async_context(self._declining(worker, offered))
+            await asyncio.wait([offered])  # which, unlike awaiting it, does not pass a cancellation on
         if offer_first:
             decode = self._redeem(attempt, worker, await prefill.next_event())
             await _wait_for_prefill(prefill, decode)
@@ -164,6 +172,23 @@ class Dispatcher:
             except WorkerLeft:  # the offer is unused, and a vLLM prefill would keep its blocks until it timed out
                 await attempt.decode_stack.aclose()
         return self._redeem(attempt, worker, offer)
+
+    @asynccontextmanager
+    async def _declining(self, source: WorkerClient, offered: asyncio.Task[WorkerEvent]) -> AsyncIterator[None]:
+        """If the block fails, free what a vLLM prefill offers, which only a decode can.
+
+        Aborting prefill is not enough: if that comes in its last step, it makes an offer whose ticket nobody gets.
+        """
+        try:
+            yield
+        except (ApiError, asyncio.CancelledError):
+            with suppress(ApiError, TimeoutError):
+                params = (await asyncio.wait_for(offered, _DECLINE_S)).kv_transfer_params
+                for worker in self.generation.healthy_workers():
+                    if params and worker.runs_vllm and source not in worker.cut_off_from:
+                        await asyncio.wait_for(decline(worker, params), _DECLINE_S)
+                        break
+            raise
 
     def _redeem(self, attempt: _Attempt, source: WorkerClient, offer: WorkerEvent) -> _WorkerCall:
         receiver = attempt.choose(attempt.decode_stack, self.generation, source)

@@ -91,7 +91,7 @@ class FrontEnd:
         limit = self.max_model_len()
         workers = [worker for worker in self._dispatcher.workers if worker.healthy]
         if all(worker.runs_vllm for worker in workers):
-            return relayed_request.split_for_vllm(body, is_chat, limit)
+            return relayed_request.split_for_vllm(body, is_chat)
         if all(worker.sglang for worker in workers):
             return relayed_request.split_for_sglang(body, is_chat, limit, workers, self._tokenizer)
         if self._tokenizer is None:

@@ -120,13 +120,11 @@ class RelayedRequest(WorkerRequest):
             timer.advance(self.first_index, num_tokens)
 
 
-def split_for_vllm(body: dict[str, Any], is_chat: bool, limit: int) -> list[RelayedRequest]:
+def split_for_vllm(body: dict[str, Any], is_chat: bool) -> list[RelayedRequest]:
     """A request for each prompt. Of its samples, one loads the cache and the others find it in the prefix cache."""
     fields = api.convert(body, _Fields)
     scores_prompt = "prompt_logprobs" in body or (fields.echo and (is_chat or fields.logprobs is not None))
     prompts = [] if is_chat or "prompt_embeds" in body else _prompts(fields, 1)
-    if "truncate_prompt_tokens" not in body:
-        _check_lengths(prompts, fields, limit)
     bodies = [body | {"prompt": prompt} for prompt in prompts] or [body]
     return [
         RelayedRequest(
@@ -183,7 +181,7 @@ def _prompts(fields: _Fields, num_samples: int) -> list[api.Prompt]:
 
 
 def _check_lengths(prompts: Sequence[api.Prompt], fields: _Fields, limit: int) -> None:
-    """Saves a prefill that decode would refuse. Only the engine knows how long a text is."""
+    """What only decode refuses leaves an SGLang prefill waiting. Only the engine knows how long a text is."""
     if (fields.max_tokens or 0) >= limit:
         raise api.too_long(f"max_tokens is {fields.max_tokens}", limit)
     for prompt in prompts:

@@ -1,5 +1,6 @@
 """What SGLang does not refuse itself: requests that would stop it, and a seed that it would drop."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from kvferry.serve.worker_client import WorkerClient
 
 _GREEDY_BELOW = 1e-6
 _Int32 = Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)]
+_Pattern = Annotated[str, Meta(max_length=256)]
 
 
 class _Bounds(msgspec.Struct):
@@ -26,6 +28,15 @@ class _Bounds(msgspec.Struct):
     stop_token_ids: list[_Int32] = []
     n: api.NumSamples = 1
     input_ids: Annotated[list[api.TokenId], Meta(min_length=1)] | None = None
+    stop_regex: _Pattern | Annotated[list[_Pattern], Meta(max_length=32)] = []
+
+    def __post_init__(self) -> None:
+        """SGLang answers a bad pattern with 500, which would be retried."""
+        for pattern in [self.stop_regex] if isinstance(self.stop_regex, str) else self.stop_regex:
+            try:
+                re.compile(pattern)
+            except (re.error, RecursionError, OverflowError) as error:
+                raise ValueError(f"stop_regex is not a regular expression: {error}") from error
 
 
 def check_body(body: dict[str, Any], prompts: Sequence[api.Prompt], tokenizer: Tokenizer | None) -> None:

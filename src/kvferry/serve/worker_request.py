@@ -80,6 +80,13 @@ async def post(worker: WorkerClient, path: str, body: dict[str, Any], read: Call
             yield event
 
 
+async def decline(worker: WorkerClient, params: dict[str, Any]) -> None:
+    """A vLLM decode declines the offer of a request that it rejects, as it does one for no tokens."""
+    body = {"model": worker.model.id, "prompt": [0], "max_tokens": 0, "kv_transfer_params": params}
+    async with aclosing(worker.post("/v1/completions", body)) as answers:
+        await anext(answers)
+
+
 def _error_in(data: bytes) -> dict[str, Any]:
     """SGLang's errors have no envelope, and a proxy's may not be JSON."""
     try:
