@@ -81,5 +81,5 @@ def _replace(path: Path, entries: dict[str, float]) -> None:
     draft.unlink(missing_ok=True)
     with closing(MmapedDict(draft)) as file:  # type: ignore[no-untyped-call]
         for key, value in entries.items():
-            file.write_value(key, value, now)
+            file.write_value(key, value, now)  # type: ignore[no-untyped-call]
     draft.replace(path)
