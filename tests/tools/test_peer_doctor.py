@@ -86,6 +86,7 @@ def test_any_facts_and_a_rank_without_cache_will_do(stack):
     odd = stack.enter_context(kf.Transceiver(kf.PageTable([]), model="m", facts={"scale": 3}, architecture="Odd"))
     report = check(at(odd))
     assert (report.errors, report.ranks[0].address, report.ranks[0].backend) == ([], odd.address, None)
+    assert report.architecture == "Odd"
 
 
 def test_a_rank_that_is_missing_or_gone_fails_the_check(rank, instance, capsys):

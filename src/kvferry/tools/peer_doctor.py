@@ -53,6 +53,7 @@ class PeerReport:
     protocol: int | None = None
     name: str | None = None
     model: str | None = None
+    architecture: str | None = None
     topology: dict[str, Any] | None = None
     memory: Literal["host", "gpu"] | None = None
     ranks: list[RankReport] = field(default_factory=list)
@@ -119,7 +120,7 @@ class PeerCheck(threading.Thread):
             except PeerLostError as error:
                 raise PeerLostError(f"{self._source} advertises {port_of(address)}, which fails: {error}") from None
         report.version, report.name, report.model = profile.version, profile.name, profile.model
-        report.topology = to_builtins(profile.topology)
+        report.architecture, report.topology = profile.architecture, to_builtins(profile.topology)
         if PROBE not in profile.features:
             raise PeerIncompatibleError(f"{profile.title} opens no link for a probe: upgrade kvferry there")
         report.memory = "gpu" if profile.on_gpu else "host"

@@ -64,11 +64,10 @@ def _check_peer(peer: str, backend: str, timeout_s: float, advertised_here: str,
 
 
 def _print_peer(report: "PeerReport") -> None:
-    facts = {name: getattr(report, name) for name in ("address", "name", "version", "protocol", "model", "memory")}
     print(f"peer {report.source}{': the key is proved' if report.address else ''}")
-    for name, value in facts.items():
-        if value is not None:
-            print(f"  {name:<9} {value}")
+    for name in ("address", "name", "version", "protocol", "model", "architecture", "memory"):
+        if (value := getattr(report, name)) is not None:
+            print(f"  {name:<12} {value}")
     if report.ranks:
         print(f"ranks: {sum(bool(rank.address) for rank in report.ranks)} of {len(report.ranks)} have joined")
     for rank in report.ranks:
