@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -95,7 +95,7 @@ def pair(site):
                 setup_in(site.folder, KVFERRY_NAME="prefill"),
             ),
             "decode": (
-                ferry("kv_consumer", name="decode", heartbeat_s=120, timeout_s=120),
+                ferry("kv_consumer", name="decode"),
                 f"{flags} --data-parallel-size=2 --api-server-count=2",
                 setup_in(site.folder),
             ),
@@ -153,7 +153,11 @@ def hung_request(site, server, prompt, params=None):
 
 
 def wait_for_drain(server):
-    wait_for(lambda: server.call("/health")[0] == 503, 30, "the drain to begin")
+    def is_draining():
+        with suppress(ConnectionError):  # from one of several API servers, which has no request and exits
+            return server.call("/health")[0] == 503
+
+    wait_for(is_draining, 30, "the drain to begin")
 
 
 def test_a_fresh_server_has_its_addresses_and_its_metrics(pair):
@@ -268,8 +272,7 @@ def test_a_failed_load_is_logged_once_with_the_requests_id(pair):
 def signalled(pair):
     """A prefill with two offers and no middleware, whose whole process group has had SIGTERM, its worker too."""
     prompts = [random_prompt(f"group {n}") for n in range(2)]
-    connector = ferry("kv_producer", timeout_s=TIMEOUT_S, heartbeat_s=120)
-    arguments = (connector, f"{FLAGS} {DRAINED}", setup_in(pair.folder))
+    arguments = (ferry("kv_producer", timeout_s=TIMEOUT_S), f"{FLAGS} {DRAINED}", setup_in(pair.folder))
     with running(pair.folder, pair.model.path, signalled=arguments) as [prefill]:
         offers = [(prompt, prefill.prefill(prompt)) for prompt in prompts]
         wait_for(lambda: values(prefill, "kvferry_offers") == [2], 30, "the offers")
@@ -284,21 +287,19 @@ def test_a_worker_that_gets_sigterm_itself_keeps_its_offers(pair, signalled):
     assert pair.decode.metric("kvferry_recomputes_total") == 0
 
 
-def test_decode_finishes_a_load_and_answers_after_sigterm(pair, signalled):
-    prompt, params = signalled.offers[1]
-    with ThreadPoolExecutor() as pool:
-        signalled.prefill.signal(signal.SIGSTOP)
-        try:
-            answer = pool.submit(pair.decode.complete, prompt, params, request_id="last")
-            wait_for(lambda: sum(values(pair.decode, "kvferry_in_flight")) == 1, 30, "the load to begin")
+def test_decode_loads_and_answers_after_sigterm(pair, signalled):
+    (prompt, params), ahead = signalled.offers[1], random_prompt("ahead")
+    with ThreadPoolExecutor() as pool, headers([pair.decode], **{"X-data-parallel-rank": "0"}):
+        with hung_request(pair, pair.decode, ahead) as running_answer:
+            queued_answer = pool.submit(pair.decode.complete, prompt, params, request_id="last")
+            time.sleep(3)  # for an API server to take it
             os.kill(pair.decode.process.pid, signal.SIGTERM)
             wait_for_drain(pair.decode)
-            assert not answer.done()
-        finally:
-            signalled.prefill.signal(signal.SIGCONT)
-    pair.model.check(prompt, answer.result())
-    assert not re.search("failed.*cmpl-last", pair.decode.log.read_text())
+            assert not signalled.prefill._exited()
+        pair.model.check(ahead, running_answer.result())
+        pair.model.check(prompt, queued_answer.result())
     wait_for(lambda: pair.decode._exited() and signalled.prefill._exited(), 60, "both to exit")
+    assert not re.search("failed.*cmpl-last|cmpl-last.* computes", pair.decode.log.read_text())
 
 
 def test_a_server_with_no_connector_has_the_route_behind_its_api_key(site):
