@@ -33,7 +33,7 @@ struct Clockwork : Environment {
     double time = 0;
     std::vector<std::string> ended, warnings;
     const Layout layout = Cache{0, 1, 1, 1}.layout();
-    ReceiverConnection receiver{{"receiver", "claimant", 0, 1, {}}, 0, nullptr};
+    ReceiverConnection receiver{{"receiver", "claimant", 0, 1, {}, "receiver"}, 0, nullptr};
     SendStateMachine machine{*this, {0, kTimeoutS, 9, true, true}};
 };
 

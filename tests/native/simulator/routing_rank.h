@@ -40,7 +40,7 @@ public:
         path->capacity = world.random.pick({1, 2, 100});
         End& end = add_end(path);
         const i64 group_size = world.deployment.claimant_sizes[claimant];
-        end.far = &sender.accept(path, {name, text("claimant ", claimant), rank, group_size, {}});
+        end.far = &sender.accept(path, {name, text("claimant ", claimant), rank, group_size, {}, name});
         end.far->far = &end;
         endpoint_.add_sender(end.id, {sender.name, sender.rank, kTimeoutS, sender.name});
         if (reads(sender.rank)) open_link(end, sender);
