@@ -59,6 +59,11 @@ nav:
       - NIXL and UCX: fabrics.md
       - Planners: planners.md
       - Security: security.md
+  - Operations:
+      - Running a fleet: operations.md
+      - Logs, metrics and traces: observability.md
+      - Operating vLLM: vllm-operations.md
+      - Operating SGLang: sglang-operations.md
   - API reference:
       - kvferry: api/kvferry.md
       - kvferry.planning: api/planning.md
@@ -73,8 +78,10 @@ nav:
       - vLLM deployments: vllm-deployments.md
       - Model identity: identity.md
       - generate and serve: serve.md
+      - Requests to serve: serve-api.md
   - Tools:
       - check: check.md
+      - doctor: doctor.md
       - sweep: sweep.md
       - bench: bench.md
       - Deployment files: deployment-files.md

@@ -1,7 +1,6 @@
 """What a Transceiver lends to its backends."""
 
 import logging
-import os
 import socket
 import threading
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from kvferry.backends.copier import Copier
 from kvferry.backends.ring import WINDOW, Ring
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
+from kvferry.cores import num_cores
 
 log = logging.getLogger("kvferry")
 
@@ -49,7 +49,7 @@ class Context:
         self.config, self.table, self.copier, self.doorway = config, table, copier, doorway
         self.reactor = copier.reactor
         self._core, self._events = copier.core, copier._events  # only for the built-in backends
-        self._read_threads = min(_MAX_READ_THREADS, len(os.sched_getaffinity(0))) if config.direct else 1
+        self._read_threads = min(_MAX_READ_THREADS, num_cores()) if config.direct else 1
         self.chunk_bytes = chunk_bytes(config, table.device is not None)
         self._rings: dict[tuple[str, bool], Ring] = {}
         self._rings_lock = threading.Lock()

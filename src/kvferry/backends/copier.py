@@ -1,11 +1,11 @@
 """Copies that a backend starts itself. The core runs them."""
 
-import os
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from kvferry.cores import num_cores
 from kvferry.native import _native, events
 from kvferry.native.faults import to_error
 from kvferry.planning.plan import TransferPlan, to_native
@@ -47,7 +47,7 @@ class Copy(NamedTuple):
 
 def default_threads() -> int:
     """A few cores fill the memory bus; more would only be taken from the engine."""
-    return min(4, len(os.sched_getaffinity(0)))
+    return min(4, num_cores())
 
 
 class Copier:

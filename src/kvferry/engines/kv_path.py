@@ -88,7 +88,7 @@ class KvPathMiddleware:
         """Return once the engine is between two steps. One with a watchdog of its own need not wait."""
 
     async def __call__(self, scope: Scope, receive: _Receive, send: _Send) -> None:
-        if (scope["type"], scope.get("method"), scope.get("path")) != ("http", "POST", ROUTE):
+        if (scope["type"], scope.get("method"), _route_of(scope)) != ("http", "POST", ROUTE):
             await self._app(scope, receive, send)
             return
         status, answer = await self._answer(scope, receive)
@@ -117,3 +117,7 @@ class KvPathMiddleware:
         if self._step is None or self._step.done():
             self._step, self._step_began = asyncio.ensure_future(self.pass_step(scope)), time.monotonic()
         return time.monotonic() - self._step_began
+
+
+def _route_of(scope: Scope) -> str:
+    return str(scope.get("path", "")).removeprefix(scope.get("root_path", ""))

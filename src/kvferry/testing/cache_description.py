@@ -1,10 +1,12 @@
 """Checks an engine's page tables against its own accessors, by transfers to and from a dense reference cache."""
 
 import math
+import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,7 @@ from kvferry.cache.buffer import Buffer
 from kvferry.cache.layer_group import LayerGroup
 from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
-from kvferry.config import TransceiverConfig
+from kvferry.config import TransceiverConfig, drop_environment_settings
 from kvferry.errors import UsageError
 from kvferry.planning import DefaultTransferPlanner
 from kvferry.transfer.transceiver import Transceiver
@@ -72,7 +74,11 @@ def assert_cache_description(
     references = _references(tables, shapes, group_tokens)
     blocks = [_choose_blocks(table, topology, group_tokens) for table in tables]
     # Every backend runs the same plan, and tcp takes any memory without a warning.
-    config = TransceiverConfig("tcp", key=secrets.token_hex(), planner=DefaultTransferPlanner.planner_id, staging_mb=8)
+    with mock.patch.dict(os.environ):
+        drop_environment_settings()
+        config = TransceiverConfig(
+            "tcp", key=secrets.token_hex(), planner=DefaultTransferPlanner.planner_id, staging_mb=8
+        )
     rng = np.random.default_rng(0)
     with ExitStack() as stack:
         engine: list[Transceiver] = []

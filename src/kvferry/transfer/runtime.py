@@ -23,6 +23,7 @@ from kvferry.cache.blocks import BlockChecker, is_from_builtin
 from kvferry.cache.native_layout import native_layout
 from kvferry.cache.page_table import PageTable
 from kvferry.config import TransceiverConfig
+from kvferry.cores import num_cores
 from kvferry.errors import BusyError, PeerLostError, UsageError
 from kvferry.native import _native, events
 from kvferry.native.faults import to_fault
@@ -237,7 +238,7 @@ def _spin_s(config: TransceiverConfig, table: PageTable) -> float:
     """Only a GPU copy is so quick that waking a core shows, and only a large machine has a core to spare."""
     if config.spin_ms is not None:
         return config.spin_ms / 1000
-    return _GPU_SPIN_S if table.device is not None and len(os.sched_getaffinity(0)) > 4 else 0.0
+    return _GPU_SPIN_S if table.device is not None and num_cores() > 4 else 0.0
 
 
 def _own_address(config: TransceiverConfig, port: int, leader: Address | None) -> Address:

@@ -109,7 +109,7 @@ def test_chunks_are_streamed_only_where_the_engine_does(scenario, line, streams)
         (FERRIED, MINIMAX_M3, "cannot move SGLang's pool"),
         (f"SGLANG_DISAGG_STAGING_BUFFER=1 {FERRIED}", DENSE, "stages by itself"),
         (f"KVFERRY_SGLANG_CONFIG=tcp {FERRIED}", DENSE, "must be a JSON object"),
-        (f"""KVFERRY_SGLANG_CONFIG='{{"port": 1}}' {FERRIED}""", DENSE, "has no setting port"),
+        (f"""KVFERRY_SGLANG_CONFIG='{{"ports": 1}}' {FERRIED}""", DENSE, "has no setting ports"),
         (f"""KVFERRY_SGLANG_CONFIG='{{"timeout_s": "1"}}' {FERRIED}""", DENSE, "KVFERRY_SGLANG_CONFIG: timeout_s"),
     ],
 )

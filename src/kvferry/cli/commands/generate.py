@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kvferry.config import drop_environment_settings
+from kvferry.cores import num_cores
 from kvferry.errors import UsageError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +42,7 @@ def command(
     settings = EngineSettings(ModelSource(model), device=device, transfer=transfer)
     require("hf", "torch", "transformers")
     # On cores that anything else uses, torch is many times slower with a thread on every one.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, num_cores() // 2)))
     began = time.perf_counter()
     from kvferry.engines.transformers.answer import answer
 
