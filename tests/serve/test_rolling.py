@@ -18,6 +18,7 @@ from kvferry.cli.commands.generate import DEFAULT_MODEL
 from tests.engines.transformers import tiny
 from tests.engines.vllm.network import make_nodes
 from tests.engines.vllm.servers import CPU, ENVIRONMENT, NO_VLLM, VLLM
+from tests.serve.prometheus import needs_prometheus, scraping
 from tests.serve.prompts import varied_prompts
 from tests.serve.service import COMMAND, eventually, fetch, metric, running, serve, write
 from tests.serve.test_vllm import CONFIG, EAGER, ENGINE
@@ -198,3 +199,11 @@ def test_a_worker_whose_kv_port_is_dropped_leaves_the_rotation_and_returns(fleet
     finally:
         worker.firewall("flush ruleset")
     print(f"it left after {left_s:.1f} s, and was back after {fleet.wait_for(*fleet.workers, seconds=30):.1f} s")
+
+
+@needs_prometheus
+def test_the_dashboard_and_the_alerts_find_their_data_in_vllms_metrics(fleet, load, tmp_path):
+    with scraping(tmp_path, fleet.service) as prometheus:
+        eventually(lambda: len(prometheus.unanswered()) == 1, 60)
+        assert prometheus.unanswered()[0].startswith("sum by (error)")  # nothing fails meanwhile
+        assert not prometheus.alerts()

@@ -135,6 +135,15 @@ def test_the_metrics_pages_give_each_metric_once_with_its_type(service):
         "kvferry_bytes": "counter",
         "kvferry_fragments": "counter",
         "kvferry_transfer_seconds": "histogram",
+        "kvferry_phase_seconds": "counter",
+        "kvferry_slow_transfers": "counter",
+        "kvferry_peer_transfers": "counter",
+        "kvferry_peer_bytes": "counter",
+        "kvferry_peer_copy_seconds": "counter",
+        "kvferry_offers": "gauge",
+        "kvferry_offer_blocks": "gauge",
+        "kvferry_oldest_offer_seconds": "gauge",
+        "kvferry_draining": "gauge",
     }
 
 

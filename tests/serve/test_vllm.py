@@ -50,12 +50,13 @@ def check(service, expected):
     eventually(lambda: service.worker_metric(hits, "generation") >= prompt_tokens - len(PROMPTS))
 
 
-def test_vllm_with_pipeline_parallelism_on_context(expected, environment, tmp_path):
+def test_vllm_with_no_tokenizer_and_with_pipeline_parallelism_on_context(expected, environment, tmp_path):
     # On a CPU, vLLM 0.32 runs a pipeline only after a warm-up that --enforce-eager skips. Tracing alone is quickest.
     traced = '--compilation-config={"mode": 2, "backend": "eager"}'
     context = {"pipeline_parallel_size": 2, "enable_chunked_prefill": True, "max_num_tokens": 32}
     path = write(tmp_path, CONFIG | {"context_servers": context, "generation_servers": EAGER})
-    with serve("-c", path, *ENGINE, traced, key="a test key", start_s=800, env=environment) as service:
+    flags = [*ENGINE, traced, "--skip-tokenizer-init"]
+    with serve("-c", path, *flags, key="a test key", start_s=800, env=environment) as service:
         check(service, expected)
         assert service.complete(PROMPTS[0], 1) == expected[0][0][:1]
         eventually(lambda: not service.worker_metric("vllm:kv_cache_usage_perc"))

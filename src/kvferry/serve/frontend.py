@@ -90,9 +90,9 @@ class FrontEnd:
         self._check_model(api.convert(body, api.ModelField).model)
         limit = self.max_model_len()
         workers = [worker for worker in self._dispatcher.workers if worker.healthy]
-        if all(worker.runs_vllm for worker in workers):
+        if all(worker.runs_vllm and worker.reads_text for worker in workers):
             return relayed_request.split_for_vllm(body, is_chat)
-        if all(worker.sglang for worker in workers):
+        if all(worker.sglang and worker.reads_text for worker in workers):
             return relayed_request.split_for_sglang(body, is_chat, limit, workers, self._tokenizer)
         if self._tokenizer is None:
             message = (

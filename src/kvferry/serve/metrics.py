@@ -17,6 +17,8 @@ class FrontEndMetrics:
         registry = CollectorRegistry()
         self._registry = registry
         self.requests = Counter("kvferry_serve_requests", "Requests, by how they ended", ["outcome"], registry=registry)
+        for outcome in ("answered", "refused", "failed", "disconnected"):  # or `rate` would miss the first of each
+            self.requests.labels(outcome)
         self.retries = Counter("kvferry_serve_retries", "Attempts repeated after a worker failed", registry=registry)
         self.tokens = Counter("kvferry_serve_tokens", "Tokens of answered requests", ["kind"], registry=registry)
         self.bytes_moved = Counter(

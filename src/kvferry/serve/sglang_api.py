@@ -25,6 +25,7 @@ class ServerInfo(msgspec.Struct):
     max_req_input_len: int | None = None
     speculative_algorithm: str | None = None
     enable_deterministic_inference: bool | None = None
+    skip_tokenizer_init: bool = False
 
     @property
     def num_reserved_tokens(self) -> int:

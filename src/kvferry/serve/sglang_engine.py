@@ -83,7 +83,7 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
     """The environment variables and the arguments that start one worker. A context worker also needs `PORT_FLAG`."""
     side = options.deployment.sides[role]
     arguments = ["--model-path", options.model, "--host", host, "--port", str(port)]
-    arguments += ["--incremental-streaming-output", "--log-level-http", "warning"]
+    arguments += ["--incremental-streaming-output", "--log-level-http", "warning", "--sampling-defaults", "openai"]
     if options.step_timeout_s != STEP_TIMEOUT_S:
         arguments += ["--watchdog-timeout", str(options.step_timeout_s)]
     flags, _ = _fitted_flags(options, side)

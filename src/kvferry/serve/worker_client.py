@@ -54,6 +54,8 @@ class WorkerClient:
         self.pid: int | None = None
         self.sglang: sglang_api.ServerInfo | None = None
         """None unless the worker runs SGLang."""
+        self.reads_text = False
+        """Whether it has a tokenizer, so that a client's request can be relayed to it."""
         self.is_leaving = False
         self.says_it_failed = False
         """Whether `/health` has named a rank that is frozen or hung."""
@@ -188,7 +190,18 @@ class WorkerClient:
         if model.owned_by == "sglang":
             sglang = msgspec.json.decode(await self._fetch("/server_info"), type=sglang_api.ServerInfo)
             model.max_model_len = min(model.max_model_len, sglang.max_req_len - sglang.num_reserved_tokens)
+            self.reads_text = not sglang.skip_tokenizer_init
+        else:
+            self.reads_text = model.owned_by != "kvferry" and await self._vllm_has_tokenizer()
         self.model, self.sglang = model, sglang
+
+    async def _vllm_has_tokenizer(self) -> bool:
+        """Nothing else tells of `--skip-tokenizer-init`. A proxy in between may hide the route."""
+        try:
+            await self._fetch("/tokenize", {"prompt": "a"})
+        except _BadStatus as error:
+            return error.status not in (400, 500)
+        return True
 
     def _mark_down(self, error: Exception) -> None:
         problem = _describe(error)
