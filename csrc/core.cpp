@@ -174,7 +174,8 @@ void Core::send(ConnectionId id, const Message& message) {
         reserve_ = std::vector<char>();
         return mark_ending(id, {out_of_memory(), false});
     }
-    if (has_requests() && !std::holds_alternative<Beat>(message)) connection->must_deliver();
+    const bool is_abort = std::holds_alternative<Abort>(message);  // it may follow its request's end
+    if (is_abort || (has_requests() && !std::holds_alternative<Beat>(message))) connection->must_deliver();
     if (!is_listed && connection->has_backlog()) unflushed_.push_back(id);
 }
 
@@ -190,6 +191,7 @@ void Core::emit(Event event) {
     const auto* ended = std::get_if<event::TransferEnded>(&event);
     const bool can_wait = ended && ended->can_wait() && !endpoint_.receiver().is_draining();
     events_.push_back(std::move(event));
+    num_aborts_needed_ += std::holds_alternative<event::NeedAborts>(events_.back());
     if (!can_wait || length(events_) >= kMaxGatheredEvents) announce_events();
 }
 

@@ -63,7 +63,8 @@ public:
     bool receivers_waiting(std::string id);
 
     // Refuses new requests from now on. True if none is left, and the peers have all that was said of them.
-    bool drain();
+    // Python says with how many NeedAborts it has finished.
+    bool drain(i64 num_aborts_sent);
 
     // The transfer then ends promptly, or else it `lingers`.
     void cancel(const TransferPtr& transfer);
@@ -183,6 +184,7 @@ private:
     FenceId next_fence_ = -1;
     std::map<i64, std::pair<MoverPtr, JobPtr>> copies_;
     i64 next_copy_ = 0;
+    i64 num_aborts_needed_ = 0;
     std::vector<Event> events_;
     bool announced_ = false;     // `has_events_` is readable
     std::vector<char> reserve_;  // freed when memory runs out, so that requests can still be failed

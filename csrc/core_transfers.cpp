@@ -116,7 +116,7 @@ void Core::decline(RequestName name) {
     endpoint_.receiver().decline(name);
 }
 
-bool Core::drain() {
+bool Core::drain(i64 num_aborts_sent) {
     const Command command(*this);
     if (closed_) return !transfers_.in_flight();
     if (!endpoint_.receiver().is_draining()) {
@@ -126,7 +126,8 @@ bool Core::drain() {
         endpoint_.drain();
     }
     const auto has_delivered = [](const auto& each) { return each.second.has_delivered(); };
-    return !has_requests() && std::all_of(connections_.begin(), connections_.end(), has_delivered);
+    if (has_requests() || num_aborts_sent < num_aborts_needed_) return false;
+    return std::all_of(connections_.begin(), connections_.end(), has_delivered);
 }
 
 void Core::cancel(const TransferPtr& transfer) {

@@ -167,11 +167,19 @@ void SendStateMachine::drain() {
         Request& request = next->second;
         while (!request.transfer && !request.claims.empty()) {
             const Claim& claim = request.claims.back();
-            environment_.send(claim.receiver->id, Draining{claim.ask.serial});
+            turn_away(*claim.receiver, claim.ask);
             remove_claim(request, *claim.receiver);
         }
         next = request.transfer ? std::next(next) : live_.erase(next);
     }
+}
+
+// The Failed is for a receiver that does not know Draining. Any other has ended the request by then.
+void SendStateMachine::turn_away(const ReceiverConnection& receiver, const Ask& ask) {
+    environment_.send(receiver.id, Draining{ask.serial});
+    if (!settings_.sole_group) return;
+    const Fault why = fault("BusyError", "the sender is draining, and will not send request '", ask.id, "'");
+    environment_.send(receiver.id, Failed{ask.serial, why});
 }
 
 void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
@@ -184,7 +192,7 @@ void SendStateMachine::ask(ReceiverConnection& receiver, const Ask& message) {
         const bool own = !outcome->winner || outcome->winner == hash_of(receiver.claimant);
         return fail(own && outcome->fault ? *outcome->fault : offer_taken(message.id));
     }
-    if (draining_ && !live_.count(message.id)) return environment_.send(receiver.id, Draining{message.serial});
+    if (draining_ && !live_.count(message.id)) return turn_away(receiver, message);
     Request& request = entry(message.id);
     if (!request.open_to(receiver.claimant) || request.reports.count(receiver.rank))
         return fail(offer_taken(message.id));

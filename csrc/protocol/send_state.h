@@ -128,6 +128,7 @@ private:
     };
 
     Request& entry(const std::string& id);
+    void turn_away(const ReceiverConnection& receiver, const Ask& ask);
     void publish(Request& request);
     void offer(const Request& request, Claim& claim);
     void explain_wait(Transfer& transfer, double offered_at, const Report& report);

@@ -1,12 +1,16 @@
 """`Transceiver.drain`: no new requests, and a wait for those in flight."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvferry as kf
+from tests.transfer import frames
+from tests.transfer.ports import silent_port
 from tests.transfer.rig import BLOCK, PATIENCE_S, done, failed, move, pending, until
+from tests.transfer.test_host_port_sources import at
 
 
 def test_a_draining_rank_refuses_new_requests(pair):
@@ -87,6 +91,44 @@ def test_a_receiver_learns_at_once_of_a_request_that_will_not_be_sent(pair):
     for transfer in (early, receiver.receive("late", sender), receiver.receive("held", sender)):
         failed(transfer, kf.BusyError, "the sender p0 is draining")
     assert sender.idle()
+
+
+def test_so_does_a_receiver_that_ignores_the_message_draining(tap, pair):
+    tap.rewrite = lambda message: [] if isinstance(message, frames.Draining) else [message]
+    sender, receiver = pair(timeout_s=5)
+    assert sender.ferry.drain(0)
+    failed(receiver.receive("r", sender), kf.BusyError, "is draining")
+
+
+@pytest.mark.parametrize("source_of", [lambda sender: sender.address, at], ids=["address", "host:port"])
+def test_a_decline_reaches_senders_that_were_not_met_before_the_drain_ends(instance, rank, source_of):
+    senders, receiver = instance(), rank()
+    sends = [sender.send("r") for sender in senders]
+    with senders[1].ferry._runtime.reactor:  # it answers no caller meanwhile
+        receiver.ferry.decline("r", source_of(senders[0]))
+        assert not receiver.ferry.drain(0)
+        failed(sends[0], kf.PeerCancelledError)
+        assert not receiver.ferry.drain(0.05)
+    assert receiver.ferry.drain(PATIENCE_S)
+    receiver.ferry.close()
+    failed(sends[1], kf.PeerCancelledError)
+
+
+@pytest.mark.parametrize("limit", [{"heartbeat_s": 0.25}, {"timeout_s": 0.1}])
+def test_a_decline_that_cannot_be_told_holds_no_drain_up_for_ever(rank, limit):
+    receiver = rank(**limit)
+    with silent_port() as peer:
+        receiver.ferry.decline("r", peer)
+        assert receiver.ferry.drain(PATIENCE_S)
+
+
+def test_a_fork_waits_for_none_of_its_parents_transfers(rank, monkeypatch):
+    sender = rank()
+    sender.send("r")
+    with monkeypatch.context() as fork:
+        fork.setattr(os, "getpid", lambda: -1)
+        assert sender.ferry.drain(0)
+    assert sender.send("next").status is kf.Status.PENDING
 
 
 def test_a_draining_dp_group_leaves_the_others_in_the_running(instance, rank):

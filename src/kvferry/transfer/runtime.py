@@ -84,6 +84,10 @@ class Runtime:
         self._backends.start_plugin()
         self.reactor.soon(self.membership.join)
 
+    def drain(self) -> bool:
+        """A fork may inherit a signal handler that calls this, but none of the transfers."""
+        return os.getpid() != self._pid or self.core.drain(self.receiving.num_aborts_sent)
+
     def begin_close(self) -> None:
         self._closing = True
         if self._claim.acquire(blocking=False):

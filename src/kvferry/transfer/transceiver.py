@@ -328,7 +328,7 @@ class Transceiver:
         if timeout is not None and (not isinstance(timeout, Real) or math.isnan(timeout)):
             raise UsageError(f"timeout must be a number of seconds or None, not {timeout!r:.80}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._core.drain():  # with no lock, so a signal handler may call this while it is being called
+        while not self._runtime.drain():  # with no lock, so a signal handler may call this while it is being called
             if (left_s := deadline - time.monotonic()) <= 0:
                 return False
             time.sleep(min(left_s, _DRAIN_LOOK_S))

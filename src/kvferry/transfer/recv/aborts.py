@@ -14,6 +14,9 @@ class Aborts:
         self._core, self._reactor, self._timeout_s = core, reactor, timeout_s
         self._pending: dict[str, tuple[events.NeedAborts, set[str]]] = {}  # by id, with the addresses that were told
 
+    def __len__(self) -> int:
+        return len(self._pending)
+
     def add(self, need: events.NeedAborts, senders: Iterable[SenderConnection]) -> None:
         told = set(need.told)
         self._pending.pop(need.id, None)  # a reused id moves to the end

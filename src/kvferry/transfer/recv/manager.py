@@ -15,6 +15,7 @@ from kvferry.transfer.recv.routes import RemoteInstance
 from kvferry.transfer.recv.target import no_plan
 
 _MAX_ALIASES = 16  # of one instance. Each has connections of its own, and one DNS record can give a host endless names.
+_ABORTS_LOOK_S = 0.02
 
 
 class RecvManager:
@@ -22,8 +23,10 @@ class RecvManager:
         self._identity, self._backends, self._network = identity, backends, network
         self.instances: dict[str, RemoteInstance] = {}
         self._aliases: dict[str, tuple[str, InstanceAtPort]] = {}  # with the instance that each reaches, oldest first
+        self._num_aborts = 0
+        self.num_aborts_sent = 0  # or given up on. A drain waits for the rest.
         queue.subscribe(events.NeedRoutes, lambda need: self._instance(need.instance, need.entry).need_routes(need))
-        queue.subscribe(events.NeedAborts, lambda need: self._instance(need.instance, need.entry).need_aborts(need))
+        queue.subscribe(events.NeedAborts, self._abort)
         queue.subscribe(events.NeedPlan, self._plan)
 
     def probe(self, address: Address, via: HostPort | None = None) -> Probe:
@@ -38,6 +41,18 @@ class RecvManager:
             else:
                 self.instances[name] = RemoteInstance(name, *shared)
         return self.instances[name]
+
+    def _abort(self, need: events.NeedAborts) -> None:
+        if self._num_aborts == self.num_aborts_sent:
+            self._backends.context.reactor.call_later(0, self._count_aborts)
+        self._num_aborts += 1
+        self._instance(need.instance, need.entry).need_aborts(need)
+
+    def _count_aborts(self) -> None:
+        if any(instance.is_sending_aborts for instance in self.instances.values()):
+            self._backends.context.reactor.call_later(_ABORTS_LOOK_S, self._count_aborts)
+        else:
+            self.num_aborts_sent = self._num_aborts
 
     def _retired(self, name: str) -> None:
         del self.instances[name]

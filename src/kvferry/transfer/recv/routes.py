@@ -62,6 +62,11 @@ class RemoteInstance:
         self._idle_s = _IDLE_TIMEOUTS * timeout_s
         self._idle_timer: Timer | None = None  # once a rank has answered, so that a bad address leaves nothing behind
 
+    @property
+    def is_sending_aborts(self) -> bool:
+        """A rank is told as soon as it is met, so only those that are being dialled have yet to be."""
+        return bool(self._aborts) and len(self._connections()) > len(self._reachable())
+
     def need_routes(self, need: events.NeedRoutes) -> None:
         self._last_serial = max(self._last_serial, need.serial)
         entry = self._sender(parse(need.entry), is_source=True)
