@@ -1,5 +1,6 @@
 """`kvferry doctor --peer`"""
 
+import gc
 import json
 import logging
 import subprocess
@@ -63,7 +64,9 @@ def test_the_backend_is_the_named_one_of_either_side(rank):
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("nixl", marks=pytest.mark.slow)])
-def test_probes_leave_no_trace_and_disturb_no_request(rank, log, backend):
+def test_probes_leave_no_trace_and_disturb_no_request(rank, stack, log, backend):
+    gc.disable()  # so that what only a collection frees always shows
+    stack.callback(gc.enable)
     try:
         sender, receiver = rank(backend, checksums=True), rank(backend)
     except kf.BackendError as error:
@@ -130,6 +133,14 @@ def test_a_step_that_hangs_ends_with_the_time(rank, monkeypatch):
     assert "the time of 0.5 s ran out" in hung.report().errors[0]
     release.set()
     hung.join()
+
+
+def test_what_was_found_before_the_time_ran_out_is_reported(monkeypatch):
+    hung, release = PeerCheck(parse_source("127.0.0.1:1"), "auto", 0), threading.Event()
+    hung._report.errors.append("rank 0: it is draining")
+    monkeypatch.setattr(hung, "run", release.wait)
+    assert hung.report().errors == ["rank 0: it is draining", "the time of 0 s ran out while proving the key"]
+    release.set()
 
 
 def test_a_mapped_rank_is_reached_from_outside_and_from_its_own_host(rank, stack):

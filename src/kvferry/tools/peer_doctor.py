@@ -83,7 +83,7 @@ class PeerCheck(threading.Thread):
         if self._crash:
             raise self._crash
         if step := self._step:
-            return replace(self._report, errors=[f"the time of {self._timeout_s:g} s ran out while {step}"])
+            return replace(self._report, errors=[*self._report.errors, self._ran_out(step)])
         return self._report
 
     def run(self) -> None:
@@ -152,7 +152,7 @@ class PeerCheck(threading.Thread):
         """With the settings that a receiver of `entry` must share. Its pool is empty, since nothing is received."""
         left_s = self._deadline - time.monotonic()
         if left_s <= 0:
-            raise TransferTimeoutError(f"the time of {self._timeout_s:g} s ran out while {self._step}")
+            raise TransferTimeoutError(self._ran_out(self._step))
         config = TransceiverConfig(timeout_s=left_s, heartbeat_s=max(_STEP_SHARE * left_s, _MIN_HEARTBEAT_S), spin_ms=0)
         table = PageTable([])
         if entry:
@@ -168,6 +168,9 @@ class PeerCheck(threading.Thread):
                     "the peer's pool is on a GPU, and there is none here: links end in host memory"
                 )
         return Transceiver(table, model="kvferry doctor", config=config)
+
+    def _ran_out(self, step: str | None) -> str:
+        return f"the time of {self._timeout_s:g} s ran out while {step}"
 
     def _is_inside_mapping(self, dialled_ip: str, address: Address) -> bool:
         """A mapping need not lead back into its own pod, and a Service leads to none that is not ready yet."""
@@ -186,8 +189,7 @@ def _link_rank(receiver: Transceiver, probe: Probe, report: RankReport) -> None:
         return
     with receiver._runtime.reactor:
         probe.open_link()
-    link = probe.linked.result()
-    report.backend, report.transport = link.backend, link.inlet.transport
+    report.backend, report.transport = probe.linked.result()
     report.passed_over = list(dict.fromkeys(probe.passed_over))
 
 

@@ -40,13 +40,13 @@ class Probe(SenderConnection):
 class _Outcomes:
     def __init__(self) -> None:
         self.met: Future[Profile] = Future()
-        self.linked: Future[Link] = Future()
+        self.linked: Future[tuple[str, str]] = Future()  # backend and transport; the link would keep its ring
 
     def on_change(self, sender: SenderConnection) -> None:
         if not self.met.done():
             self.met.set_result(sender.profile)
         if sender.link and not self.linked.done():
-            self.linked.set_result(sender.link)
+            self.linked.set_result((sender.link.backend, sender.link.inlet.transport))
 
     def on_link_failed(self, sender: SenderConnection, error: KVFerryError) -> None:
         for outcome in (self.met, self.linked):
