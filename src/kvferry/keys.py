@@ -101,6 +101,8 @@ def _read_named_file(path: Path) -> tuple[str, ...]:
     """One key a line. Kubernetes mounts a Secret for all to read unless told otherwise, so that is only warned of."""
     try:
         mode = path.stat().st_mode
+        if not stat.S_ISREG(mode):  # a pipe would block the next read, and a device may have no end
+            raise UsageError(f"{FILE_VARIABLE}: {path} is not a regular file")
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     except UnicodeError as error:
         raise UsageError(f"{FILE_VARIABLE}: {path} is not UTF-8 text") from error

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import threading
 
 import pytest
@@ -107,6 +108,13 @@ def test_a_missing_file_and_two_variables_are_refused(secret, monkeypatch):
     with pytest.raises(kf.UsageError, match="unset one"):
         Keys()
     assert Keys([NEW]).all == (NEW,)
+
+
+def test_a_pipe_is_refused_and_not_waited_for(secret):
+    (path := secret(OLD).path).unlink()
+    os.mkfifo(path, 0o400)
+    with pytest.raises(kf.UsageError, match="is not a regular file"):
+        Keys()
 
 
 def test_a_new_rank_reads_the_file_as_it_is_now(secret, monkeypatch):

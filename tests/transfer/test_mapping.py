@@ -73,6 +73,14 @@ def test_a_bad_name_is_refused(name):
         kf.TransceiverConfig(name=name)
 
 
+def test_a_peers_name_that_would_break_a_line_of_the_log_is_refused(pair, log):
+    sender, receiver = pair()
+    receiver.ferry._runtime.identity.profile.name = "forged\nline"
+    failed(receiver.receive("r", sender), kf.ProtocolError, "is not printable")
+    sender.ferry.close()
+    assert "forged\nline" not in log.text
+
+
 def test_logs_and_errors_name_the_peer(rank, log):
     sender, receiver = rank("tcp", name="prefill-0"), rank("tcp", name="decode-0")
     move(sender, receiver)

@@ -6,11 +6,13 @@ import re
 import time
 
 import pytest
+from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvferry as kf
 from kvferry.native.faults import KINDS
 from kvferry.transfer import metrics
+from tests.transfer import frames
 from tests.transfer.rig import BLOCK, Event, done, failed, move, port, until
 
 NBYTES = 2048  # of the rig's usual request
@@ -38,6 +40,22 @@ def test_the_log_names_requests_and_reasons(pair, log):
     assert "receive 'good-1' done" in log.text
     [warning] = warnings(log)
     assert warning.startswith("receive 'bad-2' failed: request 'bad-2' was cancelled by sending rank 0 (from 127.0.0.1")
+
+
+def test_a_peers_reason_stays_on_one_line(tap, pair, caplog):
+    def rewrite(message):
+        is_failure = isinstance(message, frames.Failed)
+        return [
+            structs.replace(message, fault=frames.Fault("BackendError", "it's\nforged\x1b")) if is_failure else message
+        ]
+
+    tap.rewrite = rewrite
+    sender, receiver = pair()
+    sender.send("r").cancel()
+    failed(receiver.receive("r", sender), kf.BackendError)
+    receiver.ferry.close()
+    [warning] = warnings(caplog)
+    assert warning.startswith(r"receive 'r' failed: it's\nforged\x1b (from ")
 
 
 def test_the_dump_says_what_each_transfer_waits_for(pair, tap):

@@ -74,7 +74,7 @@ class Reporter:
         elif ended.slow and self._admit_slow():
             level, outcome = logging.WARNING, f"{outcome}, but slow"
         if log.isEnabledFor(level):
-            reason = f": {ended.fault[1]}" if ended.fault else ""
+            reason = f": {_one_line(ended.fault[1])}" if ended.fault else ""
             log.log(level, "%s %r %s%s (%s)", kind, ended.id, outcome, reason, self._describe(ended, stats))
         if self._timings and status is Status.DONE:
             self._write_timing(self._timings, kind, ended.id, stats)
@@ -126,6 +126,11 @@ class Reporter:
 def _escape(text: str) -> str:
     """Make a client's or a peer's text fit to stand between single quotes on one line."""
     return repr(text[:_MAX_TEXT] + '"')[1:-2]  # with a double quote in it, `repr` escapes the single ones
+
+
+def _one_line(text: str) -> str:
+    """For a reason, which a peer or a plug-in may have worded."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _open_timings(name: str) -> TextIO | None:

@@ -57,6 +57,8 @@ class Profile(Struct):
     def __post_init__(self) -> None:
         if self.rank >= self.topology.size:
             raise UsageError(f"rank {self.rank} is outside {self.topology}, which has {self.topology.size} ranks")
+        if self.name and not self.name.isprintable():
+            raise UsageError(f"the name {self.name!r} is not printable")
 
     @property
     def label(self) -> str:
