@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+from kvferry import TransceiverConfig
 from kvferry.cli.commands.generate import DEFAULT_MODEL
 from tests.engines.transformers import tiny
 from tests.engines.vllm.network import make_nodes
@@ -50,6 +51,9 @@ class Worker:
         page = fetch(f"http://{self.url}/metrics")[1]
         assert name.partition("{")[0] in page
         return metric(page, name)
+
+    def holds_blocks(self):
+        return self.metric("kvferry_offers") or self.metric("vllm:kv_cache_usage_perc")
 
     def terminate(self):
         """A worker that held a block for nobody would wait for its offer's timeout."""
@@ -97,6 +101,8 @@ class Fleet:
 
 class Load:
     """Clients that ask without a pause, streamed and not, and hold every answer against transformers' own."""
+
+    free_within_s = 10
 
     def __init__(self, fleet, expected):
         self.outcomes, self._fleet, self._expected, self._stop = Counter(), fleet, expected, threading.Event()
@@ -154,9 +160,8 @@ def load(fleet, expected):
         load.stop()
     print(dict(load.outcomes))
     assert set(load.outcomes) == {"right"}
-    for worker in fleet.workers:
-        eventually(lambda: not worker.metric("kvferry_offers") + worker.metric("vllm:kv_cache_usage_perc"), 20)  # noqa: B023
-        assert worker.metric("kvferry_bytes_total") > 0
+    eventually(lambda: not any(worker.holds_blocks() for worker in fleet.workers), load.free_within_s)
+    assert all(worker.metric("kvferry_bytes_total") for worker in fleet.workers)
 
 
 def test_every_worker_is_replaced(fleet, load):
@@ -189,6 +194,7 @@ def test_the_key_is_rotated_with_no_restart(fleet, load):
 @pytest.mark.parametrize(("number", "hook"), [(0, "input"), (2, "output")], ids=["context", "generation"])
 def test_a_worker_whose_kv_port_is_dropped_leaves_the_rotation_and_returns(fleet, load, number, hook):
     worker = fleet.workers[number]
+    load.free_within_s += TransceiverConfig.timeout_s  # for offers that no decode could reach
     worker.firewall(
         f"table inet wall {{ chain c {{ type filter hook {hook} priority 0; tcp dport {KV_PORT} drop; }}; }}"
     )
