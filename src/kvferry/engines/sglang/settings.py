@@ -8,7 +8,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_disagg, get_exec, get_observability, get_parallel, get_serving
 
 from kvferry import TransceiverConfig, UsageError
-from kvferry.config import environment_settings, is_wildcard, read_model_identity
+from kvferry.config import check_advertised_port, environment_settings, is_wildcard, read_model_identity
 from kvferry.engines.rank_config import config_of_rank
 from kvferry.host_port import is_loopback
 from kvferry.sglang_settings import VARIABLE, read_variable
@@ -46,8 +46,10 @@ def read(is_prefill: bool, rank: int = 0) -> tuple[TransceiverConfig, str | None
     own_address = os.environ.get("SGLANG_HOST_IP") or "auto"
     host = given.get("host", own_address if get_parallel().node_rank else get_serving().host)
     timeouts = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT
+    bootstrap_port = get_disagg().disaggregation_bootstrap_port
     defaults = {
         "host": host,
+        "port": bootstrap_port if is_prefill and num_ranks() == 1 else 0,  # so that `advertise_port` has its port
         "advertise_host": own_address if is_wildcard(str(host)) else None,
         "timeout_s": max((timeout.get() for timeout in timeouts if timeout.is_set()), default=300),
         "tracing": get_observability().enable_trace,
@@ -56,7 +58,7 @@ def read(is_prefill: bool, rank: int = 0) -> tuple[TransceiverConfig, str | None
     _check_addresses(shared, is_prefill)
     config = config_of_rank(shared, rank, num_ranks())
     if is_prefill and rank == 0:
-        config = replace(config, port=get_disagg().disaggregation_bootstrap_port)
+        config = replace(config, port=bootstrap_port)
     return config, label
 
 
@@ -64,8 +66,7 @@ def _check_addresses(config: TransceiverConfig, is_prefill: bool) -> None:
     advertised, bootstrap_port = config.advertise_host or config.host, get_disagg().disaggregation_bootstrap_port
     if get_parallel().nnodes > 1 and advertised != "auto" and is_loopback(advertised):
         raise UsageError(f"this server is on several nodes, but kvferry would listen on {advertised}: change --host")
-    if config.advertise_port and not config.port and (num_ranks() > 1 or not is_prefill):
-        raise UsageError(f"advertise_port needs a fixed port for every rank: set port in {VARIABLE}")
+    check_advertised_port(config)
     if is_prefill and 0 < config.port < bootstrap_port < config.port + num_ranks():
         raise UsageError(
             f"port {config.port} in {VARIABLE} gives rank {bootstrap_port - config.port} the first rank's "

@@ -77,16 +77,21 @@ def test_ports_and_names_count_up_by_rank(start):
 
 
 @pytest.mark.parametrize(
-    ("text", "arguments", "message"),
-    [
-        ('{"advertise_port": 7000}', {"tp_size": 2}, "advertise_port needs a fixed port"),
-        ('{"advertise_port": 7000}', {"is_prefill": False}, "advertise_port needs a fixed port"),
-        ('{"port": 8997}', {"tp_size": 2}, "gives rank 1 the first rank's --disaggregation-bootstrap-port"),
-    ],
+    ("variable", "value"), [(VARIABLE, '{"advertise_port": 7000}'), ("KVFERRY_ADVERTISE_PORT", "7000")]
 )
-def test_ports_that_cannot_work_are_refused(start, text, arguments, message):
-    with pytest.raises(kf.UsageError, match=message):
-        start(text, disaggregation_bootstrap_port=8998, **arguments)
+def test_only_a_prefill_with_one_rank_may_advertise_a_port_and_fix_none(start, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    text = value if variable == VARIABLE else ""
+    config, _ = start(text, disaggregation_bootstrap_port=8998)
+    assert (config.port, config.advertise_port) == (8998, 7000)
+    for arguments in ({"tp_size": 2}, {"is_prefill": False}):
+        with pytest.raises(kf.UsageError, match="is 7000, but port is 0"):
+            start(text, **arguments)
+
+
+def test_no_other_rank_may_get_the_bootstrap_port(start):
+    with pytest.raises(kf.UsageError, match="gives rank 1 the first rank's --disaggregation-bootstrap-port"):
+        start('{"port": 8997}', disaggregation_bootstrap_port=8998, tp_size=2)
 
 
 def test_tracing_follows_sglangs_unless_it_is_set(start):
