@@ -160,6 +160,7 @@ class StandInVllm:
                 uses_mrope=False,
                 multimodal_config=SimpleNamespace(mm_processor_cache_gb=4),
             ),
+            parallel_config=SimpleNamespace(enable_elastic_ep=False),
             ec_transfer_config=None,
             speculative_config=SimpleNamespace() if lookahead or drafted else None,
             num_prefill_lookahead_tokens=lookahead,

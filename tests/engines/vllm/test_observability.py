@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from kvferry.engines.vllm.commands import adopt_library_log, logger
 from kvferry.engines.vllm.rank_metrics import RankMetrics
+from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.snapshots import INTERVAL_S, SnapshotTimer
 from kvferry.transfer.metrics import Metric
 
@@ -43,6 +44,13 @@ def test_a_busy_engine_takes_a_snapshot_once_a_second_and_one_more_when_it_goes_
     assert timers[0].is_stale
     assert [takes(), takes()] == [True, False]
     assert not timers[0].is_stale
+
+
+@pytest.mark.parametrize("is_elastic", [False, True])
+def test_a_new_engine_steps_for_a_snapshot_unless_the_api_server_may_not_know_it_yet(start, is_elastic):
+    vllm_config = start().vllm_config
+    vllm_config.parallel_config.enable_elastic_ep = is_elastic
+    assert ConnectorScheduler(vllm_config, [], None).snapshots.is_stale != is_elastic
 
 
 def test_every_family_of_the_library_is_shown_once_for_all_ranks(start):

@@ -18,6 +18,8 @@ class ConnectorScheduler:
     def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
         self.identity = RequestIdentity()
         self.snapshots = SnapshotTimer()
+        # An engine that elastic EP adds runs before the API server knows it, which its stats would then bring down.
+        self.snapshots.is_stale = not vllm_config.parallel_config.enable_elastic_ep
         self._offers = Offers(vllm_config, groups, tickets, self.identity)
         self._loads = Loads(vllm_config, groups, tickets)
         self._commands = StepCommands()
