@@ -127,10 +127,6 @@ class TicketIssuer:
             raise TicketError("the ticket was already used")
         return ticket
 
-    def salt(self, media: Media) -> str:
-        """A name for the media that no client can guess, and so none can give its own blocks in a prefix cache."""
-        return _sign(self._keys.first, f"media {media.digest}")
-
     def _forget_expired(self) -> None:
         while self._expiries and self._clock() - self._expiries[0][0] > self._slack_s:
             _, name = heapq.heappop(self._expiries)

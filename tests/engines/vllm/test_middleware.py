@@ -16,7 +16,7 @@ class EngineClient:
     def __init__(self, connector):
         self.vllm_config = SimpleNamespace(kv_transfer_config=connector and SimpleNamespace(**connector))
         self.engine_core, self.core_engines = self, [0, 1]
-        self.calls, self.timeouts = [], []
+        self.calls, self.timeouts, self.port = [], [], 7000
         self.between_steps = [asyncio.Event(), asyncio.Event()]
         for event in self.between_steps:
             event.set()
@@ -24,7 +24,7 @@ class EngineClient:
     async def _call_utility_async(self, method, engine):
         self.calls.append(method)
         await self.between_steps[engine].wait()
-        return [f"127.0.0.1:{7000 + engine}"] if method == "kvferry_addresses" else False
+        return [f"127.0.0.1:{self.port + engine}"] if method == "kvferry_addresses" else False
 
     def shutdown(self, timeout=None):
         self.timeouts.append(timeout)
@@ -92,6 +92,17 @@ def test_the_first_answer_has_every_engines_addresses(connector, is_ours):
     asyncio.run(main())
 
 
+def test_ports_that_have_changed_in_a_sleep_show_in_the_second_answer():
+    async def main():
+        server = await Server(ferry()).start()
+        server.engine.port = 8000
+        await server.call()
+        await settle()
+        assert (await server.call())[1]["addresses"] == ["127.0.0.1:8000", "127.0.0.1:8001"]
+
+    asyncio.run(main())
+
+
 def test_any_engine_that_stays_in_a_step_shows():
     async def main():
         server = await Server(ferry()).start()
@@ -142,8 +153,19 @@ def test_the_engine_is_stopped_once_the_requests_have_ended_or_the_time_is_up(en
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("path", ["/health", "/ping", "/root-path/health"])
+def test_every_way_to_ask_for_health_tells_of_the_drain(path):
+    async def main():
+        server = await Server().start()
+        assert (await server.call(path, "GET"))[0] == 200
+        await asyncio.to_thread(server.engine.shutdown, timeout=60)
+        assert (await server.call(path, "GET"))[0] == 503
+
+    asyncio.run(main())
+
+
 def test_only_the_routes_good_answers_stay_out_of_the_access_log(caplog):
     Server()
-    for path, status in ((ROUTE, 200), (ROUTE, 401), ("/v1/completions", 200)):
+    for path, status in ((ROUTE, 200), (f"/root-path{ROUTE}", 200), (ROUTE, 401), ("/v1/completions", 200)):
         logging.getLogger("uvicorn.access").warning("%s %s %s %s %d", "client", "POST", path, "1.1", status)
     assert [record.args[2::2] for record in caplog.records] == [(ROUTE, 401), ("/v1/completions", 200)]

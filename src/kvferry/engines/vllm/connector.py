@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tp_group
 
 from kvferry import allocate
+from kvferry.engines.kv_path import host_and_port
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import nodes, settings, sleep, versions
 from kvferry.engines.vllm.commands import ADDRESSES_CALL, StepCommands, adopt_library_log
@@ -22,8 +23,6 @@ from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker
 from kvferry.engines.vllm.worker_report import WorkerReport
 from kvferry.engines.wrapping import caller
 from kvferry.errors import UsageError
-from kvferry.host_port import join_host_port
-from kvferry.transfer.control.address import parse
 
 
 @dataclass
@@ -75,7 +74,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         from vllm.v1.engine.core import EngineCore
 
         if core := caller(EngineCore):
-            setattr(core, ADDRESSES_CALL, lambda: [join_host_port(*parse(text)[:2]) for text in self._addresses])
+            setattr(core, ADDRESSES_CALL, lambda: [host_and_port(address) for address in self._addresses])
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], KVFerryHandshakeMetadata]) -> None:
         if not isinstance(metadata[0, 0], KVFerryHandshakeMetadata):

@@ -61,6 +61,6 @@ class KVPathMiddleware(KvPathMiddleware):
 
 def _is_worth_a_line(record: logging.LogRecord) -> bool:
     match record.args:
-        case (_, "POST", path, _, 200):
-            return path != ROUTE
+        case (_, "POST", str(path), _, 200):
+            return not path.endswith(ROUTE)
     return True

@@ -14,6 +14,7 @@ from kvferry.engines.kv_path import Scope
 from kvferry.engines.vllm.commands import logger
 
 _LOOK_S = 0.02
+_HEALTH_ROUTES = ("/health", "/ping")  # which may follow --root-path
 _ERROR = {"message": "the server is draining, and takes no new request", "type": "server_error", "code": "draining"}
 
 
@@ -31,7 +32,7 @@ class RequestDrain:
         is_work = scope.get("method") == "POST"
         self._num_requests += is_work  # first, since the drain begins on another thread
         try:
-            if self._has_begun and (is_work or scope.get("path") == "/health"):
+            if self._has_begun and (is_work or scope.get("path", "").endswith(_HEALTH_ROUTES)):
                 await _refuse(send)
             else:
                 await self._app(scope, receive, send)
