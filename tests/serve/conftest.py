@@ -38,3 +38,10 @@ def play(llama, monkeypatch):
     from tests.serve.stand_ins import player  # needs aiohttp
 
     return player(llama, monkeypatch)
+
+
+@pytest.fixture
+def operate(llama, monkeypatch):
+    from tests.serve.cluster import operator  # needs aiohttp
+
+    return operator(llama, monkeypatch)

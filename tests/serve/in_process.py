@@ -14,7 +14,7 @@ from kvferry.serve.drain import Drain
 from kvferry.serve.http import bind, serving
 from kvferry.serve.launcher import run_service
 from kvferry.serve.options import Options
-from kvferry.serve.plan import Planned
+from kvferry.serve.planned import Planned
 from kvferry.serve.validation import validate
 from kvferry.serve.worker_service import WorkerService
 from tests.serve.service import Service, eventually, fetch

@@ -137,9 +137,10 @@ def player(llama, monkeypatch):
                     plain = response.status == 200 and not fields.keys() & {"stream", "logprobs"}
                     return json.loads(text)["choices"][0]["text"] if plain else (response.status, text)
 
-            async def call(route="completions", **body):
+            async def call(route="completions", headers=None, **body):
                 """The status, and the answer or a stream's events."""
-                async with session.post(f"/v1/{route}", data=body.get("raw") or json.dumps(body)) as response:
+                data = body.get("raw") or json.dumps(body)
+                async with session.post(f"/v1/{route}", data=data, headers=headers) as response:
                     if response.content_type != "text/event-stream":
                         return response.status, await response.json()
                     lines = (await response.text()).splitlines()

@@ -177,6 +177,8 @@ def test_dry_run_prints_vllms_own_flags(tmp_path):
         (["--model", "m", "--role", "context"], "--role needs --port"),
         (["--model", "m", "--role", "context", "--max-requests", "2"], "is for the front end"),
         (["--model", "m", "--role", "context", "--port", "1", "--host", "0.0.0.0"], "cannot dial 0.0.0.0"),
+        (["--model", "m", "--role", "context", "--engine", "vllm", "--no-access-log"], "has no access log"),
+        (["--model", "m", "--role", "context", "--engine", "sglang", "--drain-timeout", "9"], "has no effect"),
         (["--model", "m", "serve.yaml"], "'serve.yaml' is not expected"),
     ],
 )

@@ -1,106 +1,25 @@
 """The running service over stand-in workers: the KV path, hung steps, draining, and workers that come and go."""
 
 import asyncio
-import json
 import logging
-from contextlib import AsyncExitStack
+import re
+import socket
+from copy import copy
 
-import aiohttp
 import pytest
-from aiohttp import web
 
 from kvferry.deployment.load import load_deployment
-from kvferry.serve import kv_watch, worker_client
+from kvferry.serve import access_log, launcher
 from kvferry.serve.drain import Drain
-from kvferry.serve.http import bind, json_response, serving
-from kvferry.serve.launcher import run_service
+from kvferry.serve.http import bind
 from kvferry.serve.options import Options
-from kvferry.serve.plan import Planned
-from tests.serve.stand_ins import StandIn, until
-
-KEY = "a test key"
-
-
-class Watched(StandIn):
-    """It reaches every KV port but those in `blocked`. Each has two ranks."""
-
-    def __init__(self, role, has_route=True):
-        super().__init__()
-        self.role, self.drain, self.blocked, self.stalled_s, self.headers = role, Drain(5), {}, 0, []
-        if has_route:
-            self.routes.append(web.post("/v1/kv_path", self.kv_path))
-
-    async def complete(self, request):
-        self.headers.append(request.headers)
-        return await super().complete(request)
-
-    async def kv_path(self, request):
-        peers = (await request.json())["peers"]
-        unreachable = {peer: reason for peer, reason in self.blocked.items() if peer in peers}
-        return json_response({"addresses": self.ranks, "unreachable": unreachable, "stalled_s": self.stalled_s})
+from kvferry.serve.planned import Planned
+from tests.serve.cluster import KEY, NO_ROUTE
+from tests.serve.stand_ins import until
 
 
-class Cluster:
-    def __init__(self, stack, key):
-        self.stack, self.key, self.drain = stack, key, Drain(5)
-
-    async def start_worker(self, role, **options):
-        worker, listener = Watched(role, **options), bind("127.0.0.1", 0)
-        port = listener.getsockname()[1]
-        worker.url, worker.ranks = f"127.0.0.1:{port}", [f"rank0:{port}", f"rank1:{port}"]
-        await self.stack.enter_async_context(serving(worker.routes, listener, self.key, worker.drain))
-        return worker
-
-    async def start(self, options, workers):
-        listener = bind("127.0.0.1", 0)
-        listener.listen()
-        headers = {"Authorization": f"Bearer {self.key}"}
-        self.session = aiohttp.ClientSession(f"http://127.0.0.1:{listener.getsockname()[1]}", headers=headers)
-        planned = [Planned(worker.role, worker.url) for worker in workers]
-        service = asyncio.create_task(run_service(options, planned, listener, 256, self.drain))
-        self.stack.push_async_callback(asyncio.wait, [service])
-        self.stack.callback(service.cancel)
-        await self.stack.enter_async_context(self.session)
-        await self.until_healthy(*workers)
-        while (await self.call("GET", "/health"))[0] != 200:
-            await asyncio.sleep(0.01)
-
-    async def call(self, method, path, body=None, **options):
-        async with self.session.request(method, path, json=body, **options) as response:
-            self.headers = response.headers
-            return response.status, await response.text()
-
-    async def post(self, **fields):
-        status, text = await self.call("POST", "/v1/completions", {"prompt": "hello"} | fields)
-        return status if status == 200 else (status, json.loads(text)["error"]["message"])
-
-    async def problems(self):
-        info = json.loads((await self.call("GET", "/cluster_info"))[1])
-        return {worker["url"]: worker["problem"] for worker in info["context_servers"] + info["generation_servers"]}
-
-    async def until_healthy(self, *workers):
-        """Those, and no others."""
-        while {url for url, problem in (await self.problems()).items() if not problem} != {w.url for w in workers}:
-            await asyncio.sleep(0.01)
-
-
-@pytest.fixture
-def operate(llama, monkeypatch):
-    """Runs `scenario(cluster, *workers)` with two context and two generation workers."""
-    monkeypatch.setattr(worker_client, "PROBE_INTERVAL_S", 0.02)
-    monkeypatch.setattr(kv_watch, "INTERVAL_S", 0.02)
-    monkeypatch.setattr(kv_watch, "_LOOK_S", 0.005)
-
-    async def main(scenario, key, has_route, settings):
-        async with asyncio.timeout(60), AsyncExitStack() as stack:
-            cluster = Cluster(stack, key)
-            roles = ("context", "context", "generation", "generation")
-            workers = [await cluster.start_worker(role, has_route=has_route) for role in roles]
-            options = Options(load_deployment(None), (), llama.folder, "vllm", "auto", True, key, **settings)
-            await cluster.start(options, workers)
-            await scenario(cluster, *workers)
-
-    return lambda scenario, key=KEY, has_route=True, **settings: asyncio.run(main(scenario, key, has_route, settings))
+def head(rest):
+    return f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n".encode() + rest
 
 
 def test_a_context_worker_with_one_unreachable_rank_leaves_the_rotation_and_returns(operate, caplog):
@@ -144,10 +63,10 @@ def test_health_fails_when_no_cache_can_move(operate):
     operate(scenario)
 
 
-def test_allowed_sources_need_list_only_the_first_rank(operate):
+def test_the_ranks_that_requests_name_are_told_from_the_others(operate):
     async def scenario(cluster, p1, p2, d1, d2):
-        d1.blocked = d2.blocked = dict.fromkeys([p1.ranks[1], p2.ranks[0]], "it is not in allowed_sources")
-        await cluster.until_healthy(p1, d1, d2)
+        await d1.until_called("/v1/kv_path")
+        assert d1.questions[-1] == {"peers": [p1.ranks[0], p2.ranks[0]], "further_ranks": [p1.ranks[1], p2.ranks[1]]}
 
     operate(scenario)
 
@@ -155,10 +74,74 @@ def test_allowed_sources_need_list_only_the_first_rank(operate):
 def test_workers_without_the_route_serve_and_are_named_once(operate, caplog):
     async def scenario(cluster, *workers):
         assert await cluster.post() == 200
-        await asyncio.sleep(0.1)
+        await workers[0].until_called("/v1/kv_path")
         assert caplog.text.count("give vLLM --middleware kvferry.engines.vllm.KVPathMiddleware") == len(workers)
 
-    operate(scenario, has_route=False)
+    operate(scenario, canned=NO_ROUTE)
+
+
+def test_a_context_worker_without_the_route_still_serves_when_the_others_path_breaks(operate):
+    async def scenario(cluster, p1, p2, d1, d2):
+        p1.canned = NO_ROUTE
+        await p1.until_called("/v1/kv_path")
+        d1.blocked = d2.blocked = {p2.ranks[0]: "no answer"}
+        await cluster.until_healthy(p1, d1, d2)
+        await asyncio.gather(*[worker.until_called("/v1/kv_path") for worker in (d1, d2)])
+        assert await cluster.post() == 200
+
+    operate(scenario)
+
+
+def test_what_was_found_before_does_not_keep_out_a_worker_without_the_route(operate, caplog):
+    async def scenario(cluster, p1, p2, d1, d2):
+        d3 = await cluster.add_worker("generation", canned={"/v1/kv_path": (502, b"not yet")})
+        d1.stalled_s = 1000
+        await d3.until_called("/v1/kv_path")
+        await cluster.until_healthy(p1, p2, d2)
+        assert caplog.text.count(f"{d3.url} does not say whether its KV path works: /v1/kv_path answers 502") == 1
+        d1.canned = d3.canned = NO_ROUTE
+        await cluster.until_healthy(p1, p2, d1, d2, d3)
+        assert [await cluster.post() for _ in range(3)] == [200] * 3
+        assert d3.bodies
+
+    operate(scenario)
+
+
+@pytest.mark.parametrize(
+    "canned",
+    [
+        NO_ROUTE | {"/health": (503, b'{"error": {"code": "worker_failed"}}')},
+        {"/v1/models": (200, b'{"data": [{"id": "\xff"}]}')},
+        {"/v1/kv_path": (200, b'{"addresses": ["\xff"]}')},
+        {"/health": (502, b"the proxy's error number %d")},
+    ],
+    ids=["an old worker with a frozen rank", "models not in UTF-8", "a report not in UTF-8", "an error that differs"],
+)
+def test_a_strange_worker_stays_out_and_neither_ends_the_service_nor_floods_its_log(operate, caplog, canned):
+    async def scenario(cluster, *workers):
+        stranger = await cluster.add_worker("generation", canned=canned)
+        await stranger.until_called(next(iter(canned)), 5)
+        await cluster.until_healthy(*workers)
+        assert await cluster.post() == 200
+        assert caplog.text.count(f"{stranger.url} is out of the rotation") == 1
+
+    operate(scenario)
+
+
+def test_a_start_that_takes_long_says_what_it_waits_for(llama, monkeypatch, capsys):
+    monkeypatch.setattr(launcher, "_FIRST_REMINDER_S", 0.05)
+    options = Options(load_deployment(None), (), llama.folder, "vllm", "auto", attach=True)
+
+    async def main(address):
+        planned = [Planned(role, address) for role in ("context", "generation")]
+        service = asyncio.create_task(launcher.run_service(options, planned, bind("127.0.0.1", 0), 1, Drain(0)))
+        reminder = f"still waiting for the context worker {address}: Cannot connect"
+        await asyncio.wait_for(until(lambda: reminder in capsys.readouterr().err), 60)
+        service.cancel()
+        await asyncio.wait([service])
+
+    with bind("127.0.0.1", 0) as closed:
+        asyncio.run(main(f"127.0.0.1:{closed.getsockname()[1]}"))
 
 
 def test_a_hung_step_moves_its_requests_to_another_worker(operate):
@@ -175,7 +158,7 @@ def test_a_hung_step_moves_its_requests_to_another_worker(operate):
     operate(scenario, step_timeout_s=7)
 
 
-def test_a_draining_worker_keeps_its_requests_and_gets_no_more(operate):
+def test_a_draining_worker_keeps_its_requests_beyond_the_step_timeout_and_gets_no_more(operate):
     async def scenario(cluster, p1, p2, d1, d2):
         d1.stall_after = 1
         request = asyncio.create_task(cluster.call("POST", "/v1/completions", {"prompt": "hello", "stream": True}))
@@ -187,6 +170,34 @@ def test_a_draining_worker_keeps_its_requests_and_gets_no_more(operate):
         d1.go.set()
         status, text = await request
         assert (status, len(d1.bodies), "error" in text, '"length"' in text) == (200, 1, False, True)
+
+    operate(scenario, step_timeout_s=0)
+
+
+def test_one_that_does_not_say_why_it_is_unhealthy_loses_them_then(operate):
+    async def scenario(cluster, p1, p2, d1, d2):
+        d1.stall_after = 0
+        request = asyncio.create_task(cluster.post())
+        await until(lambda: d1.active)
+        d1.canned = {"/health": (503, b"")}
+        assert (await request, len(d2.bodies)) == (200, 1)
+
+    operate(scenario, step_timeout_s=0)
+
+
+def test_a_drain_waits_until_a_slow_client_has_its_answer(operate):
+    async def scenario(cluster, p1, p2, d1, d2):
+        d1.whole = lambda *_: {"choices": [{"text": "a" * (16 << 20)}]}
+        with socket.create_connection(cluster.address) as client:
+            client.sendall(head(b"Content-Length: 15\r\nConnection: close\r\n\r\n") + b'{"prompt": "a"}')
+            await asyncio.to_thread(client.recv, 1)
+            cluster.drain.has_begun = True
+            drained = asyncio.create_task(cluster.drain.wait())
+            await d1.until_called("/health")
+            assert not drained.done()
+            drained.add_done_callback(lambda _: cluster.service.cancel())
+            with client.makefile("rb") as answer:
+                assert (await asyncio.to_thread(answer.read)).endswith(b"}")
 
     operate(scenario)
 
@@ -292,6 +303,43 @@ def test_a_request_id_is_echoed_logged_and_given_to_the_workers(operate, caplog)
     operate(scenario)
 
 
+@pytest.mark.slow
+def test_the_access_log_says_how_a_stream_ended(operate, caplog):
+    caplog.set_level(logging.INFO, "kvferry.access")
+
+    async def scenario(cluster, p1, p2, d1, d2):
+        def stream(name):
+            body = {"prompt": "hello", "stream": True}
+            return cluster.session.post("/v1/completions", json=body, headers={"X-Request-Id": name})
+
+        async def line(name):
+            await until(lambda: f"id={name} " in caplog.text)
+            return next(line for line in caplog.messages if f"id={name} " in line)
+
+        d1.fail_after = d2.fail_after = 1
+        async with stream("broken") as response:
+            assert (await response.text()).endswith("data: [DONE]\n\n")
+        assert re.search(" 200 .* error=.*out of luck", await line("broken"))
+        assert "the request broken failed" in caplog.text
+        d1.stall_after = d2.stall_after = 1
+        async with stream("left") as response:
+            response.close()
+        assert " 499 " in await line("left")
+        async with stream("cut"):
+            cluster.service.cancel()
+            assert " 503 " in await line("cut")
+
+    operate(scenario)
+
+
+def test_an_access_log_that_is_off_stays_off_at_any_level(caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG, "kvferry")
+    for name in ("disabled", "propagate", "handlers", "level"):
+        monkeypatch.setattr(access_log.log, name, copy(getattr(access_log.log, name)))
+    access_log.configure(False)
+    assert not access_log.log.isEnabledFor(logging.INFO)
+
+
 @pytest.mark.parametrize(
     "rest",
     [
@@ -302,9 +350,8 @@ def test_a_request_id_is_echoed_logged_and_given_to_the_workers(operate, caplog)
 )
 def test_what_is_not_good_http_gets_400_and_no_traceback(operate, caplog, rest):
     async def scenario(cluster, *_):
-        url = cluster.session._base_url
-        reader, writer = await asyncio.open_connection(url.host, url.port)
-        writer.write(f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n".encode() + rest)
+        reader, writer = await asyncio.open_connection(*cluster.address)
+        writer.write(head(rest))
         assert b" 400 " in await reader.readline()
         writer.close()
         await asyncio.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -134,6 +135,19 @@ def test_each_sample_of_each_prompt_has_its_room_and_its_seed(play):
         assert {body["seed"] for body in generation.bodies} == {(1 << 63) - 1, 0x1E3779B97F4A7C14}
 
     play(scenario, kinds=[Sglang] * 2)
+
+
+@pytest.mark.parametrize("context_kind", [Sglang, VllmWithRoom])
+def test_each_call_gets_the_requests_id_in_a_rid_that_begins_no_other(play, context_kind):
+    async def scenario(post, context, generation):
+        for _ in range(2):
+            await post.call(prompt="abc", n=6, headers={"X-Request-Id": "HEALTH_CHECK"})
+        rids = [body["rid"] for body in generation.bodies]
+        assert all(re.fullmatch(r"[0-9a-f]{32}-HEALTH_CHECK-\d+", rid) for rid in rids)
+        assert len({rid[:32] for rid in rids}) == 12
+        assert {"rid" in body for body in context.bodies} == {context_kind is Sglang}
+
+    play(scenario, kinds=[context_kind, Sglang])
 
 
 def test_the_prompts_logprobs_come_from_prefill_even_if_it_answers_last(play):

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kv_port():
-    return free_port()
+    """The first of three in a row."""
+    while True:
+        first = free_port()
+        with suppress(OSError), socket.create_server(("127.0.0.1", first + 1)):
+            socket.create_server(("127.0.0.1", first + 2)).close()
+            return first
 
 
 @pytest.fixture(scope="module")

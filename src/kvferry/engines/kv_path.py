@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import msgspec
 
+from kvferry.allowed_sources import AllowedSources
 from kvferry.config import TransceiverConfig
 from kvferry.errors import KVFerryError
-from kvferry.host_port import join_host_port
+from kvferry.host_port import join_host_port, split_host_port
 from kvferry.transfer.control.address import parse
 from kvferry.transfer.control.lookup import look_up
 
@@ -25,7 +26,9 @@ _Send = Callable[[Scope], Awaitable[None]]
 
 class Question(msgspec.Struct):
     peers: Annotated[list[str], msgspec.Meta(max_length=4096)] = []
-    """The `host:port` of each rank that the worker should be able to read from."""
+    """The `host:port` that requests name, of each server that the worker should be able to read from."""
+    further_ranks: Annotated[list[str], msgspec.Meta(max_length=4096)] = []
+    """Those servers' other ranks. `allowed_sources` need not list them, and they are then not tried."""
 
 
 class Report(msgspec.Struct):
@@ -36,11 +39,6 @@ class Report(msgspec.Struct):
     stalled_s: float = 0.0
     """For how long the engine has been in one step, at least."""
 
-    def failure(self, ranks: Sequence[str]) -> str | None:
-        """Why one server's ranks cannot be read from. `allowed_sources` need list only the one that requests name."""
-        first, *others = (self.unreachable.get(rank) for rank in ranks)
-        return first or next((reason for reason in others if reason and "allowed_sources" not in reason), None)
-
 
 def host_and_port(address: str) -> str:
     """Of a Transceiver's `address`."""
@@ -48,16 +46,23 @@ def host_and_port(address: str) -> str:
     return join_host_port(parsed.host, parsed.port)
 
 
-async def find_unreachable(peers: Sequence[str], config: TransceiverConfig) -> dict[str, str]:
+async def find_unreachable(question: Question, config: TransceiverConfig) -> dict[str, str]:
     unreachable = {}
+    allowed = None if config.allowed_sources is None else AllowedSources(config.allowed_sources)
 
-    async def try_peer(peer: str) -> None:
+    def is_listed(peer: str) -> bool:
+        host, port = split_host_port(peer)
+        return allowed is None or allowed.may_dial(host, host, port)
+
+    async def try_peer(peer: str, is_named: bool) -> None:
         try:
-            await look_up(peer, config, LOOKUP_TIMEOUT_S)
+            if is_named or is_listed(peer):
+                await look_up(peer, config, LOOKUP_TIMEOUT_S)
         except KVFerryError as error:
             unreachable[peer] = str(error)
 
-    await asyncio.gather(*map(try_peer, peers))
+    peers = dict.fromkeys(question.further_ranks, False) | dict.fromkeys(question.peers, True)
+    await asyncio.gather(*map(try_peer, peers, peers.values()))
     return unreachable
 
 
@@ -110,7 +115,7 @@ class KvPathMiddleware:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return 400, {"error": {"message": f"the body is not a list of peers: {error}"}}
         stalled_s = self._stalled_s(scope)
-        unreachable = await find_unreachable(question.peers, self.config(scope))
+        unreachable = await find_unreachable(question, self.config(scope))
         return 200, Report(self.addresses(scope), unreachable, stalled_s)
 
     def _stalled_s(self, scope: Scope) -> float:

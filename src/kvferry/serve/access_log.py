@@ -29,15 +29,21 @@ class Access:
     workers: list[str] = field(default_factory=list)
     """Each that was called, in order."""
     status: int = _CLIENT_LEFT
+    """Until all of the answer has been sent."""
     error: str | None = None
 
     def headers_for(self, worker: str) -> dict[str, str]:
-        """Those of one more call. SGLang refuses an id that is in flight, so each call's has a number of its own."""
+        """Those of one more call, whose id has a number of its own."""
         self.workers.append(worker)
         return self.trace_headers | {HEADER: f"{self.id}-{len(self.workers)}"}
 
 
 current: ContextVar[Access | None] = ContextVar("access", default=None)
+
+
+def request_id() -> str | None:
+    access = current.get()
+    return access.id if access else None
 
 
 @contextmanager
@@ -60,8 +66,9 @@ def logged(request: web.Request) -> Iterator[Access]:
         log.log(logging.DEBUG if request.path in _PROBES else logging.INFO, "%s", line)
 
 
-def enable() -> None:
-    """On standard error, each line with its time, whatever the level of kvferry's other logs."""
+def configure(is_wanted: bool) -> None:
+    """On standard error, each line with its time, or nowhere, whatever the level of kvferry's other logs."""
+    log.disabled = not is_wanted
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     log.addHandler(handler)

@@ -12,7 +12,7 @@ from kvferry.serve.fleet import Fleet
 from kvferry.serve.http import ApiError, json_response, read_object
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.options import Options
-from kvferry.serve.plan import Planned
+from kvferry.serve.planned import Planned
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.transfer.metrics import render
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from kvferry.deployment.description import ROLES
 from kvferry.serve.kv_watch import KvWatch
 from kvferry.serve.options import Options
-from kvferry.serve.plan import Planned
+from kvferry.serve.planned import Planned
 from kvferry.serve.router import Router
 from kvferry.serve.supervisor import supervise
 from kvferry.serve.worker_client import WorkerClient

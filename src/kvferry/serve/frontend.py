@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from kvferry.engines.transformers.text import Tokenizer
-from kvferry.serve import api, relayed_request, token_request
+from kvferry.serve import access_log, api, relayed_request, token_request
 from kvferry.serve.answer import Answer
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import ApiError, event_stream, json_response, read_object
@@ -71,8 +71,8 @@ class FrontEnd:
                 answer = Answer(self._model, stream)
                 try:
                     await self._run(parts, answer, timer)
-                except ApiError:
-                    outcome = "failed"
+                except Exception as error:
+                    outcome = "disconnected" if isinstance(error, ConnectionError) else "failed"
                     raise
                 outcome = "answered"
                 if body.get("stream_options", {}).get("include_usage"):
@@ -132,9 +132,9 @@ class FrontEnd:
                 except WorkerError as error:
                     is_free = isinstance(error, WorkerLeft) and departures_left > 0
                     if has_sent or not (is_free or retries_left):
-                        log.warning("a request failed: %s", error)
+                        log.warning("the request %s failed: %s", access_log.request_id(), error)
                         raise
-                    log.info("retrying a request: %s", error)
+                    log.info("retrying the request %s: %s", access_log.request_id(), error)
                     if is_free:
                         departures_left -= 1
                     else:

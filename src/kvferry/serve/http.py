@@ -1,11 +1,12 @@
 """What the front end and the workers share as HTTP servers: errors in OpenAI's shape, the API key, event streams."""
 
+import asyncio
 import errno
 import hmac
 import logging
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 import msgspec
@@ -93,7 +94,7 @@ async def event_stream(request: web.Request) -> AsyncIterator[EventStream]:
             if isinstance(error, ConnectionError) or not stream.response.prepared:
                 raise
             await stream.send(ApiError.of(error).body)
-        await stream.response.write_eof(b"data: [DONE]\n\n")
+        await stream.response.write(b"data: [DONE]\n\n")
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -132,32 +133,40 @@ async def serving(
     """Serve `routes` until the block ends. A client that disconnects cancels its handler."""
     expected = f"Bearer {api_key}".encode(errors="replace")
     drain = drain or Drain(0)
+    has_stopped = False
 
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if api_key and request.path != "/health" and not hmac.compare_digest(given, expected):
             raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
-        is_work = request.path.endswith("/completions")
-        if drain.has_begun and (is_work or request.path == "/health"):
+        if drain.has_begun and (_is_work(request) or request.path == "/health"):
             raise ApiError(503, "the server is draining, and takes no new request", DRAINING)
-        if not is_work:
-            return await handler(request)
-        with drain.request():
-            return await handler(request)
+        return await handler(request)
+
+    async def answer(request: web.Request, handler: Handler, access: access_log.Access) -> web.StreamResponse:
+        try:
+            response = await admit(request, handler)
+        except Exception as error:
+            response = ApiError.of(error).response()
+        if not response.prepared:
+            response.headers[access_log.HEADER] = access.id
+            if drain.has_begun:
+                response.force_close()
+        with suppress(ConnectionError):
+            await _send(request, response)
+            access.status = response.status
+        return response
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        with access_log.logged(request) as access:
+        is_waited_for = _is_work(request) and not drain.has_begun
+        with access_log.logged(request) as access, drain.request() if is_waited_for else nullcontext():
             try:
-                response = await admit(request, handler)
-            except Exception as error:
-                response = ApiError.of(error).response()
-            if not response.prepared:
-                response.headers[access_log.HEADER] = access.id
-                if drain.has_begun:
-                    response.force_close()
-            access.status = response.status
-            return response
+                return await answer(request, handler, access)
+            except asyncio.CancelledError:
+                if has_stopped:
+                    access.status, access.error = 503, "the server has stopped, and cut the request off"
+                raise
 
     try:
         listener.listen()
@@ -171,4 +180,17 @@ async def serving(
         await web.SockSite(runner, listener, backlog=1024).start()
         yield
     finally:
+        has_stopped = True
         await runner.cleanup()
+
+
+def _is_work(request: web.Request) -> bool:
+    return request.path.endswith("/completions")
+
+
+async def _send(request: web.Request, response: web.StreamResponse) -> None:
+    """Until the kernel has every byte, so that the process may exit. Raises ConnectionError if the client left."""
+    if request.transport:
+        request.transport.set_write_buffer_limits(0)
+    await response.prepare(request)
+    await response.write_eof()

@@ -9,6 +9,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from kvferry.engines.kv_path import Question
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import WorkerError
@@ -22,6 +23,7 @@ _NOT_TRIED = "the KV path has not been tried yet"
 @dataclass
 class _Findings:
     has_route: bool = True
+    has_failed_to_say: bool = False
     addresses: list[str] | None = None
     """None until the worker has been asked."""
     tried: dict[WorkerClient, str | None] = field(default_factory=dict)
@@ -51,22 +53,29 @@ class KvWatch:
             del self._findings[worker]
 
     async def _ask(self, worker: WorkerClient) -> None:
-        peers = {source: self._addresses(source) for source in self._up("context") if worker.role == "generation"}
+        sources = self._up("context") if worker.role == "generation" else []
+        peers = {source: ranks for source in sources if (ranks := self._addresses(source))}
+        further_ranks = [rank for ranks in peers.values() for rank in ranks[1:]]
         findings = self._findings[worker]
         try:
-            report = await worker.ask_kv_path([address for addresses in peers.values() for address in addresses])
+            report = await worker.ask_kv_path(Question([ranks[0] for ranks in peers.values()], further_ranks))
         except WorkerError as error:
-            findings.addresses = findings.addresses or []
+            if not findings.has_failed_to_say:
+                log.warning("the %s does not say whether its KV path works: %s", worker, error)
+            findings.has_failed_to_say, findings.addresses = True, findings.addresses or []
             findings.tried = dict.fromkeys(peers, f"the {worker} does not say: {error}") | findings.tried
             return
         if report is None:
             if findings.has_route:
                 log.warning("neither the KV path nor the steps of the %s are watched: %s", worker, _cure(worker))
-            findings.has_route, findings.addresses = False, []
+            self._findings[worker] = _Findings(has_route=False, addresses=[])
             return
-        findings.has_route, findings.addresses = True, report.addresses
-        up = self._up("context")
-        findings.tried = {source: report.failure(tried) for source, tried in peers.items() if tried and source in up}
+        tried = {
+            source: next(filter(None, map(report.unreachable.get, peers[source])), None)
+            for source in self._up("context")
+            if source in peers
+        }
+        self._findings[worker] = _Findings(addresses=report.addresses, tried=tried)
 
     def _forget(self, worker: WorkerClient) -> None:
         """A worker that comes back may listen elsewhere."""
@@ -108,7 +117,7 @@ class KvWatch:
             elif worker.role == "context":
                 failures = [self._failure(worker, receiver) for receiver in receivers if worker in sources]
             else:
-                failures = [findings.tried[source] for source in sources if source in findings.tried]
+                failures = [found for source in sources if (found := self._failure(source, worker)) != _NOT_TRIED]
                 worker.cut_off_from = {source for source, failure in findings.tried.items() if failure}
             _set_problem(worker, failures[0] if failures and all(failures) else None)
 
@@ -124,6 +133,6 @@ def _set_problem(worker: WorkerClient, failure: str | None) -> None:
 
 
 def _cure(worker: WorkerClient) -> str:
-    if worker.runs_vllm:
+    if worker.answers and worker.runs_vllm:  # its engine is not known before it has answered
         return "give vLLM --middleware kvferry.engines.vllm.KVPathMiddleware"
     return "upgrade kvferry there, and let it move the caches"

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING
@@ -20,12 +21,14 @@ from kvferry.serve.fleet import Fleet
 from kvferry.serve.http import serving
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.options import Options
-from kvferry.serve.plan import Planned
+from kvferry.serve.planned import Planned
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.sglang_settings import BACKEND
 
 if TYPE_CHECKING:
     from kvferry.serve.frontend import FrontEnd
+
+_FIRST_REMINDER_S = 15.0
 
 
 async def run_service(
@@ -63,7 +66,13 @@ async def _wait_until_ready(options: Options, fleet: Fleet) -> None:
 
     if waiting := [worker.address for worker in fleet.workers if not worker.healthy]:
         print(f"waiting for the workers at {', '.join(waiting)}", file=sys.stderr)
+    began, reminder_s = time.monotonic(), _FIRST_REMINDER_S
     while not all(is_ready(role) for role in options.sections):
+        if time.monotonic() - began >= reminder_s:
+            reminder_s *= 2
+            for worker in fleet.workers:
+                if not worker.healthy:
+                    print(f"still waiting for the {worker}: {worker.problem}", file=sys.stderr)
         await asyncio.sleep(0.05)
 
 

@@ -12,11 +12,14 @@ from kvferry.deployment.formats.command_line import section_of_command
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
 from kvferry.errors import UsageError
+from kvferry.host_port import join_host_port
 from kvferry.models.dtypes import canonical_dtype
+from kvferry.serve.http import bind
 from kvferry.serve.options import STEP_TIMEOUT_S, Options
+from kvferry.serve.planned import Planned, executable
 from kvferry.sglang_settings import BACKEND, VARIABLE, read_variable
 
-PORT_FLAG = "--disaggregation-bootstrap-port"
+_PORT_FLAG = "--disaggregation-bootstrap-port"
 
 _VARIABLES = {
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # or each probe runs the model, and takes a second
@@ -79,8 +82,21 @@ def applied_keys(options: Options, side: Side) -> set[str]:
     return keys
 
 
+def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool) -> Planned:
+    variables, arguments = command(options, role, host, port)
+    reservations = []
+    if role == "context" and not _has_bootstrap_port(options):
+        reservations = [] if options.kv_port else [bind("127.0.0.1" if dry_run else host, 0)]
+        arguments += [_PORT_FLAG, str(options.kv_port or reservations[0].getsockname()[1])]
+    if not dry_run:
+        arguments[0] = executable("sglang")
+        if options.api_key:
+            arguments.append(f"--api-key={options.api_key}")
+    return Planned(role, join_host_port(host, port), arguments, variables, reservations)
+
+
 def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str, str], list[str]]:
-    """The environment variables and the arguments that start one worker. A context worker also needs `PORT_FLAG`."""
+    """The environment variables and the arguments that start one worker, but for what `plan_worker` adds."""
     side = options.deployment.sides[role]
     arguments = ["--model-path", options.model, "--host", host, "--port", str(port)]
     arguments += ["--incremental-streaming-output", "--log-level-http", "warning", "--sampling-defaults", "openai"]
@@ -114,9 +130,15 @@ def check_commands(reader: Reader, options: Options) -> list[str]:
         notices += options.check_model(reader, side, model)
         for path, text in started.errors(model) if model else ():
             reader.error(path, text)
+    if _has_bootstrap_port(options) and not options.role and options.deployment.context.num_instances > 1:
+        reader.error(_PORT_FLAG, "context workers cannot share one: leave it out, or start each with --role")
     if options.api_key:
         notices.append("SGLang takes the API key only as a flag, which other users of a worker's host can read")
     return notices
+
+
+def _has_bootstrap_port(options: Options) -> bool:
+    return any(word.startswith(_PORT_FLAG) for word in options.engine_arguments)
 
 
 def _names_kvferry(side: Side) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from kvferry import Topology
 from kvferry.deployment.description import Side
 from kvferry.engines.transformers.settings import EngineSettings
+from kvferry.host_port import join_host_port
 from kvferry.serve.options import Options
+from kvferry.serve.planned import Planned
 
 _CHUNK_TOKENS = 512
 _VLLM = "or use --engine vllm"
@@ -63,6 +65,13 @@ def settings(options: Options, role: str, host: str) -> EngineSettings:
         chunk_tokens=(servers.max_num_tokens or _CHUNK_TOKENS) if servers.enable_chunked_prefill else None,
         model_identity=options.model_identity(role),
     )
+
+
+def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool) -> Planned:
+    variables, arguments = command(options, role, host, port)
+    if options.api_key and not dry_run:
+        variables["KVFERRY_API_KEY"] = options.api_key
+    return Planned(role, join_host_port(host, port), arguments, variables)
 
 
 def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str, str], list[str]]:

@@ -14,7 +14,9 @@ from kvferry.deployment.formats.command_line import section_of_command
 from kvferry.deployment.model import Model
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.serving_keys import Servers
+from kvferry.host_port import join_host_port
 from kvferry.serve.options import STEP_TIMEOUT_S, Options
+from kvferry.serve.planned import Planned, executable
 from kvferry.vllm_settings import MODULE
 
 _VALUES = {
@@ -69,6 +71,15 @@ def applied_keys(options: Options, side: Side) -> set[str]:
     if side.servers.mtp_draft_len:
         keys |= {f"speculative_config.{key}" for key in ("decoding_type", "num_nextn_predict_layers", "max_draft_len")}
     return keys
+
+
+def plan_worker(options: Options, role: str, host: str, port: int, dry_run: bool) -> Planned:
+    variables, arguments = command(options, role, host, port)
+    if not dry_run:
+        arguments[0] = executable("vllm")
+        if options.api_key:
+            variables["VLLM_API_KEY"] = options.api_key
+    return Planned(role, join_host_port(host, port), arguments, variables)
 
 
 def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str, str], list[str]]:

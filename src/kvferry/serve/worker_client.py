@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+import uuid
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import msgspec
 
 from kvferry.engines import kv_path
 from kvferry.serve import access_log, sglang_api
+from kvferry.serve.drain import DRAINING
 from kvferry.serve.options import STEP_TIMEOUT_S
 from kvferry.serve.worker_events import WorkerError, WorkerLeft
 
@@ -66,6 +68,8 @@ class WorkerClient:
         """The context workers that this one is not to read from."""
         self._step_timeout_s = step_timeout_s
         self._http_problem: str | None = "it has not answered yet"
+        self._last_status: int | None = None
+        """With which its last probe failed. None if it got no answer, or was good."""
         self._up_at = math.inf
         self._waits: set[asyncio.Timeout] = set()
         headers = {"Content-Type": "application/json"}
@@ -113,7 +117,8 @@ class WorkerClient:
         try:
             while True:
                 await self.probe()
-                await asyncio.sleep(PROBE_INTERVAL_S if self.answers else PROBE_INTERVAL_S / 5)
+                is_listening = self.answers or self._last_status
+                await asyncio.sleep(PROBE_INTERVAL_S if is_listening else PROBE_INTERVAL_S / 5)
         finally:
             self._end_waits()
             await self._session.close()
@@ -125,31 +130,35 @@ class WorkerClient:
                 await self._fetch("/health")
                 if not self.answers:
                     await self._identify()
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError, IndexError) as error:
+        except Exception as error:  # whatever listens at that address must not end the service
             self._mark_down(error)
             self.says_it_failed = isinstance(error, _BadStatus) and "worker_failed" in error.body
-            may_be_draining = isinstance(error, _BadStatus) and not self.says_it_failed
-            if not may_be_draining or time.monotonic() - self._up_at > self._step_timeout_s:
-                self._end_waits(0 if isinstance(error, TimeoutError | _BadStatus) else _LAST_BYTES_S)
+            if not isinstance(error, _BadStatus):
+                self._end_waits(0 if isinstance(error, TimeoutError) else _LAST_BYTES_S)
+            elif self.says_it_failed or not self._may_be_draining(error):
+                self._end_waits()
         else:
-            self._http_problem, self.says_it_failed, self._up_at = None, False, time.monotonic()
+            self._http_problem, self._last_status, self.says_it_failed = None, None, False
+            self._up_at = time.monotonic()
 
-    async def ask_kv_path(self, peers: list[str]) -> kv_path.Report | None:
+    async def ask_kv_path(self, question: kv_path.Question) -> kv_path.Report | None:
         """None from a worker that lacks the route. Raises WorkerError if there is no answer."""
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
-                answer = await self._fetch(kv_path.ROUTE, kv_path.Question(peers))
+                answer = await self._fetch(kv_path.ROUTE, question)
             report = msgspec.json.decode(answer, type=kv_path.Report)
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        except Exception as error:
             if isinstance(error, _BadStatus) and error.status in (404, 405):
+                self.hung.clear()
                 return None
             raise WorkerError(_describe(error)) from error
         if report.stalled_s <= self._step_timeout_s:
             self.hung.clear()
-        elif not self.hung.is_set():
+            return report
+        if not self.hung.is_set():
             log.warning("%s is out of the rotation: it has been in one step for %.0f s", self, report.stalled_s)
-            self.hung.set()
-            self._end_waits()
+        self.hung.set()
+        self._end_waits()  # each time, since a request that was busy with its client has only now begun to wait
         return report
 
     async def post(self, path: str, body: dict[str, Any]) -> AsyncGenerator[tuple[int, bytes], None]:
@@ -159,7 +168,9 @@ class WorkerClient:
         the connection fails later, or the worker is found frozen meanwhile.
         """
         access = access_log.current.get()
-        headers = access.headers_for(self.address) if access else None
+        headers = access.headers_for(self.address) if access else {}
+        if headers and self.sglang:  # which reads no header, refuses an id that is in flight, and aborts by prefix
+            body = {"rid": f"{uuid.uuid4().hex}-{headers[access_log.HEADER]}"} | body
         try:
             response = await self._wait(self._session.post(path, data=msgspec.json.encode(body), headers=headers))
             async with response:
@@ -184,6 +195,10 @@ class WorkerClient:
                 await self.probe()
             raise WorkerError(f"the {self} failed: {self.own_problem or error}") from error
 
+    def _may_be_draining(self, error: _BadStatus) -> bool:
+        """One that says so has a time limit of its own. SGLang gives no reason."""
+        return DRAINING in error.body or time.monotonic() - self._up_at <= self._step_timeout_s
+
     async def _identify(self) -> None:
         model = msgspec.json.decode(await self._fetch("/v1/models"), type=_ModelList).data[0]
         sglang = None
@@ -204,11 +219,12 @@ class WorkerClient:
         return True
 
     def _mark_down(self, error: Exception) -> None:
+        """Only a new status is logged: a body may differ each time, and a worker that starts refuses to connect."""
         problem = _describe(error)
-        is_news = problem != self._http_problem and not isinstance(error, OSError)  # one that starts refuses to connect
-        if self.answers or is_news:
+        status = None if isinstance(error, OSError | aiohttp.ClientConnectionError) else getattr(error, "status", 200)
+        if self.answers or status not in (None, self._last_status):
             log.warning("%s is out of the rotation: %s", self, problem)
-        self._http_problem = problem
+        self._http_problem, self._last_status = problem, status
 
     async def _fetch(self, path: str, body: object = None) -> bytes:
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))

@@ -46,7 +46,7 @@ class WorkerService:
         engine = self._engine
         question = api.convert(await read_object(http), kv_path.Question)
         config = engine.settings.transfer
-        unreachable = await kv_path.find_unreachable(question.peers, config) if config else {}
+        unreachable = await kv_path.find_unreachable(question, config) if config else {}
         addresses = [kv_path.host_and_port(address) for address in engine.addresses]
         return json_response(kv_path.Report(addresses, unreachable, max(rank.stalled_s for rank in engine.ranks)))
 

@@ -73,7 +73,7 @@ def command(
     from kvferry.cli.plugin_trial import with_usable_plugin
     from kvferry.deployment.load import load_deployment
     from kvferry.engines.transformers.settings import check_device
-    from kvferry.serve.access_log import enable as enable_access_log
+    from kvferry.serve.access_log import configure as configure_access_log
     from kvferry.serve.drain import Drain, run_until_signalled
     from kvferry.serve.http import bind
     from kvferry.serve.launcher import run_service
@@ -104,6 +104,10 @@ def command(
         raise UsageError("--kv-port has no effect: there are no context servers, so no cache moves")
     if role and max_requests:
         raise UsageError("--max-requests is for the front end, which --role does not start")
+    if role and engine != "transformers" and _was_given(invocation, "access_log"):
+        raise UsageError(f"--role runs {engine}'s own server, which has no access log of kvferry's to turn on or off")
+    if role and engine == "sglang" and drain_timeout is not None:
+        raise UsageError("--drain-timeout has no effect on an SGLang worker, which waits for all of its requests")
     if api_key is not None and not (api_key and api_key.isascii() and api_key.isprintable()):
         raise UsageError("the API key must be printable ASCII, and not empty")
     model = model or deployment.service.model
@@ -129,17 +133,17 @@ def command(
     )
     notices = validate(options)
     workers = [] if role else plan(options, notices, dry_run)
-    if LAUNCHED not in os.environ:
+    is_launched = LAUNCHED in os.environ
+    if not is_launched:
         tell(*notices)
-        if access_log:
-            enable_access_log()
 
     if role:
-        _run_worker(options, role, host, port, dry_run)
+        _run_worker(options, role, host, port, dry_run, access_log and not is_launched)
     elif dry_run:
         print("\n".join(f"# {worker.role} worker at {worker.address}\n{worker}" for worker in workers))
     else:
         listener = bind(host or deployment.service.hostname, deployment.service.port if port is None else port)
+        configure_access_log(access_log)
         drain = Drain(options.drain_timeout_s)
         run_until_signalled(run_service(options, workers, listener, max_requests or 256, drain), drain)
 
@@ -161,11 +165,14 @@ def _was_given(invocation: typer.Context, name: str) -> bool:
     return source is not None and source.name != "DEFAULT"
 
 
-def _run_worker(options: "Options", role: str, host: str | None, port: int | None, dry_run: bool) -> None:
+def _run_worker(
+    options: "Options", role: str, host: str | None, port: int | None, dry_run: bool, access_log: bool
+) -> None:
     from kvferry.config import environment_settings, is_wildcard
     from kvferry.cores import num_cores
     from kvferry.host_port import split_host_port
     from kvferry.serve import transformers_engine
+    from kvferry.serve.access_log import configure as configure_access_log
     from kvferry.serve.http import bind
     from kvferry.serve.plan import plan_worker
 
@@ -194,4 +201,5 @@ def _run_worker(options: "Options", role: str, host: str | None, port: int | Non
         settings = transformers_engine.settings(options, role, listener.getsockname()[0])
         from kvferry.serve.worker_service import run_worker
 
+        configure_access_log(access_log)
         run_worker(settings, listener, options)
