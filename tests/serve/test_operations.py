@@ -9,7 +9,7 @@ from copy import copy
 import pytest
 
 from kvferry.deployment.load import load_deployment
-from kvferry.serve import access_log, launcher
+from kvferry.serve import access_log, http, launcher
 from kvferry.serve.drain import Drain
 from kvferry.serve.http import bind
 from kvferry.serve.options import Options
@@ -202,6 +202,16 @@ def test_a_drain_waits_until_a_slow_client_has_its_answer(operate):
     operate(scenario)
 
 
+@pytest.mark.parametrize(("timeout_s", "waits"), [(60, True), (0, False)])
+def test_a_server_with_no_request_gives_notice_within_its_timeout(timeout_s, waits):
+    async def main():
+        drained = asyncio.create_task(Drain(timeout_s, notice_s=60).wait())
+        _, pending = await asyncio.wait([drained], timeout=0.05 if waits else 30)
+        assert bool(pending) == waits
+
+    asyncio.run(main())
+
+
 def test_a_draining_front_end_finishes_what_it_has(operate):
     async def scenario(cluster, p1, p2, d1, d2):
         d1.stall_after = 0
@@ -358,3 +368,14 @@ def test_what_is_not_good_http_gets_400_and_no_traceback(operate, caplog, rest):
 
     operate(scenario)
     assert not [record for record in caplog.records if record.exc_info]
+
+
+def test_a_body_that_stalls_gets_408(operate, monkeypatch):
+    async def scenario(cluster, *_):
+        monkeypatch.setattr(http, "_BODY_TIMEOUT_S", 0.05)
+        reader, writer = await asyncio.open_connection(*cluster.address)
+        writer.write(head(b"Content-Length: 9\r\n\r\n{"))
+        assert b" 408 " in await reader.readline()
+        writer.close()
+
+    operate(scenario)

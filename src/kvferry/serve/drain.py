@@ -15,11 +15,15 @@ DRAINING = "draining"
 
 
 class Drain:
-    """Counts a server's requests in flight."""
+    """Counts a server's requests in flight.
 
-    def __init__(self, timeout_s: float) -> None:
+    It lasts `notice_s` even if there is none, so that those who probe the server stop sending before it closes.
+    """
+
+    def __init__(self, timeout_s: float, notice_s: float = 0) -> None:
         self.has_begun = False
         self._timeout_s = timeout_s
+        self._notice_s = min(notice_s, timeout_s)
         self._num_requests = 0
         self._idle = asyncio.Event()
 
@@ -36,6 +40,9 @@ class Drain:
 
     async def wait(self) -> None:
         """Until the requests in flight have ended, or the time is up."""
+        await asyncio.gather(asyncio.sleep(self._notice_s), self._wait_for_requests())
+
+    async def _wait_for_requests(self) -> None:
         if not self._num_requests:
             return
         log.warning("draining %d request(s), for at most %g s", self._num_requests, self._timeout_s)

@@ -21,6 +21,8 @@ from kvferry.serve.drain import DRAINING, Drain
 
 log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 8 << 20
+_BODY_TIMEOUT_S = 60.0
+"""aiohttp would wait for ever for a body that stalls, or whose chunks go wrong after the first."""
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -105,7 +107,10 @@ async def read_object(request: web.Request) -> dict[str, Any]:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise ApiError(413, f"the body has {request.content_length} bytes, and the limit is {MAX_BODY_BYTES}")
     try:
-        return msgspec.json.decode(await request.read(), type=dict[str, Any])
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            return msgspec.json.decode(await request.read(), type=dict[str, Any])
+    except TimeoutError:
+        raise ApiError(408, f"no whole body has come in {_BODY_TIMEOUT_S:g} s") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
         raise ApiError(400, f"the body is not a JSON object: {error}") from error
 

@@ -1,6 +1,7 @@
 """Runs a transformers worker, and adds the routes by which it is watched."""
 
 import asyncio
+import os
 import socket
 
 from aiohttp import web
@@ -12,7 +13,9 @@ from kvferry.serve import api
 from kvferry.serve.drain import Drain, run_until_signalled
 from kvferry.serve.http import ApiError, json_response, read_object, serving
 from kvferry.serve.options import Options
+from kvferry.serve.supervisor import LAUNCHED
 from kvferry.serve.worker import WorkerServer
+from kvferry.serve.worker_client import PROBE_INTERVAL_S
 from kvferry.transfer.metrics import render
 
 _FROZEN_AFTER_S = 10.0
@@ -54,7 +57,8 @@ class WorkerService:
 def run_worker(settings: EngineSettings, listener: socket.socket, options: Options) -> None:
     """Serve until signalled. A rank that dies ends the worker."""
     engine = Engine(settings)
-    drain = Drain(options.drain_timeout_s)
+    is_launched = LAUNCHED in os.environ  # its front end signals it only once it sends no more
+    drain = Drain(options.drain_timeout_s, notice_s=0 if is_launched else 2 * PROBE_INTERVAL_S)
 
     async def main() -> None:
         await engine.start()
