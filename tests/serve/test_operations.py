@@ -9,13 +9,18 @@ from copy import copy
 import pytest
 
 from kvferry.deployment.load import load_deployment
+from kvferry.engines.kv_path import Question
 from kvferry.serve import access_log, http, launcher
 from kvferry.serve.drain import Drain
 from kvferry.serve.http import bind
 from kvferry.serve.options import Options
 from kvferry.serve.planned import Planned
+from kvferry.serve.worker_client import WorkerClient
+from kvferry.serve.worker_events import WorkerError
 from tests.serve.cluster import KEY, NO_ROUTE
 from tests.serve.stand_ins import until
+
+TOO_DEEP = b'{"a": ' + b"[" * 100_000
 
 
 def head(rest):
@@ -111,11 +116,11 @@ def test_what_was_found_before_does_not_keep_out_a_worker_without_the_route(oper
     "canned",
     [
         NO_ROUTE | {"/health": (503, b'{"error": {"code": "worker_failed"}}')},
-        {"/v1/models": (200, b'{"data": [{"id": "\xff"}]}')},
-        {"/v1/kv_path": (200, b'{"addresses": ["\xff"]}')},
+        {"/v1/models": (200, TOO_DEEP)},
+        {"/v1/kv_path": (200, TOO_DEEP)},
         {"/health": (502, b"the proxy's error number %d")},
     ],
-    ids=["an old worker with a frozen rank", "models not in UTF-8", "a report not in UTF-8", "an error that differs"],
+    ids=["an old worker with a frozen rank", "unreadable models", "an unreadable report", "an error that differs"],
 )
 def test_a_strange_worker_stays_out_and_neither_ends_the_service_nor_floods_its_log(operate, caplog, canned):
     async def scenario(cluster, *workers):
@@ -156,6 +161,21 @@ def test_a_hung_step_moves_its_requests_to_another_worker(operate):
         await cluster.until_healthy(p1, p2, d1, d2)
 
     operate(scenario, step_timeout_s=7)
+
+
+def test_a_request_that_begins_to_wait_after_the_step_has_hung_ends_too(operate):
+    async def scenario(cluster, p1, p2, d1, d2):
+        client = WorkerClient(d1.role, d1.url, KEY)
+        cluster.stack.callback(asyncio.create_task(client.watch()).cancel)
+        d1.stalled_s, d1.stall_after = 1000, 0
+        await client.ask_kv_path(Question())
+        request = asyncio.ensure_future(anext(client.post("/v1/completions", {"prompt": "hello"})))
+        await until(lambda: d1.active)
+        await client.ask_kv_path(Question())
+        with pytest.raises(WorkerError, match="has hung"):
+            await request
+
+    operate(scenario)
 
 
 def test_a_draining_worker_keeps_its_requests_beyond_the_step_timeout_and_gets_no_more(operate):
