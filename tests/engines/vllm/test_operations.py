@@ -92,7 +92,7 @@ def pair(site):
             "prefill": (
                 several(ferry("kv_producer", timeout_s=TIMEOUT_S, slow_s=1)),
                 f"{flags} --tensor-parallel-size=2",
-                setup_in(site.folder, KVFERRY_NAME="prefill"),
+                setup_in(site.folder, KVFERRY_NAME="prefill", VLLM_SERVER_DEV_MODE="1"),
             ),
             "decode": (
                 ferry("kv_consumer", name="decode"),
@@ -216,6 +216,20 @@ def test_a_hung_forward_pass_shows(pair, side):
         assert not answer.done()
     pair.model.check(prompt, answer.result())
     wait_for(lambda: kv_path(server).stalled_s < 1, 30, "the hang to pass")
+
+
+def test_the_addresses_follow_a_sleep(pair):
+    def unreachable():
+        addresses = kv_path(pair.prefill).addresses
+        assert len(addresses) == 2
+        return kv_path(pair.decode, addresses).unreachable
+
+    for path in ("/sleep", "/collective_rpc"):
+        assert pair.prefill.call(path, {"method": "let_go_of_cache"})[0] == 200
+    assert len(unreachable()) == 2
+    assert pair.prefill.call("/wake_up", {})[0] == 200
+    wait_for(lambda: not unreachable(), 30, "the new addresses")
+    hand_off(pair, "awake")
 
 
 def test_the_key_changes_under_running_servers(pair):

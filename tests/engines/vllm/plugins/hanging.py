@@ -5,9 +5,13 @@ import time
 
 import torch
 
+from kvferry.engines.vllm import sleep
+
 
 class Worker:
-    pass
+    def let_go_of_cache(self):
+        """What a sleep does on a GPU, and not on a CPU."""
+        sleep._unregister()
 
 
 def hang(module, inputs):
