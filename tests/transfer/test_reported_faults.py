@@ -163,7 +163,9 @@ def test_stale_and_bad_references_each_fail_alone_and_are_counted():
             failed(receiver.ferry.receive("unknown", **options), kf.TransferTimeoutError)
             with pytest.raises(kf.UsageError, match="slot 120"):
                 sender.ferry.send("beyond", blocks=sender.blocks(request, False) | {"state": [120]}, tokens=20)
-            assert receiver.ferry.metrics().count('status="failed"') == 3
+            lines = receiver.ferry.metrics().splitlines()
+            failures = [line for line in lines if line.startswith("kvferry_transfers_total") and '"failed"' in line]
+            assert [line.split()[-1] for line in failures if not line.endswith(" 0")] == ["1"] * 3
             assert (receiver.load() == world.POISON).all()
             world.transfer([sender], [receiver], request)
 
