@@ -11,11 +11,12 @@ import msgspec
 from kvferry.allowed_sources import AllowedSources
 from kvferry.config import TransceiverConfig
 from kvferry.errors import KVFerryError
-from kvferry.host_port import join_host_port, split_host_port
-from kvferry.transfer.control.address import parse
+from kvferry.host_port import split_host_port
 from kvferry.transfer.control.lookup import look_up
 
 ROUTE = "/v1/kv_path"
+DRAINING = "draining"
+"""The code of the 503 with which a draining server answers a new request, and `/health`."""
 LOOKUP_TIMEOUT_S = 3.0
 _MAX_BODY_BYTES = 1 << 20
 
@@ -38,12 +39,6 @@ class Report(msgspec.Struct):
     """The peers that did not prove the key in time, each with the reason."""
     stalled_s: float = 0.0
     """For how long the engine has been in one step, at least."""
-
-
-def host_and_port(address: str) -> str:
-    """Of a Transceiver's `address`."""
-    parsed = parse(address)
-    return join_host_port(parsed.host, parsed.port)
 
 
 async def find_unreachable(question: Question, config: TransceiverConfig) -> dict[str, str]:

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from kvferry.engines import kv_path
+
 log = logging.getLogger("kvferry.access")
 HEADER = "X-Request-Id"
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 _CLIENT_LEFT = 499
-_PROBES = ("/health", "/metrics", "/cluster_info", "/v1/kv_path")
+_PROBES = ("/health", "/metrics", "/cluster_info", kv_path.ROUTE)
 
 
 @dataclass

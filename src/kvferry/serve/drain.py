@@ -10,8 +10,6 @@ from typing import Any
 from kvferry.process import stop_signals
 
 log = logging.getLogger(__name__)
-DRAINING = "draining"
-"""In the 503 with which a draining server answers a new request, and `/health`."""
 
 
 class Drain:

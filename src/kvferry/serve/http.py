@@ -14,10 +14,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from kvferry.engines.kv_path import DRAINING
 from kvferry.errors import KVFerryError, UsageError
 from kvferry.host_port import join_host_port
 from kvferry.serve import access_log
-from kvferry.serve.drain import DRAINING, Drain
+from kvferry.serve.drain import Drain
 
 log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 8 << 20

@@ -13,7 +13,6 @@ import msgspec
 
 from kvferry.engines import kv_path
 from kvferry.serve import access_log, sglang_api
-from kvferry.serve.drain import DRAINING
 from kvferry.serve.options import STEP_TIMEOUT_S
 from kvferry.serve.worker_events import WorkerError, WorkerLeft
 
@@ -197,7 +196,7 @@ class WorkerClient:
 
     def _may_be_draining(self, error: _BadStatus) -> bool:
         """One that says so has a time limit of its own. SGLang gives no reason."""
-        return DRAINING in error.body or time.monotonic() - self._up_at <= self._step_timeout_s
+        return kv_path.DRAINING in error.body or time.monotonic() - self._up_at <= self._step_timeout_s
 
     async def _identify(self) -> None:
         model = msgspec.json.decode(await self._fetch("/v1/models"), type=_ModelList).data[0]

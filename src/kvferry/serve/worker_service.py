@@ -16,6 +16,7 @@ from kvferry.serve.options import Options
 from kvferry.serve.supervisor import LAUNCHED
 from kvferry.serve.worker import WorkerServer
 from kvferry.serve.worker_client import PROBE_INTERVAL_S
+from kvferry.transfer.control.address import host_and_port
 from kvferry.transfer.metrics import render
 
 _FROZEN_AFTER_S = 10.0
@@ -50,7 +51,7 @@ class WorkerService:
         question = api.convert(await read_object(http), kv_path.Question)
         config = engine.settings.transfer
         unreachable = await kv_path.find_unreachable(question, config) if config else {}
-        addresses = [kv_path.host_and_port(address) for address in engine.addresses]
+        addresses = [host_and_port(address) for address in engine.addresses]
         return json_response(kv_path.Report(addresses, unreachable, max(rank.stalled_s for rank in engine.ranks)))
 
 

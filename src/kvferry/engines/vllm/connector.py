@@ -8,7 +8,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tp_group
 
 from kvferry import allocate
-from kvferry.engines.kv_path import host_and_port
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import nodes, settings, sleep, versions
 from kvferry.engines.vllm.commands import ADDRESSES_CALL, StepCommands, adopt_library_log
@@ -23,6 +22,7 @@ from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker
 from kvferry.engines.vllm.worker_report import WorkerReport
 from kvferry.engines.wrapping import caller
 from kvferry.errors import UsageError
+from kvferry.transfer.control.address import host_and_port
 
 
 @dataclass

@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from kvferry.engines.kv_path import Scope
+from kvferry.engines.kv_path import DRAINING, Scope
 from kvferry.engines.vllm.commands import logger
 
 _LOOK_S = 0.02
 _HEALTH_ROUTES = ("/health", "/ping")  # which may follow --root-path
-_ERROR = {"message": "the server is draining, and takes no new request", "type": "server_error", "code": "draining"}
+_ERROR = {"message": "the server is draining, and takes no new request", "type": "server_error", "code": DRAINING}
 
 
 class RequestDrain:

@@ -37,6 +37,12 @@ def port_of(address: Address | HostPort) -> HostPort:
     return HostPort(address.host.lower(), address.port)
 
 
+def host_and_port(address: str) -> str:
+    """Of a Transceiver's `address`."""
+    parsed = parse(address)
+    return join_host_port(parsed.host, parsed.port)
+
+
 def parse(text: object) -> Address:
     if not isinstance(text, str):
         raise _not_an_address(text)

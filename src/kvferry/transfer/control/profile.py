@@ -12,13 +12,12 @@ from kvferry.cache.page_table import PageTable
 from kvferry.cache.topology import Topology
 from kvferry.config import TransceiverConfig
 from kvferry.errors import PeerIncompatibleError, UsageError
-from kvferry.host_port import join_host_port
 from kvferry.planning.describer import CacheDescriber
 from kvferry.planning.matching import require_equal
 from kvferry.planning.rank_info import RankInfo
 from kvferry.planning.registry import candidates
 from kvferry.planning.selection import accept
-from kvferry.transfer.control.address import parse
+from kvferry.transfer.control.address import host_and_port
 
 PROBE = "probe"
 FEATURES = frozenset({PROBE})
@@ -63,8 +62,7 @@ class Profile(Struct):
     @property
     def label(self) -> str:
         """What logs and metrics call the rank. Unlike its address, it can stay the same over a restart."""
-        address = parse(self.address)
-        return self.name or join_host_port(address.host, address.port)
+        return self.name or host_and_port(self.address)
 
     @property
     def title(self) -> str:
