@@ -39,6 +39,8 @@ class Report(msgspec.Struct):
     """The peers that did not prove the key in time, each with the reason."""
     stalled_s: float = 0.0
     """For how long the engine has been in one step, at least."""
+    sources: list[str] = []
+    """From a vLLM server that takes open tickets: the source that one names, for each data-parallel engine."""
 
 
 async def find_unreachable(question: Question, config: TransceiverConfig) -> dict[str, str]:
@@ -84,6 +86,10 @@ class KvPathMiddleware:
         """Those that are known. It must not wait for the engine."""
         return []
 
+    def sources(self) -> list[str]:
+        """Likewise, for open tickets."""
+        return []
+
     async def pass_step(self, scope: Scope) -> None:
         """Return once the engine is between two steps. One with a watchdog of its own need not wait."""
 
@@ -111,7 +117,7 @@ class KvPathMiddleware:
             return 400, {"error": {"message": f"the body is not a list of peers: {error}"}}
         stalled_s = self._stalled_s(scope)
         unreachable = await find_unreachable(question, self.config(scope))
-        return 200, Report(self.addresses(scope), unreachable, stalled_s)
+        return 200, Report(self.addresses(scope), unreachable, stalled_s, self.sources())
 
     def _stalled_s(self, scope: Scope) -> float:
         if self._step is None or self._step.done():

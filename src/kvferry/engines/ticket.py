@@ -17,11 +17,15 @@ from kvferry.errors import KVFerryError
 from kvferry.keys import Keys
 
 FIELD = "kvferry_ticket"
+TURN_FIELD = "kvferry_turn"
+"""The ticket for what decode keeps of a prompt and its answer, which the next turn's prefill redeems."""
+FIRST_TOKEN_FIELD = "kvferry_first_token"
+"""True in the answer of a prefill that has streamed, if its token is the answer's first."""
 CLOCK_SLACK_S = 120.0
 """How far a decode host's clock may run ahead of a prefill host's, at most. The offer's own timeout needs no clock."""
 
 _FORMAT = "v1"
-_MAX_LENGTH = 4096
+_MAX_LENGTH = 1 << 16
 
 
 class TicketError(KVFerryError):
@@ -45,6 +49,13 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
     expires: float
     dp_rank: int | None = None
     media: Media | None = None
+    prefixes: bytes | None = None
+    """Of a turn: digests by which a later prompt finds how many of the tokens it shares."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it was signed before prefill. It then names a notice, in which prefill gives the offer's ticket."""
+        return not self.num_tokens
 
     @property
     def offer(self) -> tuple[str, str]:
@@ -84,17 +95,26 @@ class TicketIssuer:
         media: Media | None = None,
     ) -> dict[str, Any]:
         """The `kv_transfer_params` for a cache of `num_tokens` tokens, whose `prompt_tag` is `tag`."""
-        expires = self._clock() + self._ttl_s
-        ticket = Ticket(id, source, num_tokens, tag.hex(), expires, dp_rank, media)
-        payload = base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()
-        body = f"{_FORMAT}.{payload}"
-        return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: f"{body}.{_sign(self._keys.first, body)}"}
+        ticket = Ticket(id, source, num_tokens, tag.hex(), self._clock() + self._ttl_s, dp_rank, media)
+        return {"do_remote_prefill": True, "do_remote_decode": False, FIELD: self._signed(ticket)}
 
-    def read(self, params: Mapping[str, Any]) -> Ticket:
+    def issue_open(self, id: str, source: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Prefill's and decode's `kv_transfer_params` for a request that both get at once."""
+        for_decode = self.issue(id, source, 0, b"")
+        return for_decode | {"do_remote_prefill": False, "do_remote_decode": True}, for_decode
+
+    def issue_turn(
+        self, id: str, source: str, num_tokens: int, tag: bytes, prefixes: bytes, ttl_s: float
+    ) -> dict[str, Any]:
+        """The `kv_transfer_params` of decode's answer, for the next turn's prefill."""
+        ticket = Ticket(id, source, num_tokens, tag.hex(), self._clock() + ttl_s, prefixes=prefixes)
+        return {"do_remote_prefill": False, "do_remote_decode": True, TURN_FIELD: self._signed(ticket)}
+
+    def read(self, params: Mapping[str, Any], field: str = FIELD) -> Ticket:
         """The ticket in `params`, if it is genuine. It may be stale or used."""
-        text = params.get(FIELD)
+        text = params.get(field)
         if not isinstance(text, str):
-            raise TicketError(f"kv_transfer_params has no {FIELD}: pass on those of a kvferry prefill, unchanged")
+            raise TicketError(f"kv_transfer_params has no {field}: pass on those of a kvferry prefill, unchanged")
         body, _, signature = text.rpartition(".")
         if len(text) > _MAX_LENGTH or not text.isascii() or not self._is_signed(body, signature):
             raise TicketError("the ticket's signature is wrong: it was altered, or prefill holds another key")
@@ -131,6 +151,11 @@ class TicketIssuer:
         while self._expiries and self._clock() - self._expiries[0][0] > self._slack_s:
             _, name = heapq.heappop(self._expiries)
             self._used.remove(name)
+
+    def _signed(self, ticket: Ticket) -> str:
+        payload = base64.urlsafe_b64encode(msgspec.json.encode(ticket)).decode()
+        body = f"{_FORMAT}.{payload}"
+        return f"{body}.{_sign(self._keys.first, body)}"
 
     def _is_signed(self, body: str, signature: str) -> bool:
         return any(hmac.compare_digest(signature, _sign(key, body)) for key in self._keys.all)
