@@ -98,7 +98,7 @@ def test_all_errors_come_at_once_with_their_paths(load):
         "context_servers.tensor_paralel_size: unknown key; did you mean tensor_parallel_size?",
         "context_servers.pipeline_parallel_size: must be at least 1",
         "context_servers.max_seq_len: differs from the top-level",
-        "context_servers.tokens_per_block: belongs under cp_config or kv_cache_config",
+        "context_servers.tokens_per_block: belongs under router or cp_config or kv_cache_config",
         "context_servers.model: belongs at the top level",
         "context_servers.urls: has 2 entries",
         "context_servers.urls[0]: must be host:port",

@@ -12,6 +12,7 @@ from kvferry.deployment.nixl_plugin import choose_plugin
 from kvferry.deployment.schema import Reader
 from kvferry.deployment.section import Outline, Section
 from kvferry.deployment.transfer_backend import choose_backend
+from kvferry.deployment.turns import check_turn_settings, turn_warnings
 from kvferry.deployment.yaml_file import load_yaml
 from kvferry.errors import UsageError
 
@@ -47,6 +48,7 @@ def load_deployment(
         if role in separate:
             side = _with_workers(side, read_side(reader, separate[role]), notices)
         _check_allowed_sources(reader, side)
+        check_turn_settings(reader, side)
         sides[role] = side
         notices += side.notices
     if "generation" not in outline.sections | separate:
@@ -54,6 +56,7 @@ def load_deployment(
     elif not sides["generation"].servers.num_instances:
         reader.error(sides["generation"].path_of("num_instances"), "must be at least 1 worker")
     running = [side for side in sides.values() if side.servers.num_instances]
+    notices += turn_warnings(running)
     chosen, backend_notices = choose_backend(reader, running, backend)
     plugin = choose_plugin(reader, running, chosen, nixl_plugin, is_backend_overridden=bool(backend))
 

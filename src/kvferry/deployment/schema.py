@@ -24,6 +24,7 @@ from kvferry.errors import UsageError
 
 T = TypeVar("T")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_INFINITY = (".inf", "+.inf", "inf", "infinity")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _MOST_ERRORS = 50
 
@@ -130,8 +131,10 @@ class Reader:
     def _scalar(self, hint: Any, value: object, path: str) -> object:
         origin, arguments = get_origin(hint), get_args(hint)
         if origin is Annotated:
-            number = cast(float | None, self._scalar(arguments[0], value, path))
             limits = arguments[1]
+            if limits.high == math.inf and str(value).lower() in _INFINITY:
+                return math.inf
+            number = cast(float | None, self._scalar(arguments[0], value, path))
             if number is None or limits.low <= number <= limits.high:
                 return number
             bound = f"at least {limits.low}" if number < limits.low else f"at most {limits.high}"

@@ -4,11 +4,13 @@ Every other format and engine is read into these too. A key that changes what mo
 `tools/check/unused_settings`, and one that a worker should get in `serve/vllm_engine` or `serve/transformers_engine`.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from kvferry.deployment.schema import Count, Positive, Range, names
 from kvferry.models.dtypes import KvDtype
+from kvferry.vllm_settings import TURN_KEYS
 
 Fraction = Annotated[float, Range(0, 1)]
 Ranks = Annotated[int, Range(1, 1024)]
@@ -20,8 +22,23 @@ FloatDtype = Literal["auto", "bfloat16", "float16", "float32"]
 class RouterConfig:
     type: Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"] = "round_robin"
     use_tokens: bool = False
+    tokens_per_block: BlockSize | None = None
+    match_threshold: Annotated[float, Range(0)] = 0.75
+    hash_skip_count: Count = 0
+    max_sessions: Positive = 100_000
+    load_weight: Annotated[float, Range(0)] = 0.25
+    load_cap: Annotated[float, Range(0, math.inf)] = math.inf
+    max_batch_size: Positive | None = None
+    track_routed_blocks: bool = True
 
     OPEN: ClassVar = True
+    INERT: ClassVar = names("""
+        custom_tokenizer max_content_conversations model_path new_conversation_follow_load_factor
+        new_conversation_match_stride new_conversation_min_match_blocks tokenizer_dir use_harmony use_token_ids""")
+
+    @property
+    def routes_by_cache(self) -> bool:
+        return self.type in ("kv_cache_aware", "conversation")
 
 
 @dataclass(frozen=True)
@@ -45,7 +62,22 @@ class KvCache:
 
 
 @dataclass(frozen=True)
-class CacheTransceiver:
+class TurnKeys:
+    """The vLLM connector's `TurnSettings`, which has their defaults and their limits."""
+
+    bidirectional_kv_xfer: bool | None = None
+    decoder_kv_blocks_ttl: float | None = None
+    kv_recompute_threshold: int | None = None
+    decoder_kv_blocks_fraction: float | None = None
+
+    @property
+    def turn_settings(self) -> dict[str, Any]:
+        """Those that are given."""
+        return {key: getattr(self, key) for key in TURN_KEYS if getattr(self, key) is not None}
+
+
+@dataclass(frozen=True)
+class CacheTransceiver(TurnKeys):
     backend: Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI", "auto", "shm", "cuda_ipc", "tcp"] | None = None
     nixl_plugin: str | None = None
     """kvferry's own key. TensorRT-LLM has only a variable for it."""

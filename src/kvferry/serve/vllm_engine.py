@@ -68,6 +68,8 @@ def applied_keys(options: Options, side: Side) -> set[str]:
         "moe_expert_parallel_size", "use_cuda_graph", "cuda_graph_config.batch_sizes",
         "cuda_graph_config.max_batch_size", "--enable-dp-attention",
     }  # fmt: skip
+    if options.disaggregated:
+        keys |= {f"cache_transceiver_config.{key}" for key in ("bidirectional_kv_xfer", *_turn_settings(side))}
     if side.servers.mtp_draft_len:
         keys |= {f"speculative_config.{key}" for key in ("decoding_type", "num_nextn_predict_layers", "max_draft_len")}
     return keys
@@ -103,7 +105,7 @@ def command(options: Options, role: str, host: str, port: int) -> tuple[dict[str
             "kv_connector": CONNECTOR,
             "kv_connector_module_path": MODULE,
             "kv_role": "kv_producer" if role == "context" else "kv_consumer",
-            "kv_connector_extra_config": options.transfer_settings(role, host),
+            "kv_connector_extra_config": options.transfer_settings(role, host) | _turn_settings(side),
         }
         arguments += ["--kv-transfer-config", json.dumps(connector)]
     variables = {"VLLM_PP_LAYER_PARTITION": ",".join(map(str, servers.pp_partition))} if servers.pp_partition else {}
@@ -132,6 +134,11 @@ def check_commands(reader: Reader, options: Options) -> list[str]:
             limits = vllm_rules.connector_problems(started.flags, side.role)
             notices += [f"warning: {text}, and will stop the workers" for _, text in limits]
     return notices
+
+
+def _turn_settings(side: Side) -> dict[str, object]:
+    block = side.servers.cache_transceiver_config
+    return block.turn_settings if block.bidirectional_kv_xfer else {}
 
 
 def _path_of(side: Side, name: str) -> str:

@@ -12,7 +12,7 @@ from kvferry.deployment.model import Model
 from kvferry.deployment.nixl_plugin import BACKENDS_WITH_PLUGIN, PLUGIN_KEY
 from kvferry.deployment.schema import Count, Range, Reader
 from kvferry.deployment.section import Section
-from kvferry.deployment.serving_keys import CacheTransceiver, ContextParallel, KvCache, Servers, Speculative
+from kvferry.deployment.serving_keys import CacheTransceiver, ContextParallel, KvCache, Servers, Speculative, TurnKeys
 from kvferry.models.dtypes import KvDtype
 from kvferry.models.model_config import ModelConfig
 from kvferry.models.resolve import CacheOptions
@@ -41,7 +41,7 @@ class _ConnectorSettings:
 
 
 @dataclass(frozen=True)
-class _NixlConnectorSettings:
+class _NixlConnectorSettings(TurnKeys):
     """The part of NixlConnector's `kv_connector_extra_config` that kvferry follows."""
 
     backends: tuple[str, ...] = ()
@@ -143,8 +143,13 @@ def read(reader: Reader, section: Section) -> VllmSide:
     cp = dcp if dcp > 1 else pcp
     if section.environment.get(_LAYOUT_VARIABLE, "NHD") not in _LAYOUTS:
         reader.error(f"{section.path} {_LAYOUT_VARIABLE}", f"must be one of {', '.join(_LAYOUTS)}")
-    transceiver, notices = _transceiver(reader, section, flags), []
-    plugins = _nixl_connector_plugins(reader, section, flags)
+    nixl_settings, notices = _nixl_connector_settings(reader, section, flags), []
+    transceiver = replace(_transceiver(reader, section, flags), **nixl_settings.turn_settings)
+    for key, value in nixl_settings.turn_settings.items():
+        name = _EXTRA + key
+        settings.pop(spelled(name), None)
+        settings[f"cache_transceiver_config.{key}"] = Setting(path_of_flag(section, name), spelled(name), value)
+    plugins = nixl_settings.backends
     if plugins and not transceiver.nixl_plugin and transceiver.backend in BACKENDS_WITH_PLUGIN:
         transceiver = replace(transceiver, nixl_plugin=plugins[0])
         name = f"{_EXTRA}backends"
@@ -212,16 +217,16 @@ def _transceiver(reader: Reader, section: Section, flags: VllmFlags) -> CacheTra
     return replace(block, kv_transfer_timeout_ms=round(timeout_s * 1000), kv_cache_bounce_size_mb=extra.staging_mb)
 
 
-def _nixl_connector_plugins(reader: Reader, section: Section, flags: VllmFlags) -> tuple[str, ...]:
-    """Its `backends`, as JSON or in vLLM's dotted form for a list: `backends+ A,B`."""
+def _nixl_connector_settings(reader: Reader, section: Section, flags: VllmFlags) -> _NixlConnectorSettings:
+    """`backends` may be given as JSON or in vLLM's dotted form for a list: `backends+ A,B`."""
     transfer = flags.kv_transfer_config
     if transfer is None or transfer.kv_connector not in ("NixlConnector", CONNECTOR):
-        return ()
+        return _NixlConnectorSettings()
     relative = Reader()
-    listed = relative.read(_NixlConnectorSettings, transfer.kv_connector_extra_config).backends
+    given = relative.read(_NixlConnectorSettings, transfer.kv_connector_extra_config)
     reader.adopt_errors(relative, path_of_flag(section, _EXTRA))
     appended = transfer.kv_connector_extra_config.get("backends+")
-    return (*listed, *str(appended).split(",")) if appended else listed
+    return replace(given, backends=(*given.backends, *str(appended).split(","))) if appended else given
 
 
 def _stages(num_layers: int, num_stages: int) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ _USED = re.compile(
     | speculative_config\.(decoding_type|num_nextn_predict_layers|max_draft_len|use_mtp_vanilla)
     | cache_transceiver_config\.(backend|transceiver_runtime|kv_transfer_timeout_ms|kv_cache_bounce_size_mb)
     | cache_transceiver_config\.(enable_pipelined_transfer|nixl_plugin|model_identity|allowed_sources)
+    | cache_transceiver_config\.bidirectional_kv_xfer
     | kv_cache_config\.(tokens_per_block|dtype|mamba_ssm_cache_dtype|enable_(block|partial)_reuse|max_attention_window)
     | --(prefill-context-parallel-size|disable-hybrid-kv-cache-manager)
     | --(mamba-cache-dtype|enable-dp-attention|attn-cp-size|enable-multi-layer-eagle|disaggregation-mode)
@@ -39,6 +40,8 @@ def unused_settings(deployment: Deployment, config: ModelConfig, streams: bool) 
                 harmless.add(name)
             else:
                 unknown.add(name)
+    if any(side.servers.cache_transceiver_config.bidirectional_kv_xfer for side in deployment.running_sides):
+        yield "bidirectional_kv_xfer is not checked: no cache moves from generation back to context here"
     if harmless:
         yield f"these keys do not affect the transfer: {', '.join(sorted(harmless - unknown))}"
     if unknown:
