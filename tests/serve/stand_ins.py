@@ -107,11 +107,15 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+def issuer():
+    return TicketIssuer(Keys("key"), 60)
+
+
 def player(llama, monkeypatch):
     """Runs `scenario(post, context, *generation)`, by default against one context and two generation stand-ins."""
     monkeypatch.setattr(worker_client, "PROBE_INTERVAL_S", 0.02)
 
-    async def main(scenario, max_requests, policy, kinds, obstacle, tokenizer):
+    async def main(scenario, max_requests, policy, kinds, obstacle, tokenizer, generation_first, tickets):
         async with contextlib.AsyncExitStack() as stack, asyncio.timeout(20):
 
             async def listen(routes):
@@ -126,7 +130,7 @@ def player(llama, monkeypatch):
                 stack.callback(asyncio.create_task(worker.client.watch()).cancel)
             clients = [worker.client for worker in workers]
             routers = Router(clients[:1], policy), Router(clients[1:], policy)
-            dispatcher = Dispatcher(*routers, False, FrontEndMetrics(), lambda: TicketIssuer(Keys("key"), 60), obstacle)
+            dispatcher = Dispatcher(*routers, generation_first, FrontEndMetrics(), tickets, obstacle)
             front = FrontEnd("model", tokenizer, dispatcher, 1, max_requests)
             front.started = True
             session = await stack.enter_async_context(aiohttp.ClientSession(f"http://{await listen(front.routes)}"))
@@ -149,12 +153,22 @@ def player(llama, monkeypatch):
             def sample(name, **labels):
                 return dispatcher.metrics._registry.get_sample_value(f"kvferry_serve_{name}", labels)
 
-            post.call, post.sample = call, sample
+            post.call, post.sample, post.session = call, sample, session
             await until(lambda: all(client.healthy for client in clients))
             await scenario(post, *workers)
             await until(lambda: not any(w.active or w.client.num_requests or w.client.num_tokens for w in workers))
 
-    def play(scenario, max_requests=9, kinds=(StandIn,) * 3, obstacle=None, tokenizer=llama.tokenizer, **policy):
-        asyncio.run(main(scenario, max_requests, serving_keys.RouterConfig(**policy), kinds, obstacle, tokenizer))
+    def play(
+        scenario,
+        max_requests=9,
+        kinds=(StandIn,) * 3,
+        obstacle=None,
+        tokenizer=llama.tokenizer,
+        generation_first=False,
+        tickets=issuer,
+        **policy,
+    ):
+        policy = serving_keys.RouterConfig(**policy)
+        asyncio.run(main(scenario, max_requests, policy, kinds, obstacle, tokenizer, generation_first, tickets))
 
     return play

@@ -71,7 +71,8 @@ def test_health_fails_when_no_cache_can_move(operate):
 def test_the_ranks_that_requests_name_are_told_from_the_others(operate):
     async def scenario(cluster, p1, p2, d1, d2):
         await d1.until_called("/v1/kv_path")
-        assert d1.questions[-1] == {"peers": [p1.ranks[0], p2.ranks[0]], "further_ranks": [p1.ranks[1], p2.ranks[1]]}
+        ranks = {"peers": [p1.ranks[0], p2.ranks[0]], "further_ranks": [p1.ranks[1], p2.ranks[1]]}
+        assert d1.questions[-1] == ranks | {"key_proof": ""}
 
     operate(scenario)
 

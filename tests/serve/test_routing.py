@@ -96,7 +96,7 @@ def test_overload_gets_429_and_a_disconnect_makes_room(play):
         await until(lambda: first.active)
         assert (await post())[0] == 429
         request.cancel()
-        await until(lambda: not first.active)
+        await until(lambda: not first.active and post.sample("requests_total", outcome="disconnected"))
         assert await post() == "hello"
 
     play(scenario, max_requests=1)

@@ -12,6 +12,7 @@ from kvferry.allowed_sources import AllowedSources
 from kvferry.config import TransceiverConfig
 from kvferry.errors import KVFerryError
 from kvferry.host_port import split_host_port
+from kvferry.keys import Keys
 from kvferry.transfer.control.lookup import look_up
 
 ROUTE = "/v1/kv_path"
@@ -30,6 +31,8 @@ class Question(msgspec.Struct):
     """The `host:port` that requests name, of each server that the worker should be able to read from."""
     further_ranks: Annotated[list[str], msgspec.Meta(max_length=4096)] = []
     """Those servers' other ranks. `allowed_sources` need not list them, and they are then not tried."""
+    key_proof: str = ""
+    """`prove` of the key with which the caller would sign open tickets."""
 
 
 class Report(msgspec.Struct):
@@ -41,6 +44,14 @@ class Report(msgspec.Struct):
     """For how long the engine has been in one step, at least."""
     sources: list[str] = []
     """From a vLLM server that takes open tickets: the source that one names, for each data-parallel engine."""
+    knows_key: bool | None = None
+    """Whether `key_proof` is of one of the worker's keys. None without one, and from before open tickets."""
+    plain_chat: bool = False
+    """From a vLLM server with no parser of reasoning or tool calls, whose chats stream the model's text as it is."""
+
+
+def prove(key: str) -> str:
+    return hmac.digest(key.encode(), b"kvferry front end", "sha256").hex()
 
 
 async def find_unreachable(question: Question, config: TransceiverConfig) -> dict[str, str]:
@@ -90,6 +101,9 @@ class KvPathMiddleware:
         """Likewise, for open tickets."""
         return []
 
+    def has_plain_chat(self, scope: Scope) -> bool:
+        return False
+
     async def pass_step(self, scope: Scope) -> None:
         """Return once the engine is between two steps. One with a watchdog of its own need not wait."""
 
@@ -117,12 +131,24 @@ class KvPathMiddleware:
             return 400, {"error": {"message": f"the body is not a list of peers: {error}"}}
         stalled_s = self._stalled_s(scope)
         unreachable = await find_unreachable(question, self.config(scope))
-        return 200, Report(self.addresses(scope), unreachable, stalled_s, self.sources())
+        report = Report(self.addresses(scope), unreachable, stalled_s, self.sources())
+        report.plain_chat = self.has_plain_chat(scope)
+        if question.key_proof:
+            report.knows_key = _is_known(question.key_proof, self.config(scope))
+        return 200, report
 
     def _stalled_s(self, scope: Scope) -> float:
         if self._step is None or self._step.done():
             self._step, self._step_began = asyncio.ensure_future(self.pass_step(scope)), time.monotonic()
         return time.monotonic() - self._step_began
+
+
+def _is_known(key_proof: str, config: TransceiverConfig) -> bool:
+    try:
+        keys = Keys(config.key).all
+    except KVFerryError:  # a server that moves no caches needs no key
+        return False
+    return any(hmac.compare_digest(key_proof.encode(), prove(key).encode()) for key in keys)
 
 
 def _route_of(scope: Scope) -> str:

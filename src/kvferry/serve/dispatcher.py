@@ -1,77 +1,39 @@
 """Takes one attempt at a request through a context worker and a generation worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.serve import mixed_engines
+from kvferry.serve.attempt import Attempt, WorkerCall
 from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import FrontEndMetrics
+from kvferry.serve.open_tickets import OpenTickets
 from kvferry.serve.router import Router
 from kvferry.serve.worker_client import WorkerClient
-from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent, WorkerLeft
+from kvferry.serve.worker_events import HandoffEnded, WorkerEvent, WorkerLeft
 from kvferry.serve.worker_request import WorkerRequest, decline
+
+log = logging.getLogger(__name__)
+_Params = dict[str, Any] | None
 
 _DECLINE_S = 1.0
 """How long a request that has ended early waits for its offer, and then for that to be declined."""
 
 
-class _WorkerCall:
-    """A request to one worker, which is sent by the first read. Closing `stack` aborts it."""
+@dataclass
+class _UnusedOffer:
+    params: _Params
 
-    def __init__(self, stack: AsyncExitStack, worker: WorkerClient, events: AsyncGenerator[WorkerEvent, None]) -> None:
-        self.worker = worker
-        self.events = events
-        self._prefetched: asyncio.Task[WorkerEvent] | None = None
-        stack.push_async_callback(self._close)
-
-    async def next_event(self) -> WorkerEvent:
-        event = self._prefetched or self._read()
-        self._prefetched = None
-        return await event
-
-    def prefetch(self) -> asyncio.Task[WorkerEvent]:
-        """Start reading the event that `next_event` will return."""
-        self._prefetched = asyncio.create_task(self._read())
-        return self._prefetched
-
-    async def _read(self) -> WorkerEvent:
-        event = await anext(self.events, None)
-        if event is None:
-            raise WorkerError(f"the {self.worker} ended the request early")
-        return event
-
-    async def _close(self) -> None:
-        if self._prefetched:
-            self._prefetched.cancel()
-            await asyncio.gather(self._prefetched, return_exceptions=True)
-        await self.events.aclose()
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    """Closing a stack aborts that side's request, and takes it off its worker's load."""
-
-    request: WorkerRequest
-    tried: set[WorkerClient]
-    prefill_stack: AsyncExitStack
-    decode_stack: AsyncExitStack
-
-    def choose(self, stack: AsyncExitStack, router: Router, source: WorkerClient | None = None) -> WorkerClient:
-        worker = stack.enter_context(router.choose(self.request.num_tokens, self.tried, source=source))
-        self.request.check_worker(worker)
-        return worker
-
-    def start_prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool = True) -> _WorkerCall:
-        return _WorkerCall(self.prefill_stack, worker, self.request.prefill(worker, params, may_end))
-
-    def start_decode(self, worker: WorkerClient, params: dict[str, Any] | None = None) -> _WorkerCall:
-        return _WorkerCall(self.decode_stack, worker, self.request.decode(worker, params or {}))
+    async def find(self) -> _Params:
+        return self.params
 
 
 @dataclass(frozen=True)
@@ -81,13 +43,17 @@ class Dispatcher:
     generation_first: bool
     metrics: FrontEndMetrics
     tickets: Callable[[], TicketIssuer]
-    """Called only where SGLang prefills for another engine, since it needs the key."""
+    """It needs the key, so it is called only where vLLM is to stream, or SGLang prefills for another engine."""
     mixing_obstacle: str | None = None
     """What in the model's cache cannot cross between SGLang and another engine."""
 
     @property
     def workers(self) -> list[WorkerClient]:
         return [*self.context.workers, *self.generation.workers]
+
+    @cached_property
+    def _open_tickets(self) -> OpenTickets:
+        return OpenTickets(self.tickets)
 
     def max_model_len(self) -> int:
         """The longest sequence that every healthy generation worker takes. Raises if a section has no healthy one."""
@@ -100,8 +66,11 @@ class Dispatcher:
 
         A context worker keeps its blocks while its connection is open, so that stays open until decode has the cache.
         """
+        is_retry, early = bool(tried), request.early_token
+        if early:
+            early.restart()
         async with AsyncExitStack() as decode_stack, AsyncExitStack() as prefill_stack:
-            attempt = _Attempt(request, tried, prefill_stack, decode_stack)
+            attempt = Attempt(request, tried, prefill_stack, decode_stack)
             if self.context.workers and request.max_tokens in (0, 1):
                 decode = attempt.start_decode(attempt.choose(decode_stack, self.context))
             elif not (self.context.workers and request.can_load_cache):
@@ -112,6 +81,10 @@ class Dispatcher:
                 mixed_engines.check_request(workers, request.body, self.mixing_obstacle)
                 if worker.sglang:
                     decode = await self._by_room(attempt, worker, worker.sglang.disaggregation_bootstrap_port)
+                elif self._can_stream(request, worker, is_retry):
+                    decode, first_events = await self._by_open_ticket(attempt, worker)
+                    for event in first_events:
+                        yield event
                 else:
                     outcome = await self._by_offer(attempt, worker)
                     if isinstance(outcome, WorkerEvent):
@@ -124,11 +97,53 @@ class Dispatcher:
             if event.received:
                 backend, nbytes = event.received
                 self.metrics.bytes_moved.labels(backend).inc(nbytes)
-            yield event
-            async for event in decode.events:
+            if not early or early.trim(event):
                 yield event
+            async for event in decode.events:
+                if not early or early.trim(event):
+                    yield event
 
-    async def _by_room(self, attempt: _Attempt, worker: WorkerClient, port: int) -> _WorkerCall:
+    def _can_stream(self, request: WorkerRequest, source: WorkerClient, is_retry: bool) -> bool:
+        """Whether to use an open ticket. transformers workers stream without one."""
+        if not self.generation_first or self._keeps_first_token(source):
+            return False
+        return self._open_tickets.can_stream(request, source, self.generation.healthy_workers(), is_retry)
+
+    async def _by_open_ticket(self, attempt: Attempt, worker: WorkerClient) -> tuple[WorkerCall, list[WorkerEvent]]:
+        """Both sides get the request at once. Returns decode's call, and prefill's token if that may go ahead of it."""
+        receiver = attempt.choose(attempt.decode_stack, self.generation, worker)
+        early = attempt.request.early_token
+        if early and not early.suits(worker, receiver):
+            early = None
+        with self._open_tickets.issue(worker) as ticket:
+            # Aborting decode releases prefill only if the request has reached decode's engine.
+            unused = _UnusedOffer(ticket.for_decode)
+            await attempt.prefill_stack.enter_async_context(self._declining(worker, unused.find))
+            fields = early.prefill_fields if early else None
+            prefill = attempt.start_prefill(
+                worker, ticket.for_prefill, may_end=False, engine=ticket.engine, fields=fields
+            )
+            decode = attempt.start_decode(receiver, ticket.for_decode)
+            prefilled, decoded = prefill.prefetch(), decode.prefetch()
+            await asyncio.wait([prefilled, decoded], return_when=asyncio.FIRST_COMPLETED)
+        if decoded.done():
+            return decode, []
+        try:
+            answer = await prefill.next_event()
+        except ApiError as error:
+            unused.params = None
+            if early:
+                early.check_refusal(worker, error)
+            raise
+        attempt.request.on_prefill(answer)
+        if (answer.kv_transfer_params or {}).get("do_remote_prefill"):
+            log.warning("the %s has not taken an open ticket, so the cache moves only now. Its log says why", worker)
+            unused.params = answer.kv_transfer_params
+            await attempt.decode_stack.aclose()
+            return self._redeem(attempt, worker, answer), []
+        return decode, early.take(worker, answer) if early else []
+
+    async def _by_room(self, attempt: Attempt, worker: WorkerClient, port: int) -> WorkerCall:
         """An SGLang prefill computes only once decode has asked, and answers last. So both are given a room at once."""
         host, _ = split_host_port(worker.address)
         room = rooms.new_room()
@@ -142,7 +157,7 @@ class Dispatcher:
         await _wait_for_decode(attempt, prefill, decode)
         return decode
 
-    async def _by_offer(self, attempt: _Attempt, worker: WorkerClient) -> _WorkerCall | WorkerEvent:
+    async def _by_offer(self, attempt: Attempt, worker: WorkerClient) -> WorkerCall | WorkerEvent:
         """Any other prefill names its offer itself. Returns decode's call, or the first token if that is the last."""
         keeps_first_token = self._keeps_first_token(worker)
         offer_first = keeps_first_token and self.generation_first
@@ -152,7 +167,7 @@ class Dispatcher:
         prefill = attempt.start_prefill(worker, params, may_end=keeps_first_token)
         if worker.runs_vllm:
             offered = prefill.prefetch()
-            await attempt.prefill_stack.enter_async_context(self._declining(worker, offered))
+            await attempt.prefill_stack.enter_async_context(self._declining(worker, partial(_offer_in, offered)))
             await asyncio.wait([offered])  # which, unlike awaiting it, does not pass a cancellation on
         if offer_first:
             decode = self._redeem(attempt, worker, await prefill.next_event())
@@ -174,23 +189,22 @@ class Dispatcher:
         return self._redeem(attempt, worker, offer)
 
     @asynccontextmanager
-    async def _declining(self, source: WorkerClient, offered: asyncio.Task[WorkerEvent]) -> AsyncIterator[None]:
-        """If the block fails, free what a vLLM prefill offers, which only a decode can.
-
-        Aborting prefill is not enough: if that comes in its last step, it makes an offer whose ticket nobody gets.
-        """
+    async def _declining(
+        self, source: WorkerClient, find_offer: Callable[[], Awaitable[_Params]]
+    ) -> AsyncIterator[None]:
+        """If the block fails, free what a vLLM prefill offers, which only a decode can."""
         try:
             yield
-        except (ApiError, asyncio.CancelledError):
+        except (ApiError, asyncio.CancelledError, GeneratorExit):
             with suppress(ApiError, TimeoutError):
-                params = (await asyncio.wait_for(offered, _DECLINE_S)).kv_transfer_params
+                params = await find_offer()
                 for worker in self.generation.healthy_workers():
                     if params and worker.runs_vllm and source not in worker.cut_off_from:
                         await asyncio.wait_for(decline(worker, params), _DECLINE_S)
                         break
             raise
 
-    def _redeem(self, attempt: _Attempt, source: WorkerClient, offer: WorkerEvent) -> _WorkerCall:
+    def _redeem(self, attempt: Attempt, source: WorkerClient, offer: WorkerEvent) -> WorkerCall:
         receiver = attempt.choose(attempt.decode_stack, self.generation, source)
         if receiver.sglang:
             mixed_engines.check_offer(offer.kv_transfer_params)
@@ -203,7 +217,12 @@ class Dispatcher:
         return all(worker.runs_transformers for worker in self.generation.healthy_workers())
 
 
-async def _wait_for_prefill(prefill: _WorkerCall, decode: _WorkerCall) -> None:
+async def _offer_in(answer: asyncio.Task[WorkerEvent]) -> _Params:
+    """Aborting prefill is not enough: if that comes in its last step, it makes an offer whose ticket nobody gets."""
+    return (await asyncio.wait_for(answer, _DECLINE_S)).kv_transfer_params
+
+
+async def _wait_for_prefill(prefill: WorkerCall, decode: WorkerCall) -> None:
     """Start both, and raise decode's error if it fails first, since prefill would wait for it in vain."""
     decoded = decode.prefetch()
     prefilled = prefill.prefetch()
@@ -212,7 +231,7 @@ async def _wait_for_prefill(prefill: _WorkerCall, decode: _WorkerCall) -> None:
         decoded.result()
 
 
-async def _wait_for_decode(attempt: _Attempt, prefill: _WorkerCall, decode: _WorkerCall) -> None:
+async def _wait_for_decode(attempt: Attempt, prefill: WorkerCall, decode: WorkerCall) -> None:
     """Start both, and raise prefill's error if it fails first, since decode would wait for it in vain.
 
     A vLLM decode that ends the hand-off, or finds it ended, computes the prompt itself. So then it has the last word.

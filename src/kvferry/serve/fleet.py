@@ -23,7 +23,7 @@ class Fleet:
         self.routers = {role: Router([], options.deployment.sides[role].servers.router) for role in ROLES}
         self.started = asyncio.Event()
         self._options, self._tasks = options, tasks
-        self._kv_watch = KvWatch()
+        self._kv_watch = KvWatch(proves_key=options.deployment.service.schedule_style == "generation_first")
         self._tasks_of: dict[WorkerClient, list[asyncio.Task[None]]] = {}
         self._removals: dict[WorkerClient, asyncio.Task[None]] = {}
 

@@ -114,7 +114,7 @@ class FrontEnd:
             self._metrics.tokens.labels(kind).inc(answer.usage.get(f"{kind}_tokens") or 0)
 
     async def _run_part(self, part: WorkerRequest, answer: Answer, timer: RequestTimer) -> None:
-        """A worker's failure is retried until some of this part's answer has been sent."""
+        """A worker's failure is retried until some of decode's answer to this part has been sent."""
         retries_left, departures_left = self._max_retries, len(self._dispatcher.workers)
         tried: set[WorkerClient] = set()
         has_sent = False
@@ -126,7 +126,7 @@ class FrontEnd:
                         aclosing(part.read(events, timer)) as bodies,
                     ):
                         async for body in bodies:
-                            has_sent = True
+                            has_sent = not (part.early_token and part.early_token.is_all_so_far)
                             await answer.add(part, body)
                     return
                 except WorkerError as error:

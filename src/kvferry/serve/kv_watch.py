@@ -1,16 +1,20 @@
 """Keeps workers out of the rotation while no cache can reach or leave them.
 
 Each generation worker is asked to try the ranks of each context worker. That is the path which a cache takes, with the
-key that it needs, and the front end may have neither.
+key that it needs, and the front end may have neither. One that is to sign open tickets also learns here which workers
+would take them.
 """
 
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from kvferry.engines.kv_path import Question
+from kvferry.engines.kv_path import Question, Report, prove
+from kvferry.errors import UsageError
 from kvferry.host_port import join_host_port, split_host_port
+from kvferry.keys import Keys
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import WorkerError
 
@@ -31,8 +35,11 @@ class _Findings:
 
 
 class KvWatch:
-    def __init__(self) -> None:
+    def __init__(self, proves_key: bool = False) -> None:
         self._findings: dict[WorkerClient, _Findings] = {}
+        self._keys = None
+        with suppress(UsageError):  # of which the first request warns that cannot be streamed
+            self._keys = Keys() if proves_key else None
 
     async def watch(self, worker: WorkerClient) -> None:
         """Until cancelled."""
@@ -57,14 +64,18 @@ class KvWatch:
         peers = {source: ranks for source in sources if (ranks := self._addresses(source))}
         further_ranks = [rank for ranks in peers.values() for rank in ranks[1:]]
         findings = self._findings[worker]
+        key_proof = prove(self._keys.first) if self._keys else ""
         try:
-            report = await worker.ask_kv_path(Question([ranks[0] for ranks in peers.values()], further_ranks))
+            report = await worker.ask_kv_path(
+                Question([ranks[0] for ranks in peers.values()], further_ranks, key_proof)
+            )
         except WorkerError as error:
             if not findings.has_failed_to_say:
                 log.warning("the %s does not say whether its KV path works: %s", worker, error)
             findings.has_failed_to_say, findings.addresses = True, findings.addresses or []
             findings.tried = dict.fromkeys(peers, f"the {worker} does not say: {error}") | findings.tried
             return
+        worker.report = report or Report()
         if report is None:
             if findings.has_route:
                 log.warning("neither the KV path nor the steps of the %s are watched: %s", worker, _cure(worker))
@@ -79,7 +90,7 @@ class KvWatch:
 
     def _forget(self, worker: WorkerClient) -> None:
         """A worker that comes back may listen elsewhere."""
-        self._findings[worker] = _Findings()
+        self._findings[worker], worker.report = _Findings(), Report()
         for findings in self._findings.values():
             findings.tried.pop(worker, None)
         self._judge()

@@ -88,9 +88,9 @@ def _attach_notices(options: Options, workers: list[WorkerClient]) -> Iterator[s
                 yield f"the {worker} moves caches by {worker.sglang.disaggregation_transfer_backend}, not by kvferry"
     if options.disaggregated and mixed_engines.are_mixed(workers) and (obstacle := _mixing_obstacle(options)):
         yield f"requests will be refused: {obstacle}"
-    all_transformers = all(worker.runs_transformers for worker in workers)
-    if not all_transformers and options.deployment.service.schedule_style == "generation_first":
-        yield "schedule_style is not applied: with a vLLM or SGLang worker, the context worker's engine sets the order"
+    can_stream = all(worker.runs_transformers for worker in workers) or all(worker.runs_vllm for worker in workers)
+    if not can_stream and options.deployment.service.schedule_style == "generation_first":
+        yield "schedule_style is not applied: with SGLang or two engines, the context worker's engine sets the order"
 
 
 def _mixing_obstacle(options: Options) -> str | None:

@@ -14,6 +14,7 @@ import msgspec
 
 from kvferry.engines.transformers.text import Tokenizer
 from kvferry.serve import api, sglang_guards
+from kvferry.serve.early_token import EarlyToken
 from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import RequestTimer
 from kvferry.serve.worker_client import WorkerClient
@@ -56,12 +57,12 @@ class RelayedRequest(WorkerRequest):
         if not (worker.sglang if self.for_sglang else worker.runs_vllm):
             raise WorkerError(f"the {worker} has joined with another engine than the request was made for")
 
-    def prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool) -> Events:
+    def prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool, engine: int | None = None) -> Events:
         """vLLM offers a cache whatever its token is. SGLang's decode keeps that token, so `min_tokens` holds for it."""
         body = self.body | {"max_tokens": 1, "n": 1, "stream": False}
         if body.get("min_tokens"):
             body["min_tokens"] = 1
-        return self._post(worker, body, params)
+        return self._post(worker, body, params, engine)
 
     def decode(self, worker: WorkerClient, params: dict[str, Any]) -> Events:
         return self._post(worker, dict(self.body), params)
@@ -95,7 +96,9 @@ class RelayedRequest(WorkerRequest):
         if not has_usage:
             raise WorkerError("a worker ended the request early")
 
-    def _post(self, worker: WorkerClient, body: dict[str, Any], params: dict[str, Any]) -> Events:
+    def _post(
+        self, worker: WorkerClient, body: dict[str, Any], params: dict[str, Any], engine: int | None = None
+    ) -> Events:
         body["model"] = worker.model.id
         options = body.pop("stream_options", {})
         if body.get("stream"):  # the metrics need the counts, whether or not the client does
@@ -104,7 +107,7 @@ class RelayedRequest(WorkerRequest):
             body["max_completion_tokens"] = body.pop("max_tokens")
         if params:
             body |= params if self.for_sglang else {"kv_transfer_params": params}
-        return post(worker, "/v1/chat/completions" if self.is_chat else "/v1/completions", body, _read_event)
+        return post(worker, "/v1/chat/completions" if self.is_chat else "/v1/completions", body, _read_event, engine)
 
     def _time_chunk(self, chunk: dict[str, Any], timer: RequestTimer) -> None:
         wants_usage = self.body.get("stream_options", {}).get("continuous_usage_stats")
@@ -133,6 +136,8 @@ def split_for_vllm(body: dict[str, Any], is_chat: bool) -> list[RelayedRequest]:
             first_index=number * fields.n,
             is_first_sample=True,
             can_load_cache=not (scores_prompt or fields.use_beam_search),
+            has_one_prompt=_num_embedded_prompts(body) <= 1,
+            early_token=EarlyToken.of(own, is_chat),
             is_chat=is_chat,
             for_sglang=False,
         )
@@ -178,6 +183,14 @@ def _prompts(fields: _Fields, num_samples: int) -> list[api.Prompt]:
     if fields.prompt is None:
         raise ApiError(400, "the request has no prompt", param="prompt")
     return api.split_prompts(fields.prompt, num_samples)
+
+
+def _num_embedded_prompts(body: dict[str, Any]) -> int:
+    """Of a request with `prompt_embeds`, which is not split. vLLM takes a `prompt` beside them as one more."""
+    embeds = body.get("prompt_embeds")
+    if not embeds:
+        return 0
+    return (len(embeds) if isinstance(embeds, list) else 1) + bool(body.get("prompt"))
 
 
 def _check_lengths(prompts: Sequence[api.Prompt], fields: _Fields, limit: int) -> None:

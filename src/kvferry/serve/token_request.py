@@ -36,9 +36,10 @@ class TokenRequest(WorkerRequest):
         if _needs_transformers(self.request) and not worker.runs_transformers:
             raise WorkerError(f"the {worker} cannot score a prompt for the front end")
 
-    def prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool) -> Events:
+    def prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool, engine: int | None = None) -> Events:
         changes = {"max_tokens": 1, "ignore_eos": self.body["ignore_eos"] or not may_end}
-        return _post(worker, self.body | changes | {"stream": not worker.runs_vllm, "kv_transfer_params": params})
+        changes |= {"stream": not worker.runs_vllm, "kv_transfer_params": params}
+        return _post(worker, self.body | changes, engine)
 
     def decode(self, worker: WorkerClient, params: dict[str, Any]) -> Events:
         return _post(worker, self.body | {"stream": True} | ({"kv_transfer_params": params} if params else {}))
@@ -164,8 +165,8 @@ def _tokenize(tokenizer: Tokenizer, prompt: api.Prompt, limit: int, special: boo
     return prompt
 
 
-def _post(worker: WorkerClient, body: dict[str, Any]) -> Events:
+def _post(worker: WorkerClient, body: dict[str, Any], engine: int | None = None) -> Events:
     if worker.sglang:
         return post(worker, "/generate", sglang_api.request(body), sglang_api.EventReader())
     body = body | {"model": worker.model.id, "return_token_ids": True, "return_tokens_as_token_ids": True}
-    return post(worker, "/v1/completions", body, _decode_event)
+    return post(worker, "/v1/completions", body, _decode_event, engine)

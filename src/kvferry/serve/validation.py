@@ -99,7 +99,7 @@ def validate(options: Options) -> list[str]:
     if not_set and not options.attach:
         notices.append(f"the workers inherit the environment of kvferry serve, and do not get: {', '.join(not_set)}")
     is_generation_first = deployment.service.schedule_style == "generation_first"
-    if is_generation_first and (options.engine != "transformers" or not options.disaggregated):
+    if is_generation_first and (options.engine == "sglang" or not options.disaggregated):
         not_applied.add("schedule_style")
     if not_applied:
         whose = "left to the attached workers" if options.attach else f"not applied by the {options.engine} engine"

@@ -65,6 +65,10 @@ class WorkerClient:
         """Why no cache can cross between this worker and any of the other role."""
         self.cut_off_from: set[WorkerClient] = set()
         """The context workers that this one is not to read from."""
+        self.report = kv_path.Report()
+        """Its last word on its KV path since it came up."""
+        self.gives_early_tokens = True
+        """False once its first tokens have proved unfit to go ahead of decode's answer."""
         self._step_timeout_s = step_timeout_s
         self._http_problem: str | None = "it has not answered yet"
         self._last_status: int | None = None
@@ -160,7 +164,9 @@ class WorkerClient:
         self._end_waits()  # each time, since a request that was busy with its client has only now begun to wait
         return report
 
-    async def post(self, path: str, body: dict[str, Any]) -> AsyncGenerator[tuple[int, bytes], None]:
+    async def post(
+        self, path: str, body: dict[str, Any], engine: int | None = None
+    ) -> AsyncGenerator[tuple[int, bytes], None]:
         """Yield the status with the answer, or with each JSON event of a stream. Closing it ends the worker's request.
 
         Raises WorkerLeft if the worker is gone or draining, and so has not taken the request. Raises WorkerError if
@@ -170,6 +176,8 @@ class WorkerClient:
         headers = access.headers_for(self.address) if access else {}
         if headers and self.sglang:  # which reads no header, refuses an id that is in flight, and aborts by prefix
             body = {"rid": f"{uuid.uuid4().hex}-{headers[access_log.HEADER]}"} | body
+        if engine is not None:
+            headers["X-data-parallel-rank"] = str(engine)
         try:
             response = await self._wait(self._session.post(path, data=msgspec.json.encode(body), headers=headers))
             async with response:
@@ -207,7 +215,7 @@ class WorkerClient:
             self.reads_text = not sglang.skip_tokenizer_init
         else:
             self.reads_text = model.owned_by != "kvferry" and await self._vllm_has_tokenizer()
-        self.model, self.sglang = model, sglang
+        self.model, self.sglang, self.gives_early_tokens = model, sglang, True
 
     async def _vllm_has_tokenizer(self) -> bool:
         """Nothing else tells of `--skip-tokenizer-init`. A proxy in between may hide the route."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from kvferry.serve.early_token import EarlyToken
 from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import RequestTimer
 from kvferry.serve.worker_client import WorkerClient
@@ -33,6 +34,9 @@ class WorkerRequest(ABC):
     """A prompt counts once in the usage."""
     can_load_cache: bool = True
     needs_prefills_answer: bool = False
+    has_one_prompt: bool = True
+    early_token: EarlyToken | None = None
+    """None if prefill's token may never go ahead of decode's answer."""
 
     @property
     def max_tokens(self) -> int | None:
@@ -43,8 +47,11 @@ class WorkerRequest(ABC):
         """Raise WorkerError if it runs an engine that this request was not made for."""
 
     @abstractmethod
-    def prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool) -> Events:
-        """Ask for one token, with the hand-off's `params`. Unless `may_end`, that token must not prevent the offer."""
+    def prefill(self, worker: WorkerClient, params: dict[str, Any], may_end: bool, engine: int | None = None) -> Events:
+        """Ask for one token, with the hand-off's `params`. Unless `may_end`, that token must not prevent the offer.
+
+        `engine` is the data-parallel engine of vLLM that must compute it.
+        """
 
     @abstractmethod
     def decode(self, worker: WorkerClient, params: dict[str, Any]) -> Events:
@@ -63,8 +70,14 @@ class WorkerRequest(ABC):
         """One attempt's answer, as OpenAI gives it: the whole, or chunks and then the usage. It sends nothing empty."""
 
 
-async def post(worker: WorkerClient, path: str, body: dict[str, Any], read: Callable[[bytes], WorkerEvent]) -> Events:
-    async with aclosing(worker.post(path, body)) as answers:
+async def post(
+    worker: WorkerClient,
+    path: str,
+    body: dict[str, Any],
+    read: Callable[[bytes], WorkerEvent],
+    engine: int | None = None,
+) -> Events:
+    async with aclosing(worker.post(path, body, engine)) as answers:
         async for status, data in answers:
             if status != 200:
                 raise _error(worker, _error_in(data), status)

@@ -15,6 +15,7 @@ from tests.engines.vllm.servers import ferry, several
 class EngineClient:
     def __init__(self, connector):
         self.vllm_config = SimpleNamespace(kv_transfer_config=connector and SimpleNamespace(**connector))
+        self.vllm_config.structured_outputs_config = SimpleNamespace(reasoning_parser="")
         self.engine_core, self.core_engines = self, [0, 1]
         self.calls, self.timeouts, self.port = [], [], 7000
         self.between_steps = [asyncio.Event(), asyncio.Event()]
@@ -33,7 +34,8 @@ class EngineClient:
 class Server:
     def __init__(self, connector=None, api_key=None):
         self.engine = EngineClient(connector)
-        self.state = SimpleNamespace(engine_client=self.engine, args=SimpleNamespace(api_key=api_key))
+        args = SimpleNamespace(api_key=api_key, tool_call_parser=None)
+        self.state = SimpleNamespace(engine_client=self.engine, args=args)
         self.may_answer = asyncio.Event()
         self.middleware = adapter.KVPathMiddleware(self._app)
 
@@ -101,6 +103,19 @@ def test_ports_that_have_changed_in_a_sleep_show_in_the_second_answer():
         assert (await server.call())[1]["addresses"] == ["127.0.0.1:8000", "127.0.0.1:8001"]
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("tools", "reasoning", "is_plain"), [(None, "", True), ("hermes", "", False), (None, "qwen3", False)]
+)
+def test_a_chat_is_plain_only_without_parsers(tools, reasoning, is_plain):
+    async def scenario():
+        server = await Server().start()
+        server.state.args.tool_call_parser = tools
+        server.engine.vllm_config.structured_outputs_config.reasoning_parser = reasoning
+        assert (await server.call())[1]["plain_chat"] is is_plain
+
+    asyncio.run(scenario())
 
 
 def test_any_engine_that_stays_in_a_step_shows():

@@ -45,6 +45,13 @@ class KVPathMiddleware(KvPathMiddleware):
     def addresses(self, scope: Scope) -> list[str]:
         return self._addresses
 
+    def has_plain_chat(self, scope: Scope) -> bool:
+        """vLLM gives some models a reasoning parser by itself, which only its config shows."""
+        state = scope["app"].state
+        if state.engine_client is None or state.args.tool_call_parser:
+            return False
+        return not state.engine_client.vllm_config.structured_outputs_config.reasoning_parser
+
     async def pass_step(self, scope: Scope) -> None:
         """Each engine core answers from its own loop, and calls no worker. Ports may change in sleep mode."""
         engine_client = scope["app"].state.engine_client
