@@ -111,6 +111,16 @@ def test_a_prefill_that_refuses_log_probabilities_costs_no_request(stream, caplo
     assert "no longer sent early" in caplog.text
 
 
+def test_a_refusal_that_only_quotes_them_is_the_clients(stream):
+    async def scenario(post, prefill, _):
+        prefill.refusal = 400, {"error": {"message": "1 validation error: top_p, in {'top_p': 'x', 'logprobs': 2}"}}
+        prefill.done.set()
+        assert (await post.call(**GREEDY, **COMPLETION, top_p="x"))[0] == 400
+        assert prefill.client.gives_early_tokens
+
+    stream(scenario)
+
+
 def test_a_client_that_leaves_after_the_early_token_has_its_ticket_declined(stream):
     async def scenario(post, prefill, decode):
         prefill.done.set()

@@ -79,7 +79,8 @@ class EarlyToken:
 
     def check_refusal(self, source: WorkerClient, error: ApiError) -> None:
         """Raise WorkerLeft if prefill has refused `prefill_fields`, which are no fault of the client's."""
-        if error.status < 500 and "logprobs" in str(error):
+        # Other refusals may quote the whole request, with those fields.
+        if error.status < 500 and str(error).startswith("Requested sample logprobs"):
             _distrust(source, f"it refuses to score them: {error}")
             raise WorkerLeft(f"the {source} gives no log-probabilities") from error
 
