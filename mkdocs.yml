@@ -61,6 +61,7 @@ nav:
       - Security: security.md
   - Operations:
       - Running a fleet: operations.md
+      - Routing by cache: routing.md
       - Logs, metrics and traces: observability.md
       - Operating vLLM: vllm-operations.md
       - Operating SGLang: sglang-operations.md

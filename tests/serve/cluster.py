@@ -61,8 +61,8 @@ class Cluster:
     def __init__(self, stack, key):
         self.stack, self.key, self.drain = stack, key, Drain(5)
 
-    async def start_worker(self, role, **options):
-        worker, listener = Watched(role, **options), bind("127.0.0.1", 0)
+    async def start_worker(self, role, kind=Watched, **options):
+        worker, listener = kind(role, **options), bind("127.0.0.1", 0)
         port = listener.getsockname()[1]
         worker.url, worker.ranks = f"127.0.0.1:{port}", [f"rank0:{port}", f"rank1:{port}"]
         await self.stack.enter_async_context(serving(worker.routes, listener, self.key, worker.drain))
@@ -113,13 +113,16 @@ def operator(llama, monkeypatch):
     monkeypatch.setattr(kv_watch, "INTERVAL_S", 0.02)
     monkeypatch.setattr(kv_watch, "_LOOK_S", 0.005)
 
-    async def main(scenario, key, canned, settings):
+    async def main(scenario, key, canned, kind, path, settings):
         async with asyncio.timeout(60), AsyncExitStack() as stack:
             cluster = Cluster(stack, key)
             roles = ("context", "context", "generation", "generation")
-            workers = [await cluster.start_worker(role, canned=canned) for role in roles]
-            options = Options(load_deployment(None), (), llama.folder, "vllm", "auto", True, key, **settings)
+            workers = [await cluster.start_worker(role, kind, canned=canned) for role in roles]
+            options = Options(load_deployment(path), (), llama.folder, "vllm", "auto", True, key, **settings)
             await cluster.start(options, workers)
             await scenario(cluster, *workers)
 
-    return lambda scenario, key=KEY, canned=(), **settings: asyncio.run(main(scenario, key, canned, settings))
+    def operate(scenario, key=KEY, canned=(), kind=Watched, path=None, **settings):
+        asyncio.run(main(scenario, key, canned, kind, path, settings))
+
+    return operate

@@ -168,7 +168,7 @@ def player(llama, monkeypatch):
         tickets=issuer,
         **policy,
     ):
-        policy = serving_keys.RouterConfig(**policy)
+        policy = serving_keys.Servers(router=serving_keys.RouterConfig(**policy))
         asyncio.run(main(scenario, max_requests, policy, kinds, obstacle, tokenizer, generation_first, tickets))
 
     return play

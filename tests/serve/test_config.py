@@ -28,7 +28,7 @@ def options(tmp_path):
 
 
 def test_all_that_cannot_be_honoured_is_listed_with_its_way_out(options):
-    context = {"pipeline_parallel_size": 2, "router": {"type": "conversation"}, "urls": ["localhost:8001"]}
+    context = {"pipeline_parallel_size": 2, "urls": ["localhost:8001"]}
     generation = {"kv_cache_config": {"dtype": "fp8", "max_attention_window": [8]}, "urls": ["localhost:8001"]}
     with pytest.raises(UsageError) as caught:
         validate(
@@ -37,11 +37,11 @@ def test_all_that_cannot_be_honoured_is_listed_with_its_way_out(options):
     problems = dict(line.strip().split(": ", 1) for line in str(caught.value).splitlines()[1:])
     assert set(problems) == {
         "conditional_disagg_config", "enable_lora", "context_servers.pipeline_parallel_size",
-        "context_servers.router.type", "generation_servers.kv_cache_config.dtype", "generation_servers.urls",
+        "generation_servers.kv_cache_config.dtype", "generation_servers.urls",
         "generation_servers.kv_cache_config.max_attention_window",
     }  # fmt: skip
     assert "--engine vllm" in problems["context_servers.pipeline_parallel_size"]
-    assert "conversation" in problems["context_servers.router.type"]
+    assert "kv_cache_aware" in problems["conditional_disagg_config"]
 
 
 @pytest.mark.parametrize(

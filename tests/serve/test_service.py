@@ -117,6 +117,10 @@ def test_the_metrics_pages_give_each_metric_once_with_its_type(service):
 
     service.complete(PROMPT, 2)
     assert types(service.url) == {
+        "kvferry_serve_local_prefills": "counter",
+        "kvferry_serve_routed": "counter",
+        "kvferry_serve_routing_table_bytes": "gauge",
+        "kvferry_serve_turn_tickets": "counter",
         "kvferry_serve_requests": "counter",
         "kvferry_serve_retries": "counter",
         "kvferry_serve_tokens": "counter",

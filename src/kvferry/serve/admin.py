@@ -46,7 +46,7 @@ class Admin:
         return json_response({"status": "ok"})
 
     async def _prometheus(self, _: web.Request) -> web.Response:
-        return web.Response(text=render(self._metrics.collect(self._fleet.workers)))
+        return web.Response(text=render(self._metrics.collect(self._fleet.routers)))
 
     async def _cluster_info(self, _: web.Request) -> web.Response:
         sections = {

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvferry.serve.router import Router
@@ -52,10 +52,13 @@ class Attempt:
     tried: set[WorkerClient]
     prefill_stack: AsyncExitStack
     decode_stack: AsyncExitStack
+    turn_params: dict[str, str] = field(default_factory=dict)
+    """By which prefill loads what a decode has kept of the turn before."""
 
     def choose(self, stack: AsyncExitStack, router: Router, source: WorkerClient | None = None) -> WorkerClient:
-        worker = stack.enter_context(router.choose(self.request.num_tokens, self.tried, source=source))
-        self.request.check_worker(worker)
+        request = self.request
+        worker = stack.enter_context(router.choose(request.turn, request.num_tokens, self.tried, source=source))
+        request.check_worker(worker)
         return worker
 
     def start_prefill(
@@ -68,7 +71,9 @@ class Attempt:
     ) -> WorkerCall:
         """Only prefill gets `fields`, beside the client's."""
         request = replace(self.request, body=self.request.body | fields) if fields else self.request
-        return WorkerCall(self.prefill_stack, worker, request.prefill(worker, params, may_end, engine))
+        return WorkerCall(
+            self.prefill_stack, worker, request.prefill(worker, params | self.turn_params, may_end, engine)
+        )
 
     def start_decode(self, worker: WorkerClient, params: dict[str, Any] | None = None) -> WorkerCall:
         return WorkerCall(self.decode_stack, worker, self.request.decode(worker, params or {}))

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from kvferry.engines import rooms
-from kvferry.engines.ticket import TicketIssuer
+from kvferry.engines.ticket import TURN_FIELD, TicketIssuer
 from kvferry.host_port import join_host_port, split_host_port
 from kvferry.serve import mixed_engines
 from kvferry.serve.attempt import Attempt, WorkerCall
@@ -17,6 +17,7 @@ from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import FrontEndMetrics
 from kvferry.serve.open_tickets import OpenTickets
 from kvferry.serve.router import Router
+from kvferry.serve.turn import Turn
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import HandoffEnded, WorkerEvent, WorkerLeft
 from kvferry.serve.worker_request import WorkerRequest, decline
@@ -69,16 +70,20 @@ class Dispatcher:
         is_retry, early = bool(tried), request.early_token
         if early:
             early.restart()
+        request.turn.has_begun, request.turn.ticket = False, None
         async with AsyncExitStack() as decode_stack, AsyncExitStack() as prefill_stack:
             attempt = Attempt(request, tried, prefill_stack, decode_stack)
             if self.context.workers and request.max_tokens in (0, 1):
                 decode = attempt.start_decode(attempt.choose(decode_stack, self.context))
             elif not (self.context.workers and request.can_load_cache):
                 decode = attempt.start_decode(attempt.choose(decode_stack, self.generation))
+            elif self.generation.prefills_locally(request.turn, tried):
+                decode = self._stay_on_decode(attempt)
             else:
                 worker = attempt.choose(prefill_stack, self.context)
                 workers = [worker, *self.generation.healthy_workers()]
                 mixed_engines.check_request(workers, request.body, self.mixing_obstacle)
+                self._pass_turn_ticket(attempt, worker)
                 if worker.sglang:
                     decode = await self._by_room(attempt, worker, worker.sglang.disaggregation_bootstrap_port)
                 elif self._can_stream(request, worker, is_retry):
@@ -97,11 +102,30 @@ class Dispatcher:
             if event.received:
                 backend, nbytes = event.received
                 self.metrics.bytes_moved.labels(backend).inc(nbytes)
+            request.turn.has_begun = True
+            self._keep_turn_ticket(request.turn, decode.worker, event)
             if not early or early.trim(event):
                 yield event
             async for event in decode.events:
+                self._keep_turn_ticket(request.turn, decode.worker, event)
                 if not early or early.trim(event):
                     yield event
+
+    def _stay_on_decode(self, attempt: Attempt) -> WorkerCall:
+        """A vLLM decode keeps a turn only if the request has `kv_transfer_params`."""
+        worker = attempt.choose(attempt.decode_stack, self.generation)
+        self.metrics.local_prefills.inc()
+        return attempt.start_decode(worker, {"do_remote_prefill": False} if worker.runs_vllm else None)
+
+    def _keep_turn_ticket(self, turn: Turn, worker: WorkerClient, event: WorkerEvent) -> None:
+        if event.kv_transfer_params and isinstance(ticket := event.kv_transfer_params.get(TURN_FIELD), str):
+            turn.ticket, worker.offers_turns = ticket, True
+            self.metrics.turn_tickets.labels("offered").inc()
+
+    def _pass_turn_ticket(self, attempt: Attempt, worker: WorkerClient) -> None:
+        if worker.runs_vllm and (ticket := self.generation.conversations.take_ticket(attempt.request.turn, worker)):
+            attempt.turn_params[TURN_FIELD] = ticket
+            self.metrics.turn_tickets.labels("passed").inc()
 
     def _can_stream(self, request: WorkerRequest, source: WorkerClient, is_retry: bool) -> bool:
         """Whether to use an open ticket. transformers workers stream without one."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from kvferry.deployment.description import ROLES
 from kvferry.serve.kv_watch import KvWatch
 from kvferry.serve.options import Options
 from kvferry.serve.planned import Planned
@@ -20,10 +19,17 @@ class Fleet:
     """Its tasks run in `tasks`, whose end stops the launched workers."""
 
     def __init__(self, options: Options, tasks: asyncio.TaskGroup) -> None:
-        self.routers = {role: Router([], options.deployment.sides[role].servers.router) for role in ROLES}
+        deployment = options.deployment
+        self.routers = {
+            "context": Router([], deployment.context),
+            "generation": Router([], deployment.generation, deployment.service.conditional_disagg_config),
+        }
         self.started = asyncio.Event()
         self._options, self._tasks = options, tasks
-        self._kv_watch = KvWatch(proves_key=options.deployment.service.schedule_style == "generation_first")
+        self._kv_watch = KvWatch(
+            proves_key=deployment.service.schedule_style == "generation_first",
+            expects_turns=bool(deployment.generation.cache_transceiver_config.bidirectional_kv_xfer),
+        )
         self._tasks_of: dict[WorkerClient, list[asyncio.Task[None]]] = {}
         self._removals: dict[WorkerClient, asyncio.Task[None]] = {}
 

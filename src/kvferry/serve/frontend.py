@@ -15,6 +15,7 @@ from kvferry.serve.answer import Answer
 from kvferry.serve.dispatcher import Dispatcher
 from kvferry.serve.http import ApiError, event_stream, json_response, read_object
 from kvferry.serve.metrics import RequestTimer
+from kvferry.serve.turn import pop_conversation
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import WorkerError, WorkerLeft
 from kvferry.serve.worker_request import WorkerRequest
@@ -60,7 +61,10 @@ class FrontEnd:
             if self._num_requests > self._max_requests:
                 raise ApiError(429, f"the server is at its limit of {self._max_requests} requests", "overloaded")
             body = api.clean(await read_object(http))
+            conversation = pop_conversation(body, http.headers)
             parts = await self._split(body, is_chat="chat" in http.path)
+            for part in parts:
+                part.turn.conversation = conversation
             if not body.get("stream"):
                 answer = Answer(self._model)
                 await self._run(parts, answer, timer)
@@ -127,6 +131,7 @@ class FrontEnd:
                     ):
                         async for body in bodies:
                             has_sent = not (part.early_token and part.early_token.is_all_so_far)
+                            part.turn.add(body)
                             await answer.add(part, body)
                     return
                 except WorkerError as error:

@@ -2,7 +2,7 @@
 
 Each generation worker is asked to try the ranks of each context worker. That is the path which a cache takes, with the
 key that it needs, and the front end may have neither. One that is to sign open tickets also learns here which workers
-would take them.
+would take them. Where decode keeps turns, the way back is tried too, but a fault there only keeps their tickets back.
 """
 
 import asyncio
@@ -31,11 +31,12 @@ class _Findings:
     addresses: list[str] | None = None
     """None until the worker has been asked."""
     tried: dict[WorkerClient, str | None] = field(default_factory=dict)
-    """Each context worker that this one has tried, with what failed."""
+    """Each worker of the other role that this one has tried, with what failed."""
 
 
 class KvWatch:
-    def __init__(self, proves_key: bool = False) -> None:
+    def __init__(self, proves_key: bool = False, expects_turns: bool = False) -> None:
+        self._expects_turns = expects_turns
         self._findings: dict[WorkerClient, _Findings] = {}
         self._keys = None
         with suppress(UsageError):  # of which the first request warns that cannot be streamed
@@ -60,8 +61,7 @@ class KvWatch:
             del self._findings[worker]
 
     async def _ask(self, worker: WorkerClient) -> None:
-        sources = self._up("context") if worker.role == "generation" else []
-        peers = {source: ranks for source in sources if (ranks := self._addresses(source))}
+        peers = {source: ranks for source in self._sources_of(worker) if (ranks := self._addresses(source))}
         further_ranks = [rank for ranks in peers.values() for rank in ranks[1:]]
         findings = self._findings[worker]
         key_proof = prove(self._keys.first) if self._keys else ""
@@ -83,10 +83,16 @@ class KvWatch:
             return
         tried = {
             source: next(filter(None, map(report.unreachable.get, peers[source])), None)
-            for source in self._up("context")
+            for source in self._sources_of(worker)
             if source in peers
         }
         self._findings[worker] = _Findings(addresses=report.addresses, tried=tried)
+
+    def _sources_of(self, worker: WorkerClient) -> list[WorkerClient]:
+        if worker.role == "generation":
+            return self._up("context")
+        keepers = [source for source in self._up("generation") if source.offers_turns or self._expects_turns]
+        return [source for source in keepers if worker.answers and worker.runs_vllm and source.runs_vllm]
 
     def _forget(self, worker: WorkerClient) -> None:
         """A worker that comes back may listen elsewhere."""
@@ -127,6 +133,7 @@ class KvWatch:
                 failures = [_NOT_TRIED]
             elif worker.role == "context":
                 failures = [self._failure(worker, receiver) for receiver in receivers if worker in sources]
+                _set_ways_back(worker, findings.tried)
             else:
                 failures = [found for source in sources if (found := self._failure(source, worker)) != _NOT_TRIED]
                 worker.cut_off_from = {source for source, failure in findings.tried.items() if failure}
@@ -141,6 +148,15 @@ def _set_problem(worker: WorkerClient, failure: str | None) -> None:
         log.warning("%s is out of the rotation: %s", worker, worker.kv_problem)
     elif was_broken and worker.healthy:
         log.warning("%s is back in the rotation", worker)
+
+
+def _set_ways_back(worker: WorkerClient, tried: dict[WorkerClient, str | None]) -> None:
+    broken = {source for source, failure in tried.items() if failure}
+    for source in broken - worker.cut_off_from:
+        log.warning(
+            "the %s cannot load turns from the %s, so it computes them again: %s", worker, source, tried[source]
+        )
+    worker.cut_off_from = broken
 
 
 def _cure(worker: WorkerClient) -> str:

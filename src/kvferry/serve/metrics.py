@@ -1,11 +1,13 @@
 """The front end's metrics. prometheus_client does the counting, and the library's `render` writes the page."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from kvferry.serve.worker_client import WorkerClient
+from kvferry.serve.cache_affinity import Reason
+from kvferry.serve.router import Router
 from kvferry.transfer.metrics import Metric
 
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -24,6 +26,14 @@ class FrontEndMetrics:
         self.bytes_moved = Counter(
             "kvferry_serve_moved_bytes", "KV cache that transformers workers received", ["backend"], registry=registry
         )
+        self.local_prefills = Counter(
+            "kvferry_serve_local_prefills", "Attempts that stayed on a generation worker", registry=registry
+        )
+        self.turn_tickets = Counter(
+            "kvferry_serve_turn_tickets", "Tickets for what decode keeps of a turn", ["event"], registry=registry
+        )
+        for event in ("offered", "passed"):
+            self.turn_tickets.labels(event)
         self.first_token = Histogram(
             "kvferry_serve_first_token_seconds", "Time to the first token", buckets=_BUCKETS_S, registry=registry
         )
@@ -34,7 +44,7 @@ class FrontEndMetrics:
             "kvferry_serve_request_seconds", "Time to the end of an answer", buckets=_BUCKETS_S, registry=registry
         )
 
-    def collect(self, workers: Sequence[WorkerClient]) -> Iterator[Metric]:
+    def collect(self, routers: Mapping[str, Router]) -> Iterator[Metric]:
         for family in self._registry.collect():
             # In the text format a counter's name ends in _total, and its creation time is a gauge of its own.
             name = f"{family.name}_total" if family.type == "counter" else family.name
@@ -46,11 +56,17 @@ class FrontEndMetrics:
             yield from (values, created)
         healthy = Metric("kvferry_serve_worker_healthy", "gauge", "1 while in the rotation")
         active = Metric("kvferry_serve_worker_requests", "gauge", "Requests on the worker now")
-        for worker in workers:
-            labels = {"role": worker.role, "url": worker.address}
-            healthy.add(labels, int(worker.healthy))
-            active.add(labels, worker.num_requests)
-        yield from (healthy, active)
+        routed = Metric("kvferry_serve_routed_total", "counter", "Choices of a worker, by what decided them")
+        table_bytes = Metric("kvferry_serve_routing_table_bytes", "gauge", "Memory of the remembered turns")
+        for role, router in routers.items():
+            for worker in router.workers:
+                labels = {"role": role, "url": worker.address}
+                healthy.add(labels, int(worker.healthy))
+                active.add(labels, worker.num_requests)
+            for reason in get_args(Reason):
+                routed.add({"role": role, "by": reason}, router.num_choices[reason])
+            table_bytes.add({"role": role}, router.conversations.nbytes)
+        yield from (healthy, active, routed, table_bytes)
 
 
 class RequestTimer:

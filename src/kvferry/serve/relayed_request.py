@@ -17,6 +17,7 @@ from kvferry.serve import api, sglang_guards
 from kvferry.serve.early_token import EarlyToken
 from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import RequestTimer
+from kvferry.serve.turn import Turn
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import Choice, WorkerError, WorkerEvent
 from kvferry.serve.worker_request import Events, WorkerRequest, post
@@ -133,6 +134,7 @@ def split_for_vllm(body: dict[str, Any], is_chat: bool) -> list[RelayedRequest]:
         RelayedRequest(
             body=own,
             num_tokens=_estimate_tokens(own),
+            turn=Turn(own, None if is_chat else own["prompt"] if prompts else ""),
             first_index=number * fields.n,
             is_first_sample=True,
             can_load_cache=not (scores_prompt or fields.use_beam_search),
@@ -169,6 +171,7 @@ def split_for_sglang(
             part = RelayedRequest(
                 body=own,
                 num_tokens=num_tokens,
+                turn=Turn(own, None if is_chat else own["prompt"]),
                 first_index=len(parts),
                 is_first_sample=not sample,
                 needs_prefills_answer=not is_chat and fields.echo and bool(fields.logprobs),

@@ -12,6 +12,7 @@ from kvferry.engines.transformers.text import Detokenizer, Tokenizer
 from kvferry.serve import api, sglang_api, sglang_guards
 from kvferry.serve.metrics import RequestTimer
 from kvferry.serve.response import ResponseBuilder
+from kvferry.serve.turn import Turn
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import Choice, WorkerError, WorkerEvent
 from kvferry.serve.worker_request import Events, WorkerRequest, post
@@ -141,6 +142,7 @@ async def split(
             part = TokenRequest(
                 body=fields | seed | {"prompt": tokens, "max_tokens": max_tokens},
                 num_tokens=len(tokens),
+                turn=Turn(body, None if is_chat else prompt),
                 first_index=len(parts),
                 is_first_sample=not sample,
                 request=request,

@@ -14,10 +14,11 @@ from kvferry.models.geometry import Geometry
 from kvferry.models.resolve import CacheOptions, geometry_of
 from kvferry.serve.options import Options
 from kvferry.serve.plan import ENGINES
+from kvferry.serve.routing_rules import check_routing, is_routing_key
 
 _FRONT_END = {
-    "model", "hostname", "port", "max_retries", "schedule_style", "num_instances", "urls", "router.type",
-    "router.use_tokens", "revision", "trust_remote_code", "served_model_name",
+    "model", "hostname", "port", "max_retries", "schedule_style", "num_instances", "urls", "revision",
+    "trust_remote_code", "served_model_name",
 }  # fmt: skip
 _TRANSFER = {
     "cache_transceiver_config.backend", "cache_transceiver_config.transceiver_runtime",
@@ -72,14 +73,12 @@ _VARIABLES_READ = ("VLLM_PP_LAYER_PARTITION", "SGLANG_PP_LAYER_PARTITION", "TRTL
 def validate(options: Options) -> list[str]:
     """The notices to print at start-up. Raises one UsageError that lists all that cannot be honoured."""
     deployment, reader = options.deployment, Reader()
-    if deployment.service.conditional_disagg_config:
-        reader.error("conditional_disagg_config", "conditional disaggregation is not supported; remove it")
     not_applied: set[str] = set()
     for side in options.own_sides:
         not_applied |= _sort_settings(reader, options, side)
         if options.attach and not side.servers.urls:
             reader.error(f"{side.role}_servers.urls", "is missing, and --attach needs the address of every worker")
-    notices: list[str] = []
+    notices = list(check_routing(reader, options))
     if options.disaggregated and not options.attach:
         notices += _compare_sides(reader, options)
         if options.deployment_arguments:
@@ -121,7 +120,7 @@ def _sort_settings(reader: Reader, options: Options, side: Side) -> set[str]:
     exempt |= options.api_flags(side).keys()
     not_applied = set()
     for key, setting in options.settings(side.role).items():
-        if key in exempt:
+        if key in exempt or is_routing_key(key):
             continue
         reason = refused.get(_REFUSED_FLAGS.get(key, key))
         if reason and str(setting.value).lower() not in _OFF:
@@ -134,8 +133,6 @@ def _sort_settings(reader: Reader, options: Options, side: Side) -> set[str]:
 def _refused_values(options: Options, side: Side) -> Iterator[tuple[str, str]]:
     """Keys that are refused only for the value that they have, whatever the engine."""
     servers, role = side.servers, side.role
-    if servers.router.type not in ("round_robin", "load_balancing"):
-        yield "router.type", f"the {servers.router.type} router is not supported; use round_robin or load_balancing"
     shared_urls = set(servers.urls) & set(options.deployment.context.urls)
     if role == "generation" and shared_urls:
         yield "urls", f"{min(shared_urls)} is also a context server; give each worker a port of its own"

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from kvferry.engines import kv_path
-from kvferry.serve import access_log, sglang_api
+from kvferry.serve import access_log, prefix_cache, sglang_api
 from kvferry.serve.options import STEP_TIMEOUT_S
 from kvferry.serve.worker_events import WorkerError, WorkerLeft
 
@@ -64,7 +64,12 @@ class WorkerClient:
         self.kv_problem: str | None = None
         """Why no cache can cross between this worker and any of the other role."""
         self.cut_off_from: set[WorkerClient] = set()
-        """The context workers that this one is not to read from."""
+        """The workers of the other role that this one is not to read from."""
+        self.incarnation = object()
+        """Another one each time that it comes up, when it may have lost its cache."""
+        self.prefix_cache = prefix_cache.PrefixCache()
+        self.offers_turns = False
+        """Whether it has given a ticket for a next turn since it came up."""
         self.report = kv_path.Report()
         """Its last word on its KV path since it came up."""
         self.gives_early_tokens = True
@@ -215,7 +220,18 @@ class WorkerClient:
             self.reads_text = not sglang.skip_tokenizer_init
         else:
             self.reads_text = model.owned_by != "kvferry" and await self._vllm_has_tokenizer()
+        if model.owned_by == "kvferry":
+            self.prefix_cache = prefix_cache.NO_PREFIX_CACHE
+        else:
+            self.prefix_cache = prefix_cache.PrefixCache() if sglang else await self._vllm_prefix_cache()
         self.model, self.sglang, self.gives_early_tokens = model, sglang, True
+        self.incarnation, self.offers_turns = object(), False
+
+    async def _vllm_prefix_cache(self) -> prefix_cache.PrefixCache:
+        try:
+            return prefix_cache.of_vllm((await self._fetch("/metrics")).decode())
+        except (_BadStatus, ValueError):  # as behind a proxy
+            return prefix_cache.PrefixCache()
 
     async def _vllm_has_tokenizer(self) -> bool:
         """Nothing else tells of `--skip-tokenizer-init`. A proxy in between may hide the route."""

@@ -11,6 +11,7 @@ import msgspec
 from kvferry.serve.early_token import EarlyToken
 from kvferry.serve.http import ApiError
 from kvferry.serve.metrics import RequestTimer
+from kvferry.serve.turn import Turn
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import HandoffEnded, WorkerError, WorkerEvent
 
@@ -28,6 +29,7 @@ class WorkerRequest(ABC):
     body: dict[str, Any]
     num_tokens: int
     """The prompt's, for the routers."""
+    turn: Turn
     first_index: int
     """That of its first choice, in the client's answer."""
     is_first_sample: bool
