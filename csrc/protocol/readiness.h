@@ -13,7 +13,8 @@ struct Terms {
     Words excluded = {};
     Blob tag = {};
     bool commit_last = false;
-    KV_FIELDS(num_tokens, lengths, excluded, tag, commit_last)
+    double keep_s = 0;  // for which a lease that lapses before any receiver has come is renewed
+    KV_FIELDS(num_tokens, lengths, excluded, tag, commit_last, keep_s)
 };
 
 // What one call made ready. The tables themselves stay with the Readiness, since their ready blocks never change.

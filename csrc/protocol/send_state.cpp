@@ -63,6 +63,10 @@ bool SendStateMachine::Request::is_asked_elsewhere(const ReceiverConnection& rec
     });
 }
 
+bool SendStateMachine::Request::is_kept(double now) const {
+    return transfer && claims.empty() && reports.empty() && now - transfer->began < readiness->terms().keep_s;
+}
+
 const Fault* SendStateMachine::Request::fault_of(const std::string& claimant) const {
     for (const auto& [quitter, why] : quitters) {
         if (quitter == claimant) return &why;
@@ -281,6 +285,10 @@ void SendStateMachine::tick() {
     }
     while (const std::optional<std::string> id = leases_.lapsed(now)) {
         if (Request* request = lookup(live_, *id)) {
+            if (request->is_kept(now)) {
+                leases_.put(*id, now);
+                continue;
+            }
             end(*request, fault("TransferTimeoutError", "request '", *id, "': no progress for ", settings_.timeout_s,
                                 " s on the sender, waiting for ", waiting_for(*request)));
         }

@@ -117,6 +117,7 @@ private:
         Claim* claim_of(const ReceiverConnection& receiver);
         bool open_to(const std::string& claimant) const { return winner.empty() || winner == claimant; }
         bool is_asked_elsewhere(const ReceiverConnection& receiver) const;
+        bool is_kept(double now) const;
         const Fault* fault_of(const std::string& claimant) const;
     };
 

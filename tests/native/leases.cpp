@@ -17,10 +17,10 @@ struct Clockwork : Environment {
     void emit(Event event) override { warnings.push_back(std::get<event::Log>(event).text); }
     void end(const TransferPtr& transfer) override { ended.push_back(transfer->id); }
 
-    void post(const std::string& id) {
+    void post(const std::string& id, double keep_s = 0) {
         const auto transfer = std::make_shared<Transfer>();
         transfer->id = id;
-        auto readiness = std::make_unique<Readiness>(layout, Terms{1});
+        auto readiness = std::make_unique<Readiness>(layout, Terms{1, {}, {}, {}, false, keep_s});
         const Progress progress = readiness->begin({Words{0}}, {}, false);
         machine.post(transfer, std::move(readiness), progress, 0);
     }
@@ -66,6 +66,18 @@ void a_lease_lasts_as_long_on_any_clock() {
     }
 }
 
+void a_kept_offer_outlasts_its_lease_only_while_nobody_has_asked() {
+    Clockwork rank;
+    rank.post("unasked", 25);
+    rank.post("asked", 25);
+    rank.machine.ask(rank.receiver, {"asked", 0, false, false, {}});
+    rank.tick_at(10);
+    rank.tick_at(20);
+    require(rank.ended == Ids{"asked"}, "the wrong requests have ended within keep_s");
+    rank.tick_at(30);
+    require(rank.ended == Ids{"asked", "unasked"}, "an offer has outlasted keep_s by more than a lease");
+}
+
 // A send that comes after an Abort ends at once, unless the Abort has been forgotten.
 void over_the_limit_the_oldest_outcomes_go_first_with_a_warning() {
     Clockwork rank;
@@ -81,5 +93,6 @@ void over_the_limit_the_oldest_outcomes_go_first_with_a_warning() {
 int main() {
     run_test("renewing one lease does not shield a later one", renewing_one_lease_does_not_shield_a_later_one);
     run_test("a lease lasts as long on any clock", a_lease_lasts_as_long_on_any_clock);
+    run_test("a kept offer outlasts its lease", a_kept_offer_outlasts_its_lease_only_while_nobody_has_asked);
     run_test("over the limit the oldest outcomes go first", over_the_limit_the_oldest_outcomes_go_first_with_a_warning);
 }

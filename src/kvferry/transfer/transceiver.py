@@ -116,6 +116,7 @@ class Transceiver:
         exclude: Iterable[View] = (),
         streaming: bool = False,
         track_group: bool = False,
+        keep_s: float = 0,
         stream: Any = None,
         request_id: str | None = None,
         traceparent: str | None = None,
@@ -137,6 +138,8 @@ class Transceiver:
             streaming: If true, nothing is ready until `Transfer.advance` says so.
             track_group: If true, the send of the DP group's first rank is DONE only once it is DONE on all the group's
                 ranks. It costs each receive one more round trip. Other ranks may pass it too, to no effect.
+            keep_s: For this many seconds, the offer does not time out while no receiver has asked for it. It then
+                ends within `timeout_s`.
             stream: The copy follows the work that is queued on it. A CUDA stream, its handle, or any event with
                 `query()`. By default the current CUDA stream.
             request_id: The engine's own id for the request, for the log and the span. It is cut to 256 characters and
@@ -159,7 +162,8 @@ class Transceiver:
             transfer._num_tokens, transfer._advancing = num_tokens, threading.RLock()
         own_lengths = b"" if lengths is None else shared.checker.lengths(lengths)
         excluded = shared.checker.views(exclude) if exclude else b""
-        terms = num_tokens, own_lengths, excluded, _valid_tag(tag), track_group and self._is_first
+        kept_s = _valid_keep_s(keep_s) if keep_s != 0 else 0.0
+        terms = num_tokens, own_lengths, excluded, _valid_tag(tag), track_group and self._is_first, kept_s
         tables: GivenTables = []
         after = notes = None
         try:
@@ -363,6 +367,12 @@ def _valid_tag(tag: bytes) -> bytes:
     if len(tag) > MAX_TAG_BYTES:
         raise UsageError(f"a tag has at most {MAX_TAG_BYTES} bytes, not {len(tag)}: give a hash of it")
     return tag
+
+
+def _valid_keep_s(keep_s: float) -> float:
+    if not isinstance(keep_s, Real) or not 0 <= keep_s < math.inf:
+        raise UsageError(f"keep_s must be a finite number of seconds, not {keep_s!r:.80}")
+    return float(keep_s)
 
 
 def _check_type(name: str, value: object, kind: type) -> None:
