@@ -21,6 +21,8 @@ TURN_FIELD = "kvferry_turn"
 """The ticket for what decode keeps of a prompt and its answer, which the next turn's prefill redeems."""
 FIRST_TOKEN_FIELD = "kvferry_first_token"
 """True in the answer of a prefill that has streamed, if its token is the answer's first."""
+NO_OFFER = {"do_remote_prefill": False, "do_remote_decode": False, FIELD: None}
+"""The `kv_transfer_params` of a prefill that has nothing for decode to redeem."""
 CLOCK_SLACK_S = 120.0
 """How far a decode host's clock may run ahead of a prefill host's, at most. The offer's own timeout needs no clock."""
 

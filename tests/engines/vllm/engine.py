@@ -13,12 +13,14 @@ import numpy as np
 
 import kvferry as kf
 from kvferry.engines.ticket import FIELD, TicketIssuer
+from kvferry.engines.vllm.chunks import ChunkMarker
 from kvferry.engines.vllm.commands import StepCommands
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.worker import ConnectorWorker
 from kvferry.engines.vllm.worker_identity import WorkerIdentity
 from kvferry.keys import Keys
+from kvferry.vllm_settings import TurnSettings
 from tests.engines.vllm.model_worker import ModelWorker
 
 WINDOW = 6
@@ -53,6 +55,15 @@ class VllmRequest(SimpleNamespace):
         self.block_hashes = self.block_hashes or [(self.cache_salt, *self.prompt_token_ids)]
 
 
+class Block:
+    def __init__(self, block_id, references):
+        self.block_id, self.is_null, self._references = block_id, not block_id, references
+
+    @property
+    def ref_cnt(self):
+        return self._references.get(self.block_id, 0)
+
+
 class CacheManager:
     """vLLM's KVCacheManager, its coordinator and its block pool in one."""
 
@@ -66,6 +77,8 @@ class CacheManager:
         self.null_block = SimpleNamespace(block_id=0)
         self.pool = pool
         self.references = {}
+        self.blocks = [Block(n, self.references) for n in range(NUM_BLOCKS)]
+        self.num_gpu_blocks = NUM_BLOCKS
         self.tables = {}
         self.prefix_cache = set()
         self._num_cached = {}
@@ -82,6 +95,16 @@ class CacheManager:
                 self._release(table[index])
                 table[index] = 0
         return tables
+
+    def allocate_slots(self, num_blocks):
+        """Only tells whether they would fit."""
+        return [] if len(self.references) + num_blocks < NUM_BLOCKS else None
+
+    def get_num_common_prefix_blocks(self, request_id):
+        return [len(table) for table in self.tables[request_id]]
+
+    def get_block_ids(self, request_id):
+        return tuple(list(table) for table in self.tables[request_id])
 
     def get_blocks(self, request_id):
         tables = self.tables[request_id]
@@ -123,7 +146,16 @@ class CacheManager:
 
 class StandInVllm:
     def __init__(
-        self, kinds=("full",), block=4, role="kv_both", lookahead=0, drafted=(), model=None, label=None, **config
+        self,
+        kinds=("full",),
+        block=4,
+        role="kv_both",
+        lookahead=0,
+        drafted=(),
+        model=None,
+        label=None,
+        turns=None,
+        **config,
     ):
         """`drafted` are the kinds of a drafter's layers. Each layer has a group of its own."""
         self.kinds, self.block = (*kinds, *drafted), block
@@ -148,7 +180,8 @@ class StandInVllm:
         )
         self.model = model or ModelWorker()
         transceiver = kf.Transceiver(table, model="m", config=kf.TransceiverConfig(**config))
-        self.worker = ConnectorWorker(transceiver, table, WorkerIdentity(self.model, 0, 0, label))
+        marker = ChunkMarker({f"layer.{n}": n for n in range(len(kinds))})
+        self.worker = ConnectorWorker(transceiver, table, WorkerIdentity(self.model, 0, 0, label), marker=marker)
         vllm_config = SimpleNamespace(
             kv_transfer_config=SimpleNamespace(
                 kv_role=role, is_kv_producer=role != "kv_consumer", is_kv_consumer=role != "kv_producer"
@@ -166,7 +199,9 @@ class StandInVllm:
             num_prefill_lookahead_tokens=lookahead,
         )
         self.vllm_config = vllm_config
-        self.scheduler = ConnectorScheduler(vllm_config, groups, TicketIssuer(Keys("key"), 60))
+        self.scheduler = ConnectorScheduler(
+            vllm_config, groups, TicketIssuer(Keys("key"), 60), TurnSettings(**turns or {})
+        )
         self.scheduler.address = self.worker.transceiver.address
         self.cache = CacheManager(groups, block, self.pool)
         self.scheduler.bind(self.cache)
@@ -191,20 +226,23 @@ class StandInVllm:
         self.scheduler.add(request)
         return request
 
-    def compute(self, request, num_tokens):
+    def compute(self, request, num_tokens, before_layer=lambda layer: None):
         """One step, which brings the request to `num_tokens`."""
         start = request.num_computed_tokens
         if not start:
             self.scheduler.num_external_tokens(request, 0)
             self.scheduler.allocated(request, (), 0)
         request.blocks = self.cache.allocate(request, start, num_tokens)
-        self.step([request.request_id])
-        for kind, blocks in zip(self.kinds, request.blocks, strict=True):
+        self.step({request.request_id: num_tokens - start})
+        for layer, (kind, blocks) in enumerate(zip(self.kinds, request.blocks, strict=True)):
+            self.worker.marker.begin_layer(f"layer.{layer}")
+            before_layer(layer)
             if kind == "state":
                 self.pool[blocks[-1], 0] = num_tokens
             else:
                 for t, token in enumerate(request.all_token_ids[start:num_tokens], start):
                     self.pool[blocks[t // self.block], t % self.block] = token + 1
+        self.worker.marker.end_step()
         request.num_computed_tokens = num_tokens
 
     def preempt(self, request):
@@ -236,12 +274,12 @@ class StandInVllm:
             self.cache.free(request)
         return kept, params
 
-    def step(self, scheduled=()):
-        self.commands = self.scheduler.take_commands(scheduled) or StepCommands()
+    def step(self, scheduled=None):
+        self.commands = self.scheduler.take_commands(scheduled or {}) or StepCommands()
         self.worker.identity.begin_step(self.scheduler.identity.step)
         self.worker.run(pickle.loads(pickle.dumps(self.commands)))
         sent, received, failed = self.worker.poll() or ((), (), ())
-        report = SimpleNamespace(misses=self.worker.missed.take())
+        report = SimpleNamespace(misses=self.worker.missed.take(), side_ends=self.worker.side.take_ends())
         self.scheduler.update(
             SimpleNamespace(finished_sending=sent, finished_recving=received, kv_connector_worker_meta=report)
         )
@@ -267,3 +305,12 @@ class StandInVllm:
     def cached(self, request, kind, positions):
         blocks = request.blocks[self.kinds.index(kind)]
         return [int(self.pool[blocks[t // self.block], t % self.block]) - 1 for t in positions]
+
+
+def step_until(condition, *engines):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.001)
+        for engine in engines:
+            engine.step()

@@ -12,6 +12,10 @@ from kvferry.engines.kv_path import ROUTE
 from tests.engines.vllm.servers import ferry, several
 
 
+def address(port):
+    return f"kvferry://127.0.0.1:{port}/0123456789abcdef-0123456789abcdef"
+
+
 class EngineClient:
     def __init__(self, connector):
         self.vllm_config = SimpleNamespace(kv_transfer_config=connector and SimpleNamespace(**connector))
@@ -25,7 +29,7 @@ class EngineClient:
     async def _call_utility_async(self, method, engine):
         self.calls.append(method)
         await self.between_steps[engine].wait()
-        return [f"127.0.0.1:{self.port + engine}"] if method == "kvferry_addresses" else False
+        return [address(self.port + engine)] if method == "kvferry_addresses" else False
 
     def shutdown(self, timeout=None):
         self.timeouts.append(timeout)
@@ -88,6 +92,7 @@ def test_the_first_answer_has_every_engines_addresses(connector, is_ours):
     async def main():
         server = await Server(connector).start()
         assert (await server.call())[1]["addresses"] == (["127.0.0.1:7000", "127.0.0.1:7001"] if is_ours else [])
+        assert (await server.call())[1]["sources"] == ([address(7000), address(7001)] if is_ours else [])
         assert set(server.engine.calls) == {"kvferry_addresses" if is_ours else "is_scheduler_paused"}
         assert server.middleware.config({}).key == ("k" if is_ours else None)
 

@@ -27,22 +27,22 @@ def test_a_busy_engine_takes_a_snapshot_once_a_second_and_one_more_when_it_goes_
     timers = [SnapshotTimer(lambda: now[0]) for _ in range(2)]
     prefill.scheduler.snapshots, decode.scheduler.snapshots = timers
     takes = prefill.scheduler.takes_snapshot
-    assert [takes(), takes()] == [True, False]
+    assert [takes({}), takes({})] == [True, False]
 
     request = decode.add("d", PROMPT, prefill.prefill("p", PROMPT))
-    assert [takes(), takes(["other"])] == [False, False]
+    assert [takes({}), takes(["other"])] == [False, False]
     now[0] += INTERVAL_S
-    assert [takes(), takes()] == [True, False]
+    assert [takes({}), takes({})] == [True, False]
     assert not timers[0].is_stale
 
-    assert decode.scheduler.takes_snapshot()
+    assert decode.scheduler.takes_snapshot({})
     decode.admit(request)
     decode.run_until("d")
-    assert not decode.scheduler.takes_snapshot()  # which would delay the first token
+    assert not decode.scheduler.takes_snapshot({})  # which would delay the first token
     prefill.run_until("p")
     assert not takes(["other"])
     assert timers[0].is_stale
-    assert [takes(), takes()] == [True, False]
+    assert [takes({}), takes({})] == [True, False]
     assert not timers[0].is_stale
 
 

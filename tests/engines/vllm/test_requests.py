@@ -138,10 +138,10 @@ def test_a_prefill_that_resumes_beyond_its_prompts_window_offers_nothing(start):
 def test_a_step_names_only_the_requests_that_may_be_offered(start):
     engine = start()
     engine.add("plain", PROMPT, None)
-    assert not engine.scheduler.take_commands(["plain"])
+    assert not engine.scheduler.take_commands({"plain": 1})
     engine.add("p", PROMPT, PREFILL)
     engine.add("waiting", PROMPT, PREFILL)
-    assert engine.scheduler.take_commands(["plain", "p"]).computing == ["p"]
+    assert engine.scheduler.take_commands({"plain": 1, "p": 1}).computing == ["p"]
 
 
 @pytest.mark.parametrize("kinds", [("full",), ("full", "window"), HYBRID], ids="+".join)
@@ -282,7 +282,7 @@ def test_a_bad_ticket_fails_its_request_and_dials_nothing(start, fault, caplog):
         "role": (params, "kv_role"),
     }[fault]
     assert decode.admit(decode.add("d", PROMPT, params)) > 0
-    commands = decode.scheduler.take_commands()
+    commands = decode.scheduler.take_commands({})
     assert commands.transfers + commands.holds + commands.declines == []
     decode.worker.run(commands)
     assert decode.run_until("d") == "refused"
@@ -371,7 +371,7 @@ def test_requests_with_one_ticket_share_one_load(start, ids):
     assert decode.admit(decode.add("late", PROMPT, params)) == 0
     assert (prefill.run_until("p"), decode.recomputes()) == ("done", ["used", "used"])
     assert not decode.scheduler._loads._loads
-    assert not decode.scheduler._loads._claims
+    assert not decode.scheduler._loads._claims._claims
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, [0]], ids=["aborted in the queue", "rejected by the API server"])
@@ -419,7 +419,7 @@ def test_a_later_prompt_leaves_the_first_ones_offer_alone(start, pattern):
     prefill, decode, other = start(), start(), start()
     params = prefill.prefill(pattern.format(0), PROMPT)
     assert other.admit(other.add(pattern.format(10), PROMPT[::-1], params)) == 0
-    assert (bool(other.scheduler.take_commands()), other.recomputes()) == (False, ["later_prompt"])
+    assert (bool(other.scheduler.take_commands({})), other.recomputes()) == (False, ["later_prompt"])
     assert decode.admit(decode.add(pattern.format(0), PROMPT, params)) == len(PROMPT)
 
 

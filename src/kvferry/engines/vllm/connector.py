@@ -1,5 +1,6 @@
 """vLLM's V1 connector interface, which forwards to a ConnectorScheduler or a ConnectorWorker."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from vllm.distributed.parallel_state import get_tp_group
 from kvferry import allocate
 from kvferry.engines.ticket import TicketIssuer
 from kvferry.engines.vllm import nodes, settings, sleep, versions
+from kvferry.engines.vllm.chunks import ChunkMarker
 from kvferry.engines.vllm.commands import ADDRESSES_CALL, StepCommands, adopt_library_log
 from kvferry.engines.vllm.description import describe
 from kvferry.engines.vllm.groups import BlockIds, read_groups, replayed_group_ids
@@ -17,12 +19,12 @@ from kvferry.engines.vllm.instance import failing_together, on_any_worker, start
 from kvferry.engines.vllm.metrics import KVFerryPromMetrics, KVFerryStats
 from kvferry.engines.vllm.scheduler import ConnectorScheduler
 from kvferry.engines.vllm.step_events import StepEvents
+from kvferry.engines.vllm.waker import Waker
 from kvferry.engines.vllm.worker import ConnectorWorker
 from kvferry.engines.vllm.worker_identity import WorkerIdentity, calling_worker
 from kvferry.engines.vllm.worker_report import WorkerReport
 from kvferry.engines.wrapping import caller
 from kvferry.errors import UsageError
-from kvferry.transfer.control.address import host_and_port
 
 
 @dataclass
@@ -59,22 +61,28 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._groups = read_groups(kv_cache_config, vllm_config.parallel_config.decode_context_parallel_size)
         self._replayed_group_ids = replayed_group_ids(self._groups)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
+        self._turns = settings.turn_settings(vllm_config)
         self._owes_snapshot = False
+        self._waker: Waker | None = None
         if role is base.KVConnectorRole.SCHEDULER:
             self._keys = nodes.server_keys(vllm_config)
             tickets = TicketIssuer(self._keys, self._config.timeout_s)
-            self._scheduler = ConnectorScheduler(vllm_config, self._groups, tickets)
+            self._scheduler = ConnectorScheduler(
+                vllm_config, self._groups, tickets, self._turns, self._config.max_transfers
+            )
             settings.log_unused(vllm_config)
             sleep.handshake_before_resuming()
-            self._offer_addresses()
+            self._join_engine_core()
 
     # The scheduler.
 
-    def _offer_addresses(self) -> None:
+    def _join_engine_core(self) -> None:
         from vllm.v1.engine.core import EngineCore
 
         if core := caller(EngineCore):
-            setattr(core, ADDRESSES_CALL, lambda: [host_and_port(address) for address in self._addresses])
+            setattr(core, ADDRESSES_CALL, lambda: self._addresses)
+            if self._turns.bidirectional_kv_xfer and hasattr(core, "input_queue"):  # else its caller steps it
+                self._waker = Waker(core, lambda: self._scheduler.side.needs_step)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], KVFerryHandshakeMetadata]) -> None:
         if not isinstance(metadata[0, 0], KVFerryHandshakeMetadata):
@@ -86,6 +94,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         leader.check_keys(self._keys)
         self._scheduler.address = leader.address
         self._addresses = metadata[0, 0].addresses
+        self._scheduler.side.num_workers = len(self._addresses)
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -112,7 +121,11 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     def has_pending_push_work(self) -> bool:
         """While it is true, vLLM steps even with no request."""
-        return self._scheduler.snapshots.is_stale
+        return self._scheduler.needs_step
+
+    def has_pending_block_frees(self) -> bool:
+        """While it is true, vLLM waits for blocks rather than preempt."""
+        return self._scheduler.turn_offers.is_freeing
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.update(connector_output)
@@ -126,7 +139,8 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     # A worker.
 
     def get_mem_pool_context(self) -> SharedMemoryAllocator | None:
-        shared = self._on_cpu and self._kv_transfer_config.is_kv_producer and self._config.backend in ("auto", "shm")
+        sends = self._kv_transfer_config.is_kv_producer or self._turns.bidirectional_kv_xfer
+        shared = self._on_cpu and sends and self._config.backend in ("auto", "shm")
         return SharedMemoryAllocator() if shared else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
@@ -139,7 +153,8 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
             identity = WorkerIdentity(worker, self._cache.rank, tp_rank, settings.model_identity(config))
         transceiver, self._addresses = start_rank(config, self._cache)
         events = StepEvents() if self._on_cpu else StepEvents(lambda: torch.cuda.current_stream().record_event())
-        self._worker = ConnectorWorker(transceiver, self._cache.table, identity, events)
+        marker = ChunkMarker({} if config.parallel_config.use_ubatching else self._cache.layers)
+        self._worker = ConnectorWorker(transceiver, self._cache.table, identity, events, marker)
         if config.model_config.enable_sleep_mode and not versions.unregisters_before_sleep():
             sleep.unregister_before_unmapping()
 
@@ -159,13 +174,19 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""
         super().bind_connector_metadata(connector_metadata)
+        self._worker.marker.end_step()  # a pipeline stage may not have been told of the last step's end
         self._worker.identity.begin_step(connector_metadata.step)
         if connector_metadata.commands is not None:
             self._worker.run(connector_metadata.commands)
         self._owes_snapshot |= connector_metadata.takes_snapshot
 
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """vLLM calls it before each attention layer, unless it replays a whole step as one CUDA graph."""
+        self._worker.marker.begin_layer(layer_name)
+
     def wait_for_save(self) -> None:
-        """vLLM calls it once a step's writes to the cache are queued, the drafter's too."""
+        """vLLM calls it once a step's writes to the cache are queued, the drafter's too, and if the step raises."""
+        self._worker.marker.end_step(has_failed=sys.exception() is not None)
         self._worker.events.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
@@ -173,8 +194,8 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         return base.KVConnectorTransferResults(*ended)
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
-        misses = self._worker.missed.take()
-        return WorkerReport(misses) if misses else None
+        misses, side_ends = self._worker.missed.take(), self._worker.side.take_ends()
+        return WorkerReport(misses, side_ends) if misses or side_ends else None
 
     def get_kv_connector_stats(self) -> KVFerryStats | None:
         records = (self._worker if hasattr(self, "_worker") else self._scheduler).take_records()
@@ -184,14 +205,17 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
     def shutdown(self) -> None:
         """vLLM steps until every offer has ended. One is left only if this worker was itself told to stop."""
+        if self._waker:
+            self._waker.stop()
         if hasattr(self, "_worker") and self._kv_transfer_config.is_kv_producer:
+            self._worker.side.cancel_turns()
             self._worker.drain(self._vllm_config.shutdown_timeout)
         self.unregister_kv_caches()
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
-        """Nothing happens layer by layer: a request runs after its whole load, and offers after its last step."""
+        """A load starts with its step's metadata, and its request runs once it has ended."""
 
-    wait_for_layer_load = save_kv_layer = start_load_kv
+    save_kv_layer = start_load_kv
 
     # The API server.
 

@@ -20,6 +20,8 @@ class Description:
     rank: int
     facts: dict[str, Any]
     """What a peer must share for the table's bytes to mean the same. Equal on all ranks."""
+    layers: dict[str, int]
+    """The number of each of this rank's layers that move, by name, but for a drafter's."""
 
 
 def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int, dcp_rank: int) -> tuple[Topology, int]:
@@ -88,7 +90,9 @@ def describe(
         logger.warning("%s", notice(opaque_layers, facts))
     if rank == 0:
         warn_of_whole_windows(vllm_config, groups)
-    return Description(table, topology, rank, facts)
+    places = {name: describer.place(name) for group in groups for name in group.specs}
+    layers = {name: place.layer for name, place in places.items() if not place.is_draft}
+    return Description(table, topology, rank, facts, layers)
 
 
 def warn_of_whole_windows(vllm_config: Any, groups: list[KVCacheGroup]) -> None:

@@ -1,7 +1,7 @@
 """vLLM's cache groups: which blocks of a request each kind moves, and its block table in kvferry's terms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -54,6 +54,8 @@ class KVCacheGroup:
     cp_sharded: bool = False
     replayed: bool = False
     """A prefix hit leaves this window empty. vLLM computes an approximation of it, unless it is loaded."""
+    forgets_answer: bool = False
+    """Generated tokens attend only to a window of each other, which the same tokens in a prompt do not."""
 
     @property
     def min_window(self) -> int | None:
@@ -90,6 +92,7 @@ def read_groups(kv_cache_config: Any, cp_size: int = 1) -> list[KVCacheGroup]:
             num_extra_tokens=num_extra_tokens,
             cp_sharded=cp_sharded,
             replayed=bool(config.params.get("bounded_replay") or config.params.get("rebuilt_by_replay")),
+            forgets_answer=config.manager == "RSWAManager",
         )
         groups.append(group)
     return groups
@@ -112,6 +115,11 @@ def can_step_back(groups: Sequence[KVCacheGroup]) -> bool:
     return all(group.kind in ("full", "local") for group in groups)
 
 
+def common_block_size(groups: Sequence[KVCacheGroup]) -> int:
+    """The fewest tokens that end a block in each of them."""
+    return math.lcm(*(group.block_size for group in groups if group.kind != "local"))
+
+
 def replayed_group_ids(groups: Sequence[KVCacheGroup]) -> tuple[int, ...]:
     """The groups that vLLM would compute again after a load, unless it is told that they were loaded."""
     return tuple(index for index, group in enumerate(groups) if group.replayed)
@@ -123,15 +131,20 @@ def send_arguments(groups: Sequence[KVCacheGroup], block_ids: BlockIds, num_toke
     return {"blocks": blocks, "tokens": num_tokens}
 
 
+def slots_of(blocks: Mapping[str, list[int]]) -> list[int]:
+    return [slot for table in blocks.values() for slot in table if slot != _NO_SLOT]
+
+
 def receive_arguments(
     groups: Sequence[KVCacheGroup], block_ids: BlockIds, start: int, num_tokens: int, stop: int | None = None
 ) -> dict[str, Any]:
     """What `receive` needs to load an offer of `num_tokens` tokens, after a prefix hit of `start` tokens.
 
-    vLLM 0.31 replays a window even after a load, and therefore takes only whole blocks: the tokens before `stop`.
+    Only the whole blocks before `stop` are wanted where a prompt departs from a turn's offer, and in vLLM 0.31, which
+    replays a window even after a load.
     """
     if stop is not None and stop < num_tokens:
-        blocks = {g.name: _table_before_replay(g, ids, stop, num_tokens) for g, ids in _moving(groups, block_ids)}
+        blocks = {g.name: _table_before(g, ids, stop, num_tokens) for g, ids in _moving(groups, block_ids)}
         return {"blocks": blocks, "tokens": num_tokens, "start": start, "stop": stop}
     arguments = send_arguments(groups, block_ids, num_tokens)
     if not any(group.replayed for group in groups):
@@ -144,8 +157,8 @@ def receive_arguments(
     return arguments | {"start": 0}
 
 
-def _table_before_replay(group: KVCacheGroup, block_ids: Sequence[int], stop: int, num_tokens: int) -> list[int]:
-    """The replay rebuilds its windows and the rings, of which the offer holds a later moment."""
+def _table_before(group: KVCacheGroup, block_ids: Sequence[int], stop: int, num_tokens: int) -> list[int]:
+    """A replay rebuilds its windows and the rings, of which the offer holds a later moment."""
     if group.kind == "ring":
         return [_NO_SLOT]
     table = [] if group.replayed else group.block_table(block_ids, stop)
@@ -154,6 +167,12 @@ def _table_before_replay(group: KVCacheGroup, block_ids: Sequence[int], stop: in
 
 def _moving(groups: Sequence[KVCacheGroup], block_ids: BlockIds) -> list[tuple[KVCacheGroup, Sequence[int]]]:
     return [(group, ids) for group, ids in zip(groups, block_ids, strict=True) if group.kind != "local"]
+
+
+def state_blocks(groups: Sequence[KVCacheGroup], block_ids: BlockIds, num_tokens: int) -> set[int]:
+    """Those that hold a state from inside a block. If a step goes past one, vLLM caches it as the block's end."""
+    inside = [(g, ids) for g, ids in _moving(groups, block_ids) if g.kind == "state" and num_tokens % g.block_size]
+    return {group.block_table(ids, num_tokens)[0] for group, ids in inside}
 
 
 def partial_blocks(groups: Sequence[KVCacheGroup], block_ids: BlockIds, start: int, num_tokens: int) -> set[int]:

@@ -34,6 +34,10 @@ class RequestIdentity:
         """For a request that begins or resumes in this step. A prefix hit may be as old as the prefix cache."""
         return (self._cached_since or 0) if request.num_computed_tokens else self.step
 
+    def oldest_cached_step(self) -> int:
+        """For a request that arrives now, whatever it will find in the prefix cache."""
+        return self._cached_since or self.step + 1
+
     def _reset_prefix_cache(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         is_empty = reset(*args, **kwargs)
         if is_empty:

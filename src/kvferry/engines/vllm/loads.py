@@ -1,47 +1,31 @@
-"""Decode's side of the scheduler: a request with a ticket loads its prompt, recomputes it, or is refused.
+"""The receiving side of the scheduler: a request with a ticket loads its prompt, recomputes it, or is refused.
 
 Only a ticket that shows a fault of the deployment is refused: it is missing or not signed with our key, or this server
 does not load. A genuine ticket that is of no use is an ordinary event, so the request recomputes, unless that would
-take media which only prefill was given.
+take media which only prefill was given. A turn's ticket, on prefill, is never refused.
 """
 
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from kvferry.engines.ticket import Media, Ticket, TicketError, TicketIssuer
-from kvferry.engines.vllm import last_token, media, tracing, versions
+from kvferry.engines.ticket import TURN_FIELD, Media, Ticket, TicketError, TicketIssuer
+from kvferry.engines.vllm import last_token, media, tracing, turn_match, versions
+from kvferry.engines.vllm.claims import NO_OFFER, Claim, Claims, Recompute
 from kvferry.engines.vllm.commands import StepCommands, logger
-from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, partial_blocks, receive_arguments
+from kvferry.engines.vllm.groups import BlockIds, KVCacheGroup, partial_blocks, receive_arguments, state_blocks
 from kvferry.engines.vllm.identity import Origin, prompt_context
+from kvferry.engines.vllm.misses import Miss
 from kvferry.engines.vllm.request_ids import is_later_prompt
+from kvferry.engines.vllm.side_transfers import SideTransfers
 
-
-class _Recompute(NamedTuple):
-    cause: str  # a label of the metric
-    reason: str
-
-
-_NO_OFFER = _Recompute("no_offer", "prefill offered nothing")
-_LATER_PROMPT = _Recompute("later_prompt", "vLLM returns a ticket only for the first prompt of a call")
-_USED = _Recompute("used", "the ticket was already used")
-_PROMPT_LOGPROBS = _Recompute("prompt_logprobs", "prompt log-probabilities need every token computed")
+_LATER_PROMPT = Recompute("later_prompt", "vLLM returns a ticket only for the first prompt of a call")
+_USED = Recompute("used", "the ticket was already used")
+_PROMPT_LOGPROBS = Recompute("prompt_logprobs", "prompt log-probabilities need every token computed")
+_NO_MATCH = Recompute("no_match", "it shares nothing that can be loaded with the last turn")
 _NO_MEDIA = "it would have to compute from media that only prefill was given"
-_EXPECTED = (_NO_OFFER, _LATER_PROMPT, _USED, _PROMPT_LOGPROBS)
-
-
-@dataclass
-class _Claim:
-    """An offer, and the requests here that came with its ticket: n samples, or a call and its repeats."""
-
-    ticket: Ticket
-    expired: _Recompute | None
-    """As of its first request. From then on, the claim keeps the offer alive."""
-    request_ids: set[str] = field(default_factory=set)
-    loader: str | None = None
-    """The request that loads it, from when it has blocks until they are in the prefix cache."""
-    spent: bool = False
+_EXPECTED = (NO_OFFER, _LATER_PROMPT, _USED, _PROMPT_LOGPROBS, _NO_MATCH)
 
 
 @dataclass
@@ -49,12 +33,16 @@ class _Load:
     """Kept apart from the request's kv_transfer_params, which a client writes."""
 
     request: Any
-    claim: _Claim | None = None
+    claim: Claim | None = None
     refusal: str | None = None
-    recompute: _Recompute | None = None
+    recompute: Recompute | None = None
+    turn_end: int | None = None
+    """Of a turn's load: how many tokens of the offer it can use."""
     num_computed: int = 0
     """The prefix hit, when vLLM last asked."""
     loading: bool = False
+    is_cancelled: bool = False
+    """Whether prefill has cancelled the offer during the load."""
     partial_blocks: set[int] = field(default_factory=set)
     """Kept out of the prefix cache, since a shorter hit would read what the load has left unwritten."""
 
@@ -62,9 +50,19 @@ class _Load:
 class Loads:
     cache_manager: Any
 
-    def __init__(self, vllm_config: Any, groups: list[KVCacheGroup], tickets: TicketIssuer) -> None:
-        self.recomputes: list[str] = []
-        """The cause for each request that has begun to recompute, until the connector takes them."""
+    def __init__(
+        self,
+        vllm_config: Any,
+        groups: list[KVCacheGroup],
+        tickets: TicketIssuer,
+        turn_threshold: int,
+        side: SideTransfers,
+        commands: StepCommands,
+    ) -> None:
+        self.records: list[dict[str, Any]] = []
+        """For vLLM's metrics, until the connector takes them."""
+        self._turn_threshold = turn_threshold
+        self._commands = commands
         self._vllm_config = vllm_config
         self._config = vllm_config.kv_transfer_config
         self._prefix_caching = vllm_config.cache_config.enable_prefix_caching
@@ -72,8 +70,7 @@ class Loads:
         self._tickets = tickets
         self._num_needed = last_token.num_needed_by_decode(vllm_config, groups)
         self._loads: dict[str, _Load] = {}
-        self._claims: dict[tuple[str, str], _Claim] = {}
-        self._new_claims: list[_Claim] = []
+        self._claims = Claims(tickets, side, commands, self._noticed)
         self._media_ends: dict[str, int] = {}
         """Of each request that lacks its media, until it ends: it must compute no earlier token, even if preempted."""
 
@@ -86,7 +83,7 @@ class Loads:
         if media.has_placeholders(request):
             self._media_ends[request.request_id] = media.end_of_media(request)
         if not params.get("do_remote_prefill"):
-            load.recompute = _NO_OFFER
+            load.recompute = NO_OFFER
             return
         if not self._config.is_kv_consumer:
             load.refusal = f"this server's kv_role is {self._config.kv_role}, so it loads nothing"
@@ -99,10 +96,25 @@ class Loads:
         if is_later_prompt(request):
             load.recompute = _LATER_PROMPT  # and leaves the offer alone: the first prompt may be on another engine
             return
-        claim = load.claim = self._claim(ticket)
-        if claim:
-            claim.request_ids.add(request.request_id)
-        load.recompute = self._match(request, ticket) or (claim.expired if claim else _USED)
+        load.claim = self._claims.join(ticket, request.request_id)
+        self._judge(load, load.claim.ticket if load.claim else ticket)
+
+    def add_turn(self, request: Any, params: Mapping[str, Any]) -> None:
+        load = self._loads[request.request_id] = _Load(request, turn_end=0)
+        try:
+            ticket = self._tickets.read(params, TURN_FIELD)
+            if ticket.prefixes is None:
+                raise TicketError(f"{TURN_FIELD} is not the ticket of a turn")
+        except TicketError as error:
+            load.recompute = Recompute("invalid", str(error))
+            return
+        if is_later_prompt(request):
+            load.recompute = _LATER_PROMPT
+            return
+        load.claim = self._claims.join(ticket, request.request_id)
+        load.turn_end = turn_match.num_loadable(request, ticket, self._groups, self._vllm_config)
+        unusable = _PROMPT_LOGPROBS if versions.skips_loads(request) else None if load.turn_end else _NO_MATCH
+        load.recompute = (load.claim.recompute if load.claim else _USED) or unusable
 
     def num_external_tokens(self, request: Any, num_computed: int) -> int | None:
         num_external = self._num_to_load(request, num_computed)
@@ -117,9 +129,9 @@ class Loads:
         load.recompute = None
         return self._num_to_load(request, num_computed)
 
-    def allocated(self, request: Any, block_ids: BlockIds, num_external: int, commands: StepCommands) -> None:
+    def allocated(self, request: Any, block_ids: BlockIds, num_external: int) -> None:
         """The request has blocks: to load into if `num_external`, else to compute in."""
-        request_id = request.request_id
+        request_id, commands = request.request_id, self._commands
         load = self._loads.get(request_id)
         if load is None:
             return
@@ -127,9 +139,8 @@ class Loads:
         if not num_external:
             if claim and claim.spent and not load.loading:
                 load.recompute = load.recompute or _USED
-            if load.recompute:
-                self._count(request_id, load.recompute)
-            self._end(load, commands)
+            self._count(load)
+            self._end(load)
             return
         load.loading = True
         if load.refusal:
@@ -145,18 +156,19 @@ class Loads:
             commands.transfers.append((request_id, "receive", arguments))
             commands.origins[request_id] = Origin(request.lora_request)
             load.partial_blocks = partial_blocks(self._groups, block_ids, start, ticket.num_tokens)
+            if load.turn_end is not None:
+                commands.optional.append(request_id)
+                load.partial_blocks |= state_blocks(self._groups, block_ids, start + num_external)
 
-    def step(self, commands: StepCommands) -> None:
-        """A request that got no blocks in the step of its arrival holds its offer."""
-        if self._new_claims:
-            commands.holds = [claim.ticket for claim in self._new_claims if not claim.spent]
-            self._new_claims = []
+    def step(self) -> None:
+        self._claims.step()
 
-    def missed(self, reasons: Mapping[str, str], commands: StepCommands) -> None:
-        commands.releases.extend(reasons)
-        for request_id, reason in reasons.items():
+    def missed(self, misses: Mapping[str, Miss]) -> None:
+        self._commands.releases.extend(misses)
+        for request_id, miss in misses.items():
             if load := self._loads.get(request_id):
-                load.recompute = _Recompute("offer_gone", reason)
+                load.recompute = Recompute("offer_gone", miss.reason)
+                load.is_cancelled |= miss.is_cancelled
 
     def ended(self, request_ids: Iterable[str]) -> None:
         """No worker writes to these requests' blocks any more. One that missed its offer starts again from nothing."""
@@ -168,16 +180,19 @@ class Loads:
                 self.cache_manager.free(load.request)
                 load.request.num_computed_tokens = 0
                 load.partial_blocks = set()
+                if load.is_cancelled and load.claim and load.claim.given.is_open:
+                    self._claims.await_next_attempt(load.claim)
+                    self._loads[request_id] = _Load(load.request, load.claim)
             elif load.partial_blocks:  # vLLM would cache them next, and other requests may be scheduled before this one
                 self.cache_manager.cache_blocks(load.request, load.request.num_computed_tokens)
                 self.cache_manager.block_pool.evict_blocks(load.partial_blocks)
 
-    def finish(self, request: Any, commands: StepCommands) -> None:
+    def finish(self, request: Any) -> None:
         self._media_ends.pop(request.request_id, None)
         if load := self._loads.get(request.request_id):
             if load.loading:
-                commands.cancels.append(request.request_id)
-            self._end(load, commands)
+                self._commands.cancels.append(request.request_id)
+            self._end(load)
 
     def _num_to_load(self, request: Any, num_computed: int) -> int | None:
         load = self._loads.get(request.request_id)
@@ -188,12 +203,26 @@ class Loads:
         claim = load.claim
         if claim is None or load.loading:
             return 0
+        if claim.ticket.is_open:
+            return None  # prefill has not begun
         if not claim.spent:
             load.num_computed = num_computed
-            return max(claim.ticket.num_tokens - num_computed, 0)
+            if load.turn_end is None:
+                return max(claim.ticket.num_tokens - num_computed, 0)
+            return load.turn_end - num_computed if load.turn_end - num_computed >= self._turn_threshold else 0
         return None if claim.loader and self._prefix_caching else 0  # wait, and find the prompt in the prefix cache
 
-    def _match(self, request: Any, ticket: Ticket) -> _Recompute | None:
+    def _noticed(self, claim: Claim) -> None:
+        for request_id in claim.request_ids:
+            self._judge(self._loads[request_id], claim.ticket)
+
+    def _judge(self, load: _Load, ticket: Ticket) -> None:
+        claim = load.claim
+        mismatch = None if ticket.is_open else self._match(load.request, ticket)
+        load.recompute = mismatch or (claim.recompute if claim else _USED)
+        load.refusal = claim.refusal if claim else None
+
+    def _match(self, request: Any, ticket: Ticket) -> Recompute | None:
         """Why the offer is of no use to this request, if it is not."""
         try:
             ticket.check_prompt(request.all_token_ids[:], prompt_context(request, ticket.num_tokens))
@@ -202,9 +231,9 @@ class Loads:
             else:
                 media.check(request, ticket.media, self._vllm_config)
         except TicketError as error:
-            return _Recompute("other_prompt", str(error))
+            return Recompute("other_prompt", str(error))
         if ticket.num_tokens > request.num_prompt_tokens - self._num_needed:
-            return _Recompute("other_cache", "prefill offers the last token too, which this cache cannot compute again")
+            return Recompute("other_cache", "prefill offers the last token too, which this cache cannot compute again")
         return _PROMPT_LOGPROBS if versions.skips_loads(request) else None
 
     def _adopt(self, request: Any, prefills_media: Media) -> None:
@@ -214,42 +243,22 @@ class Loads:
         lacks_positions = not request.mm_features and self._vllm_config.model_config.uses_mrope
         self._media_ends[request.request_id] = request.num_prompt_tokens if lacks_positions else prefills_media.end
 
-    def _expiry(self, ticket: Ticket) -> _Recompute | None:
-        try:
-            self._tickets.check_fresh(ticket)
-        except TicketError as error:
-            return _Recompute("expired", str(error))
-        return None
-
-    def _claim(self, ticket: Ticket) -> _Claim | None:
-        """None if requests that are gone have used the ticket."""
-        if ticket.offer not in self._claims and self._tickets.use(ticket):
-            self._claims[ticket.offer] = _Claim(ticket, self._expiry(ticket))
-            self._new_claims.append(self._claims[ticket.offer])
-        return self._claims.get(ticket.offer)
-
-    def _end(self, load: _Load, commands: StepCommands) -> None:
-        """Forget the request. The last to leave an offer that nobody has loaded declines it."""
-        request_id = load.request.request_id
-        del self._loads[request_id]
+    def _end(self, load: _Load) -> None:
+        """Forget the request."""
+        del self._loads[load.request.request_id]
         if load.partial_blocks:  # its first step may have filled one, and so cached it
             self.cache_manager.block_pool.evict_blocks(load.partial_blocks)
-        claim = load.claim
-        if claim is None:
-            return
-        claim.request_ids.remove(request_id)
-        if claim.loader == request_id:
-            claim.loader = None
-        if not claim.request_ids:
-            del self._claims[claim.ticket.offer]
-            if not claim.spent:
-                claim.spent = True
-                commands.declines.append(claim.ticket)
+        if load.claim:
+            self._claims.leave(load.claim, load.request.request_id)
 
-    def _count(self, request_id: str, recompute: _Recompute) -> None:
-        if recompute.cause != "offer_gone":  # of which the workers have warned
+    def _count(self, load: _Load) -> None:
+        recompute = load.recompute
+        if load.turn_end is not None:
+            outcome = recompute.cause if recompute else "loaded" if load.loading else "not_needed"
+            self.records.append({"kind": "turn", "outcome": outcome})
+        elif recompute:
+            self.records.append({"kind": "recompute", "outcome": recompute.cause})
+        if recompute and recompute.cause != "offer_gone":  # of which the workers have warned
             level = logging.INFO if recompute in _EXPECTED else logging.WARNING
-            logger.log(
-                level, "Request %s computes what the prefix cache lacks of its prompt: %s", request_id, recompute.reason
-            )
-        self.recomputes.append(recompute.cause)
+            line = "Request %s computes what the prefix cache lacks of its prompt: %s"
+            logger.log(level, line, load.request.request_id, recompute.reason)

@@ -26,7 +26,7 @@ def check(request: Any, media: Media | None, vllm_config: Any) -> None:
     if not media and not request.mm_features:
         return
     has_data = _has_data(request, vllm_config)
-    is_numbered = has_data and _numbers_media(vllm_config)
+    is_numbered = has_data and numbers_media(vllm_config)
     if media and not is_numbered and media.digest == _digest(request, by_content=False):
         return
     if media and has_data and media.digest == _digest(request, by_content=True):
@@ -72,7 +72,7 @@ def _lacks_processor_cache(vllm_config: Any) -> bool:
     return bool(vllm_config.model_config.multimodal_config.mm_processor_cache_gb == 0)
 
 
-def _numbers_media(vllm_config: Any) -> bool:
+def numbers_media(vllm_config: Any) -> bool:
     """With both its caches off, vLLM names an image by a counter of its own process, and not by a hash."""
     return _lacks_processor_cache(vllm_config) and not vllm_config.cache_config.enable_prefix_caching
 

@@ -37,6 +37,7 @@ class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         labels, counter, histogram = self._labelnames, self._counter_cls, self._histogram_cls
         self._ended = counter("vllm:kvferry_transfers", "Transfers ended on a rank.", [*labels, "kind", "outcome"])
         self._recomputes = counter("vllm:kvferry_recomputes", "Prompts computed, not loaded.", [*labels, "cause"])
+        self._turns = counter("vllm:kvferry_turns", "Prompts that came with a turn's ticket.", [*labels, "outcome"])
         self._bytes = counter("vllm:kvferry_received_bytes", "Bytes of completed loads.", [*labels, "transport"])
         self._seconds = histogram("vllm:kvferry_receive_seconds", "A rank's time to load.", labels, buckets=_BUCKETS_S)
         self._wait_seconds = histogram(
@@ -48,8 +49,9 @@ class KVFerryPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
         for rank, snapshot in transfer_stats_data["snapshots"].items():
             self._ranks.update(engine_idx, rank, dict(zip(self._labelnames, map(str, engine), strict=True)), snapshot)
         for record in transfer_stats_data["records"]:
-            if record["kind"] == "recompute":
-                self._recomputes.labels(*engine, record["outcome"]).inc()
+            if record["kind"] in ("recompute", "turn"):
+                counter = self._turns if record["kind"] == "turn" else self._recomputes
+                counter.labels(*engine, record["outcome"]).inc()
                 continue
             self._ended.labels(*engine, record["kind"], record["outcome"]).inc()
             if (record["kind"], record["outcome"]) == ("receive", "done"):

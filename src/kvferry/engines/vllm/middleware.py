@@ -1,4 +1,4 @@
-"""kvferry's part of vLLM's API server: the route of the KV path, and the drain of its requests."""
+"""kvferry's part of vLLM's API server: the route of the KV path, the drain of its requests, and turns' tickets."""
 
 import asyncio
 import logging
@@ -12,7 +12,9 @@ from kvferry.engines.kv_path import ROUTE, KvPathMiddleware, Scope
 from kvferry.engines.vllm import settings
 from kvferry.engines.vllm.commands import ADDRESSES_CALL, adopt_library_log
 from kvferry.engines.vllm.request_drain import RequestDrain
+from kvferry.engines.vllm.streamed_params import StreamedParams
 from kvferry.engines.wrapping import wrap
+from kvferry.transfer.control.address import host_and_port
 from kvferry.vllm_settings import read_extra_config
 
 _ANY_CHEAP_CALL = "is_scheduler_paused"
@@ -22,9 +24,10 @@ class KVPathMiddleware(KvPathMiddleware):
     """For `vllm serve --middleware kvferry.engines.vllm.KVPathMiddleware`, with the connector or without."""
 
     def __init__(self, app: Any) -> None:
-        self._drain = RequestDrain(app)
+        self._streamed_params = StreamedParams(app)
+        self._drain = RequestDrain(self._streamed_params)
         super().__init__(self._drain)
-        self._addresses: list[str] = []
+        self._addresses: list[list[str]] = []  # of each engine's ranks
         self._extra_config: dict[str, Any] | None = None
         adopt_library_log()
         logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
@@ -33,6 +36,8 @@ class KVPathMiddleware(KvPathMiddleware):
         if scope["type"] == "lifespan" and (engine_client := scope["app"].state.engine_client):
             self._extra_config = settings.find_extra_config(engine_client.vllm_config)
             wrap(engine_client, "shutdown", self._drain.before_shutdown)
+            if read_extra_config(self._extra_config or {}).turns.bidirectional_kv_xfer:
+                self._streamed_params.watch(engine_client)
             self._first_call = asyncio.create_task(self.pass_step(scope))
         await super().__call__(scope, receive, send)
 
@@ -43,7 +48,10 @@ class KVPathMiddleware(KvPathMiddleware):
         return TransceiverConfig(**read_extra_config(self._extra_config or {}).transceiver)
 
     def addresses(self, scope: Scope) -> list[str]:
-        return self._addresses
+        return [host_and_port(address) for addresses in self._addresses for address in addresses]
+
+    def sources(self) -> list[str]:
+        return [addresses[0] for addresses in self._addresses]
 
     def has_plain_chat(self, scope: Scope) -> bool:
         """vLLM gives some models a reasoning parser by itself, which only its config shows."""
@@ -63,7 +71,7 @@ class KVPathMiddleware(KvPathMiddleware):
             calls = [core_client._call_utility_async(method, engine=engine) for engine in core_client.core_engines]
             answers = await asyncio.gather(*calls)
             if method == ADDRESSES_CALL:
-                self._addresses = [address for answer in answers for address in answer]
+                self._addresses = answers
 
 
 def _is_worth_a_line(record: logging.LogRecord) -> bool:

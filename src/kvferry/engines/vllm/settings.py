@@ -6,7 +6,7 @@ from typing import Any
 from kvferry.config import TransceiverConfig
 from kvferry.engines.rank_config import config_of_rank
 from kvferry.engines.vllm.commands import logger
-from kvferry.vllm_settings import is_kvferry, read_extra_config
+from kvferry.vllm_settings import TurnSettings, is_kvferry, read_extra_config
 
 
 def transceiver_config(vllm_config: Any) -> TransceiverConfig:
@@ -39,6 +39,10 @@ def find_extra_config(vllm_config: Any) -> dict[str, Any] | None:
 
 def model_identity(vllm_config: Any) -> str | None:
     return read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config).model_identity
+
+
+def turn_settings(vllm_config: Any) -> TurnSettings:
+    return read_extra_config(vllm_config.kv_transfer_config.kv_connector_extra_config).turns
 
 
 def log_unused(vllm_config: Any) -> None:

@@ -13,7 +13,8 @@ class WindowPins:
     cache_manager: Any
 
     def __init__(self, groups: Sequence[KVCacheGroup]) -> None:
-        self._group_ids = [index for index, group in enumerate(groups) if group.kind in ("window", "chunk")]
+        self._groups = groups
+        self._group_ids = _window_group_ids(groups)
         self._wanted: dict[str, tuple[Any, list[_Place]]] = {}  # each unfinished request, and what to pin for it
         self._pinned: dict[str, dict[_Place, Any]] = {}
         self._num_preemptions: dict[str, int] = {}  # of each unfinished request with pins, when it got them
@@ -22,9 +23,10 @@ class WindowPins:
         """Note which blocks of the windows that end at `num_tokens` vLLM may free before the request finishes."""
         places = []
         for group_id in self._group_ids:
-            window = self._window(group_id, num_tokens)
+            window = _window(self.cache_manager, group_id, num_tokens)
             # With one token to generate, the window stops at the prompt's end, so it has seldom left a block.
-            stop = self._window(group_id, request.num_prompt_tokens).start if request.max_tokens == 1 else window.stop
+            at_prompts_end = _window(self.cache_manager, group_id, request.num_prompt_tokens)
+            stop = at_prompts_end.start if request.max_tokens == 1 else window.stop
             places += [(group_id, index) for index in window[: stop - window.start]]
         if places:
             self._wanted[request.request_id] = request, places
@@ -46,11 +48,8 @@ class WindowPins:
         tables = [list(ids) for ids in block_ids]
         for (group_id, index), block in self._pinned.get(request_id, {}).items():
             tables[group_id][index] = block.block_id
-        for group_id in self._group_ids:
-            window = self._window(group_id, num_tokens)
-            if self.cache_manager.block_pool.null_block.block_id in tables[group_id][window.start : window.stop]:
-                return None
-        return tables
+        _, has_gap = cut_to_windows(self.cache_manager, self._groups, tables, num_tokens)
+        return None if has_gap else tables
 
     def keep(self, request_id: str) -> None:
         """The request has finished with an offer, so its pins stay as they are until `remove`."""
@@ -78,8 +77,27 @@ class WindowPins:
         if pinned := self._pinned.pop(request_id, None):
             self.cache_manager.block_pool.free_blocks(list(pinned.values()))
 
-    def _window(self, group_id: int, num_tokens: int) -> range:
-        """The indices of the blocks that vLLM keeps once it has computed `num_tokens`."""
-        group_manager = self.cache_manager.coordinator.single_type_managers[group_id]
-        first = group_manager.get_num_skipped_tokens(num_tokens) // group_manager.block_size
-        return range(first, math.ceil(num_tokens / group_manager.block_size))
+
+def cut_to_windows(
+    cache_manager: Any, groups: Sequence[KVCacheGroup], block_ids: BlockIds, num_tokens: int
+) -> tuple[BlockIds, bool]:
+    """The tables less what lies before the windows that end at `num_tokens`, and whether such a window has a gap."""
+    null_id = cache_manager.block_pool.null_block.block_id
+    tables, has_gap = list(block_ids), False
+    for group_id in _window_group_ids(groups):
+        window = _window(cache_manager, group_id, num_tokens)
+        ids = block_ids[group_id]
+        tables[group_id] = [null_id] * min(window.start, len(ids)) + list(ids[window.start :])
+        has_gap |= null_id in ids[window.start : window.stop]
+    return tables, has_gap
+
+
+def _window_group_ids(groups: Sequence[KVCacheGroup]) -> list[int]:
+    return [index for index, group in enumerate(groups) if group.kind in ("window", "chunk")]
+
+
+def _window(cache_manager: Any, group_id: int, num_tokens: int) -> range:
+    """The indices of the blocks that vLLM keeps once it has computed `num_tokens`."""
+    group_manager = cache_manager.coordinator.single_type_managers[group_id]
+    first = group_manager.get_num_skipped_tokens(num_tokens) // group_manager.block_size
+    return range(first, math.ceil(num_tokens / group_manager.block_size))

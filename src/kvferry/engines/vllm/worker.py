@@ -7,10 +7,12 @@ import msgspec
 
 from kvferry import PageTable, Status, Transceiver, Transfer
 from kvferry.engines.identity import Mismatch
+from kvferry.engines.vllm.chunks import ChunkMarker
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.identity import Origin
-from kvferry.engines.vllm.misses import MissedOffers
+from kvferry.engines.vllm.misses import Miss, MissedOffers, is_miss
 from kvferry.engines.vllm.page_table import layer_tables
+from kvferry.engines.vllm.side_worker import SideWorker
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker_identity import WorkerIdentity
 from kvferry.errors import KVFerryError, PeerCancelledError
@@ -26,12 +28,19 @@ class EndedRequests(NamedTuple):
 
 class ConnectorWorker:
     def __init__(
-        self, transceiver: Transceiver, table: PageTable, identity: WorkerIdentity, events: StepEvents | None = None
+        self,
+        transceiver: Transceiver,
+        table: PageTable,
+        identity: WorkerIdentity,
+        events: StepEvents | None = None,
+        marker: ChunkMarker | None = None,
     ) -> None:
         self.transceiver = transceiver
         self.identity = identity
         self.closed = False
         self.events = events or StepEvents()
+        self.marker = marker or ChunkMarker({})
+        self.side = SideWorker(table, identity, self.marker, self._record)
         self.missed = MissedOffers()
         self.records: list[dict[str, Any]] = []
         """One for each transfer that has ended, until the connector takes them for vLLM's metrics."""
@@ -39,12 +48,15 @@ class ConnectorWorker:
         self._warned_of_drafts = False
         self._request_ids: dict[Transfer, str] = {}
         self._origins: dict[Transfer, Origin] = {}
+        self._optional: set[str] = set()
         self._ended = EndedRequests(set(), set(), set())
 
     def run(self, commands: StepCommands) -> None:
         """Carry out one step's commands. An error fails its own request, and is not raised."""
         for request_id in commands.forget:
             self.events.take(request_id)
+        self._optional.update(commands.optional)
+        self.side.run(commands, self.transceiver)
         for request_id, kind, arguments in commands.transfers:
             self._start(request_id, kind, arguments, commands.origins[request_id])
         for request_id, reason in commands.refusals.items():
@@ -52,16 +64,17 @@ class ConnectorWorker:
         if commands.cancels:
             self._cancel(set(commands.cancels))
         self._ended.loads.update(self.missed.release(commands.releases))
-        for ticket in commands.holds:
-            _call_or_warn(self.transceiver.hold, ticket.id, ticket.source)
-        for ticket in commands.declines:
-            _call_or_warn(self.transceiver.decline, ticket.id, ticket.source)
+        for id, source in commands.holds:
+            _call_or_warn(self.transceiver.hold, id, source)
+        for id, source in commands.declines:
+            _call_or_warn(self.transceiver.decline, id, source)
         self.events.begin_step(commands.computing)
 
     def poll(self) -> EndedRequests | None:
         """The requests whose transfers have ended since the last call, if any."""
-        if self._request_ids:
+        if self._request_ids or self.side:
             self._collect()
+            self.side.renew()
         ended = self._ended
         if not any(ended):
             return None
@@ -92,6 +105,9 @@ class ConnectorWorker:
 
     def _collect(self) -> None:
         for transfer in self.transceiver.poll():
+            if transfer not in self._request_ids:
+                self.side.collect(transfer)
+                continue
             request_id = self._request_ids.pop(transfer)
             origin = self._origins.pop(transfer)
             if transfer.kind == "receive" and transfer.skipped and not self._warned_of_drafts:
@@ -109,16 +125,15 @@ class ConnectorWorker:
                 self._end(request_id, transfer.kind, "cancelled")
             elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
                 self._end(request_id, "send", "declined")
-            elif transfer.kind == "receive" and self.missed.add(request_id, transfer.error):
-                self.records.append({"kind": "receive", "outcome": "missed"})
+            elif transfer.kind == "receive" and is_miss(transfer.error):
+                self._miss(request_id, Miss(str(transfer.error), isinstance(transfer.error, PeerCancelledError)))
             else:
                 self._end(request_id, transfer.kind, "failed")  # the Transceiver has logged why
 
     def _reject(self, request_id: str, mismatch: Mismatch) -> None:
         if mismatch.is_stale:
             logger.warning("KV receive of request %s missed: %s", request_id, mismatch.reason)
-            self.missed.keep(request_id, mismatch.reason)
-            self.records.append({"kind": "receive", "outcome": "missed"})
+            self._miss(request_id, Miss(mismatch.reason))
         else:
             self._end(request_id, "receive", "refused", mismatch.reason)
 
@@ -146,13 +161,25 @@ class ConnectorWorker:
     def _end(self, request_id: str, kind: str, outcome: str, error: object = None, **figures: object) -> None:
         if error:
             logger.warning("KV %s of request %s %s: %s", kind, request_id, outcome, error)
-        self.records.append({"kind": kind, "outcome": outcome, **figures})
+        if request_id in self._optional and outcome != "done":
+            self._miss(request_id, Miss(f"its load ended as {outcome}"))
+            return
+        self._optional.discard(request_id)
+        self._record(kind, outcome, **figures)
         if kind == "send":
             self._ended.sends.add(request_id)
         else:
             self._ended.loads.add(request_id)
             if outcome != "done":
                 self._ended.failed_loads.add(request_id)
+
+    def _miss(self, request_id: str, miss: Miss) -> None:
+        self._optional.discard(request_id)
+        self.missed.add(request_id, miss)
+        self._record("receive", "missed")
+
+    def _record(self, kind: str, outcome: str, **figures: object) -> None:
+        self.records.append({"kind": kind, "outcome": outcome, **figures})
 
 
 def _call_or_warn(method: Callable[[str, str], None], id: str, source: str) -> None:
