@@ -5,6 +5,7 @@ import json
 import logging
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from kvferry.engines import vllm as adapter
@@ -33,6 +34,10 @@ class EngineClient:
 
     def shutdown(self, timeout=None):
         self.timeouts.append(timeout)
+
+    async def generate(self, params):
+        yield SimpleNamespace(kv_transfer_params=None)
+        yield SimpleNamespace(kv_transfer_params=params)
 
 
 class Server:
@@ -189,3 +194,24 @@ def test_only_the_routes_good_answers_stay_out_of_the_access_log(caplog):
     for path, status in ((ROUTE, 200), (f"/root-path{ROUTE}", 200), (ROUTE, 401), ("/v1/completions", 200)):
         logging.getLogger("uvicorn.access").warning("%s %s %s %s %d", "client", "POST", path, "1.1", status)
     assert [record.args[2::2] for record in caplog.records] == [(ROUTE, 401), ("/v1/completions", 200)]
+
+
+@pytest.mark.parametrize("params", [{"kvferry_turn": "ticket"}, None])
+def test_a_streamed_answer_ends_with_its_turns_params(params):
+    async def main():
+        server, sent = Server(ferry(bidirectional_kv_xfer=True)), asyncio.Queue()
+
+        async def app(scope, receive, send):
+            if scope["type"] == "http":
+                reasons = [None, "stop"]
+                async for _ in server.engine.generate(params):
+                    choice = {"text": '"finish_reason":"', "finish_reason": reasons.pop(0)}
+                    await send({"body": b"data: " + msgspec.json.encode({"choices": [choice]}) + b"\n\n"})
+
+        server.middleware = adapter.KVPathMiddleware(app)
+        await server.start()
+        await server.middleware({"type": "http", "method": "POST", "path": "/v1/completions"}, None, sent.put)
+        chunks = [json.loads(sent.get_nowait()["body"].removeprefix(b"data: ")) for _ in range(2)]
+        assert [chunk.get("kv_transfer_params") for chunk in chunks] == [None, params]
+
+    asyncio.run(main())

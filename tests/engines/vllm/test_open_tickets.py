@@ -56,7 +56,8 @@ def test_each_chunk_crosses_before_the_next_is_computed(start):
     assert not both.decode.received
     assert both.finish_prefill() == (False, NO_OFFER | {FIRST_TOKEN_FIELD: True})
     both.until_loaded()
-    assert both.has_arrived(range(len(PROMPT))) and not both.decode.failed
+    assert both.has_arrived(range(len(PROMPT)))
+    assert not both.decode.failed
     both.until_prefill_is_idle()
 
 
@@ -102,7 +103,8 @@ def test_a_queued_prefill_outlasts_the_timeout_and_takes_no_block_of_decode(star
     both = HandOff(start(timeout_s=0.5), start(timeout_s=0.5))
     deadline = time.monotonic() + 0.8
     both.until(lambda: time.monotonic() > deadline)
-    assert both.is_waiting() and not both.decode.cache.references
+    assert both.is_waiting()
+    assert not both.decode.cache.references
     both.finish_prefill()
     assert both.admit(computed=8) == len(PROMPT) - 8
     both.until_loaded()
@@ -120,11 +122,13 @@ def test_a_preemption_frees_both_sides_and_the_hand_off_begins_again(start, is_l
     if not is_loading:
         both.admit()
     both.until_loaded()
-    assert both.is_waiting() and not both.decode.cache.references
+    assert both.is_waiting()
+    assert not both.decode.cache.references
     both.finish_prefill()
     assert both.admit() == len(PROMPT)
     both.until_loaded(times=2)
-    assert both.has_arrived(range(len(PROMPT))) and not both.decode.failed
+    assert both.has_arrived(range(len(PROMPT)))
+    assert not both.decode.failed
     both.until_prefill_is_idle()
 
 
@@ -151,7 +155,8 @@ def test_decode_recomputes_when_prefill_aborts(start, num_computed):
         both.admit()
         both.until_loaded()
     assert both.admit() == 0
-    assert both.decode.recomputes() == ["offer_gone"] and not both.decode.failed
+    assert both.decode.recomputes() == ["offer_gone"]
+    assert not both.decode.failed
 
 
 @pytest.mark.parametrize("stage", ["arrived", "waiting", "noticed", "loading"])
@@ -231,7 +236,8 @@ def test_a_ticket_that_is_not_for_this_engine_gets_an_ordinary_offer(start, issu
     request = prefill.add("r", PROMPT, issuer.issue_open("open", source)[0])
     prefill.compute(request, len(PROMPT))
     kept, params = prefill.finish(request, "FINISHED_LENGTH_CAPPED")
-    assert kept and not TICKETS.read(params).is_open
+    assert kept
+    assert not TICKETS.read(params).is_open
 
 
 def test_a_second_prefill_with_one_open_ticket_leaves_the_first_alone(start):
