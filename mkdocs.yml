@@ -73,6 +73,8 @@ nav:
   - Serving:
       - vLLM: vllm.md
       - Requests in vLLM: vllm-requests.md
+      - Streaming out of vLLM: vllm-streaming.md
+      - Turns in vLLM: vllm-turns.md
       - Models in vLLM: vllm-models.md
       - SGLang: sglang.md
       - Models in SGLang: sglang-models.md

@@ -128,6 +128,20 @@ def test_a_cancel_reaches_the_ranks_that_are_up_while_another_has_yet_to_start(r
     failed(rank(topology=kf.Topology(tp=2), rank=1, leader=leader.address).send("r"), kf.PeerCancelledError)
 
 
+def test_keep_s_keeps_an_offer_that_nobody_has_asked_for(pair):
+    sender, receiver = pair(timeout_s=0.1)
+    kept, other = sender.send("kept", keep_s=60), sender.send("other")
+    assert other.wait() is kf.Status.FAILED
+    assert kept.wait(0.15) is kf.Status.PENDING
+    done(receiver.receive("kept", sender), kept)
+
+
+@pytest.mark.parametrize("keep_s", [-1, float("inf"), float("nan"), "60", None])
+def test_keep_s_must_be_a_finite_time(rank, keep_s):
+    with pytest.raises(kf.UsageError, match="keep_s must be"):
+        rank().send("r", keep_s=keep_s)
+
+
 def test_a_hold_outlasts_the_timeout_and_one_rank_is_enough(instance):
     senders, receivers = instance(timeout_s=1.0), instance()
     receivers[0].ferry.hold("r", senders[1].address)

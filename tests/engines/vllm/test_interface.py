@@ -33,6 +33,7 @@ OBJECTS = {
     "coordinator": "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator",
     "core": "vllm.v1.engine.core:EngineCore",
     "core_client": "vllm.v1.engine.core_client:AsyncMPClient",
+    "core_process": "vllm.v1.engine.core:EngineCoreProc",
     "core.scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "device_config": "vllm.config.device:DeviceConfig",
     "engine_client": "vllm.v1.engine.async_llm:AsyncLLM",
@@ -77,7 +78,7 @@ SINCE = {
     "supports_transfer_polling": (0, 35),
 }
 # The first release that has lost each name.
-GONE = {"skip_reading_prefix_cache": (0, 34)}
+GONE = {"get_num_common_prefix_blocks": (0, 34), "skip_reading_prefix_cache": (0, 34)}
 
 
 class Source:
@@ -374,3 +375,15 @@ def test_triton_attention_sets_its_scales_once_and_in_one_place(vllm):
     assert "if self._k_scale_cache is not None:\n        return" in ast.unparse(method)
     num_fills = 2 if vllm.release < (0, 34) else 0
     assert vllm.path(module).read_text().count("_cache.fill_(") == ast.unparse(method).count(".fill_(") == num_fills
+
+
+def test_each_wrapped_method_exists(vllm):
+    wrapped = [
+        (file, ast.unparse(node.args[0]), node.args[1].value)
+        for file, tree in OURS.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "wrap" and isinstance(node.args[1], ast.Constant)
+    ]
+    wanted = [(owner, name) for file, owner, name in wrapped if owner in OBJECTS and vllm.should_have(name, file)]
+    assert ("cache_manager", "allocate_slots") in wanted
+    assert not [(owner, name) for owner, name in wanted if name not in vllm.members_of(owner)]

@@ -1,6 +1,8 @@
 """A request with an open ticket, between two stand-ins for vLLM."""
 
+import re
 import time
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from kvferry.keys import Keys
 from tests.engines.vllm.engine import CHUNK, NO_OFFER, WINDOW, step_until
 
 PROMPT = list(range(100, 123))
+MANUAL = Path(__file__).parents[3] / "docs/vllm-streaming.md"
 TICKETS = TicketIssuer(Keys("key"), 60)
 
 
@@ -175,12 +178,14 @@ def test_an_abort_on_decode_releases_prefill(start, stage):
     both.until(lambda: not both.decode.worker.side)
 
 
-def test_a_step_that_raises_completes_nothing(start):
+@pytest.mark.parametrize("is_told", [True, False])
+def test_a_step_that_raises_completes_nothing(start, is_told):
     both = HandOff(start(), start())
 
     def fail(layer):
         both.admit()
-        both.prefill.worker.marker.end_step(has_failed=True)
+        marker = both.prefill.worker.marker
+        marker.end_step(has_failed=True) if is_told else marker.begin_step()
 
     both.prefill.compute(both.computing, len(PROMPT), fail)
     both.until_loaded()
@@ -238,6 +243,17 @@ def test_a_ticket_that_is_not_for_this_engine_gets_an_ordinary_offer(start, issu
     kept, params = prefill.finish(request, "FINISHED_LENGTH_CAPPED")
     assert kept
     assert not TICKETS.read(params).is_open
+
+
+def test_the_manuals_proxy_signs_a_ticket_that_streams(start):
+    manual = {}
+    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], manual)
+    prefill, decode = start(), start()
+    for_prefill, for_decode = manual["open_ticket"]("key", prefill.scheduler.address)
+    loading = decode.add("r", PROMPT, for_decode)
+    prefill.compute(prefill.add("r", PROMPT, for_prefill), 10)
+    step_until(lambda: decode.scheduler.num_external_tokens(loading, 0) == len(PROMPT), prefill, decode)
+    assert decode.admit(loading) == len(PROMPT)
 
 
 def test_a_second_prefill_with_one_open_ticket_leaves_the_first_alone(start):

@@ -26,6 +26,12 @@ class ChunkMarker:
         self._layers = layers
         self._step: list[_Marks] = []
         self._layer: int | None = None
+        self._forward_has_ended = False
+
+    def begin_step(self) -> None:
+        """vLLM does not tell of the end of a step that has raised, nor a pipeline's earlier stages if it speculates."""
+        self.end_step(has_failed=not self._forward_has_ended)
+        self._forward_has_ended = False
 
     def add(self, stream: Transfer, chunk: Chunk, blocks: Mapping[str, list[int]], aux: dict[str, Any] | None) -> None:
         """Call before the forward pass that computes the chunk."""
@@ -45,6 +51,9 @@ class ChunkMarker:
                 if len(marks.unmarked) * marks.chunk.num_scheduled >= _MIN_TOKEN_LAYERS:
                     _advance(marks.stream, layers=marks.unmarked)
                     marks.unmarked = []
+
+    def end_forward(self, *, has_failed: bool) -> None:
+        self._forward_has_ended = not has_failed
 
     def end_step(self, *, has_failed: bool = False) -> None:
         """Call once all the step's writes to the cache are queued."""

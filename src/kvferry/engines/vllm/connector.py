@@ -174,7 +174,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     def bind_connector_metadata(self, connector_metadata: KVFerryMetadata) -> None:
         """Transfers start here, before the step's forward pass. `start_load_kv` comes after it."""
         super().bind_connector_metadata(connector_metadata)
-        self._worker.marker.end_step()  # a pipeline stage may not have been told of the last step's end
+        self._worker.marker.begin_step()
         self._worker.identity.begin_step(connector_metadata.step)
         if connector_metadata.commands is not None:
             self._worker.run(connector_metadata.commands)
@@ -194,6 +194,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         return base.KVConnectorTransferResults(*ended)
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
+        self._worker.marker.end_forward(has_failed=sys.exception() is not None)
         misses, side_ends = self._worker.missed.take(), self._worker.side.take_ends()
         return WorkerReport(misses, side_ends) if misses or side_ends else None
 

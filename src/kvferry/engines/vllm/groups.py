@@ -131,8 +131,8 @@ def send_arguments(groups: Sequence[KVCacheGroup], block_ids: BlockIds, num_toke
     return {"blocks": blocks, "tokens": num_tokens}
 
 
-def slots_of(blocks: Mapping[str, list[int]]) -> list[int]:
-    return [slot for table in blocks.values() for slot in table if slot != _NO_SLOT]
+def slots_of(tables: Mapping[str, list[int]]) -> list[int]:
+    return [slot for table in tables.values() for slot in table if slot != _NO_SLOT]
 
 
 def receive_arguments(

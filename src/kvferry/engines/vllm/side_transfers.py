@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvferry.engines.vllm import versions
 from kvferry.engines.vllm.commands import SideEnd, SideStart, StepCommands
-from kvferry.engines.wrapping import wrap
 
 POLL_S = 1.0
 """How often an idle engine steps for transfers whose end is not near."""
@@ -36,8 +36,8 @@ class SideTransfers:
         self._last_step = time.monotonic()
 
     def bind(self, cache_manager: Any) -> None:
-        self._pool = cache_manager.block_pool
-        wrap(cache_manager, "get_num_common_prefix_blocks", self._num_common_prefix_blocks)
+        self._block_pool = cache_manager.block_pool
+        versions.wrap_common_prefix(cache_manager, self._num_common_prefix_blocks)
 
     @property
     def needs_step(self) -> bool:
@@ -53,8 +53,8 @@ class SideTransfers:
 
     def pin(self, number: int, block_ids: Iterable[int]) -> None:
         """Keep these blocks until the transfer has ended. vLLM may write to a freed one before a cancel arrives."""
-        blocks = self._open[number].pinned = [self._pool.blocks[block_id] for block_id in block_ids]
-        self._pool.touch(blocks)
+        blocks = self._open[number].pinned = [self._block_pool.blocks[block_id] for block_id in block_ids]
+        self._block_pool.touch(blocks)
         self._num_pinned += len(blocks)
 
     def unpin(self, number: int) -> None:
@@ -95,7 +95,7 @@ class SideTransfers:
         transfer.on_end(next((end for end in transfer.ends if end.outcome != "done"), transfer.ends[0]))
 
     def _free(self, transfer: _Open) -> None:
-        self._pool.free_blocks(reversed(transfer.pinned))  # as vLLM does, so that a prefix stays cached longest
+        self._block_pool.free_blocks(reversed(transfer.pinned))  # as vLLM does, so that a prefix stays cached longest
         self._num_pinned -= len(transfer.pinned)
         transfer.pinned = []
 

@@ -167,6 +167,6 @@ class TurnOffers:
         return reset(*args, **kwargs)
 
     def _has_all_used_blocks(self) -> bool:
-        pool = self._cache_manager.block_pool
+        block_pool = self._cache_manager.block_pool
         num_pins = Counter(block_id for offer in self._leaving.values() for block_id in offer.block_ids)
-        return all(block.is_null or block.ref_cnt == num_pins[block.block_id] for block in pool.blocks)
+        return all(block.is_null or block.ref_cnt == num_pins[block.block_id] for block in block_pool.blocks)

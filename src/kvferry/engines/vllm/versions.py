@@ -7,11 +7,12 @@ import functools
 import importlib
 import pkgutil
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from kvferry.engines.vllm.commands import logger
+from kvferry.engines.wrapping import wrap
 from kvferry.errors import UsageError
 
 OLDEST, NEWEST = (0, 31), (0, 36)
@@ -151,6 +152,12 @@ def skips_loads(request: Any) -> bool:
     if hasattr(request, "skip_reading_external_kv"):  # from 0.34
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def wrap_common_prefix(cache_manager: Any, wrapper: Callable[..., list[int]]) -> None:
+    """Only cascade attention asks for it, which is gone from 0.34."""
+    if hasattr(cache_manager, "get_num_common_prefix_blocks"):
+        wrap(cache_manager, "get_num_common_prefix_blocks", wrapper)
 
 
 def drop_stale_hashes(request: Any, vllm_config: Any, block_pool: Any) -> None:

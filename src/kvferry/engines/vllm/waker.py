@@ -8,10 +8,10 @@ from kvferry.engines.vllm.side_transfers import POLL_S
 
 
 class Waker:
-    """`core` is vLLM's EngineCoreProc. It steps once woken, if `needs_step` is still true."""
+    """The engine steps once woken, if `needs_step` is still true."""
 
-    def __init__(self, core: Any, needs_step: Callable[[], bool]) -> None:
-        self._core = core
+    def __init__(self, core_process: Any, needs_step: Callable[[], bool]) -> None:
+        self._core_process = core_process
         self._needs_step = needs_step
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="kvferry-waker", daemon=True).start()
@@ -24,4 +24,4 @@ class Waker:
 
         while not self._stopped.wait(POLL_S / 2):
             if self._needs_step():
-                self._core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+                self._core_process.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
