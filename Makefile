@@ -34,7 +34,7 @@ test-vllm: $(VENV)/.test
 
 # Needs a CUDA build of vLLM too. Each of the PAIRS that run side by side takes two cores and 5 GiB of the one GPU.
 test-vllm-gpu: $(VENV)/.test
-	$(BIN)/pytest --numprocesses $(PAIRS) -m "vllm and gpu" tests/engines/vllm
+	$(BIN)/pytest --numprocesses $(PAIRS) --dist loadgroup -m "vllm and gpu" tests/engines/vllm
 
 # Needs a `sglang` executable on PATH, or named by KVFERRY_SGLANG. The pairs of two engines need vLLM too.
 test-sglang: test-sglang-classes

@@ -10,24 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from kvferry.engines.ticket import FIELD
-from tests.engines.vllm.deployments import MARKS, TinyModel
+from tests.engines.vllm.deployments import MARKS, TOLERANCE, TinyModel, difference
 from tests.engines.vllm.engine import PREFILL
+from tests.engines.vllm.proxy import PROXIED, Proxy
 from tests.engines.vllm.servers import CPU, completion, each, ferry, running, wait_for
-from tests.engines.vllm.test_tiny_models import (
-    CHUNKS,
-    MAMBA,
-    TOLERANCE,
-    TP2,
-    WINDOW,
-    alone,
-    difference,
-    prompt_of,
-)
+from tests.engines.vllm.test_tiny_models import CHUNKS, MAMBA, TP2, WINDOW, alone, prompt_of
 
 pytestmark = MARKS
 
 TIMEOUT_S = 20
-FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={64 << 20} --max-model-len=512"
+FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={64 << 20} --max-model-len=512 {PROXIED}"
 NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":2}'
 DRAFTER = '--speculative-config={"method":"draft_model","model":"DRAFT","num_speculative_tokens":2}'
 FEW_BLOCKS = "--block-size=32 --num-gpu-blocks-override=40"
@@ -109,6 +101,16 @@ def test_every_length_loads_whichever_side_speculates(pair, backwards):
     assert decode.external_hits() - hits == sum(len(prompt) - pair.left for prompt in prompts)
     if not backwards and pair.name != "mamba":
         assert pair.decode.metric("spec_decode_num_drafts_total") > drafts
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_cache_streams_whichever_side_speculates(pair, backwards):
+    proxy = Proxy(pair.decode, pair.prefill) if backwards else Proxy(pair.prefill, pair.decode)
+    for length in (2, 64, 65, 150):
+        prompt = (prompt_of(9, f"streamed {length} {backwards}") * 20)[:length]
+        exchange = proxy.stream(prompt, max_tokens=12)
+        assert exchange.was_loaded
+        assert_right(pair, exchange.answer, [prompt], max_tokens=12)
 
 
 @pytest.mark.parametrize("max_tokens", [1, 40])

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from kvferry.engines.ticket import FIELD
-from tests.engines.vllm.deployments import MARKS
+from tests.engines.vllm.deployments import MARKS, TOLERANCE, difference
+from tests.engines.vllm.proxy import PROXIED, Proxy
 from tests.engines.vllm.servers import (
     CPU,
     VLLM,
@@ -25,7 +26,8 @@ from tests.engines.vllm.servers import (
 
 pytestmark = MARKS
 
-FLAGS = "--dtype=float32 --no-enable-prefix-caching"
+CACHING = f"--dtype=float32 --max-num-batched-tokens=64 {PROXIED}"
+FLAGS = f"{CACHING} --no-enable-prefix-caching"
 THINGS = """apple bridge candle desk eagle forest garden hammer island jacket kettle lemon mirror needle ocean pencil
     queen river saddle tiger umbrella violin window yacht"""
 
@@ -48,8 +50,8 @@ def texts(answers):
 
 @pytest.fixture(scope="module")
 def pair(model, tmp_path_factory):
-    """Two TP1 servers with blocks of 128 tokens. Only the second has a prefix cache."""
-    servers = {"first": (ferry(), FLAGS), "second": (ferry("kv_consumer"), "--dtype=float32")}
+    """Two TP1 servers with blocks of 128 tokens, and chunks of 64. Only the second has a prefix cache."""
+    servers = {"first": (ferry(), FLAGS), "second": (ferry("kv_consumer"), CACHING)}
     with running(tmp_path_factory.mktemp("pair"), model, **servers) as started:
         yield started
 
@@ -71,12 +73,29 @@ def check(prefill, decode, aggregated):
     decode.wait_for_every_block()
 
 
+def check_streamed(prefill, decode, aggregated):
+    """The salt keeps decode from the blocks that it has loaded before."""
+    proxy, before, expected = Proxy(prefill, decode), decode.external_hits(), aggregated[:6]
+    exchanges = each(lambda prompt: proxy.stream(prompt, cache_salt="streamed"), PROMPTS[:6])
+    answers = [exchange.answer for exchange in exchanges]
+    assert texts(answers) == texts(expected)
+    assert max(map(difference, answers, expected)) < TOLERANCE
+    assert all(exchange.was_loaded for exchange in exchanges)
+    assert decode.external_hits() - before == sum(answer["usage"]["prompt_tokens"] for answer in expected)
+    prefill.wait_for_every_block()
+    decode.wait_for_every_block()
+
+
 def test_one_pair_gives_the_aggregated_text_and_counts_its_transfers(pair, aggregated):
     check(*pair, aggregated)
     prefill, decode = pair
     assert prefill.metric("kvferry_transfers_total", kind="send", outcome="done") == len(PROMPTS)
     assert decode.metric("kvferry_receive_seconds_count") == len(PROMPTS)
     assert decode.metric("kvferry_received_bytes_total", transport="shared memory") >= decode.external_hits() * 46080
+
+
+def test_a_streamed_cache_gives_the_aggregated_text_and_log_probabilities(pair, aggregated):
+    check_streamed(*pair, aggregated)
 
 
 def test_a_prefix_hit_loads_only_the_rest(pair):
@@ -159,6 +178,8 @@ def test_unlike_servers_give_the_aggregated_text_in_both_directions(model, pair,
     with running(tmp_path, model, other=(ferry(), f"{FLAGS} {flags}")) as (other,):
         check(pair[0], other, aggregated)
         check(other, pair[0], aggregated)
+        check_streamed(pair[0], other, aggregated)
+        check_streamed(other, pair[0], aggregated)
 
 
 def test_another_version_of_vllm_gives_the_aggregated_text_in_both_directions(model, pair, aggregated, tmp_path):

@@ -12,16 +12,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from tests.engines.vllm.deployments import MARKS, TinyModel
+from tests.engines.vllm.deployments import MARKS, TOLERANCE, TinyModel, difference
+from tests.engines.vllm.proxy import PROXIED, Proxy
 from tests.engines.vllm.servers import CPU, ENVIRONMENT, completion, each, ferry, running, wait_for
 from tests.engines.vllm.test_smollm import WARM_UP
 
 pytestmark = MARKS
 
-TOLERANCE = 2e-3
 TIMEOUT_S = 45
 MLA = {"first_k_dense_replace": 2, "q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4}
 MAMBA = {"head_dim": 32, "mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
@@ -37,7 +36,7 @@ TP2, PP2 = "--tensor-parallel-size=2", f"--pipeline-parallel-size=2 {WARM_UP}"
 # and the Mamba scan cannot checkpoint inside a chunk of more than one block.
 TORCH_OPS = '--compilation-config={"custom_ops":["none"]}'
 CHUNKS = "--block-size={0} --max-num-batched-tokens={0}"
-FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={128 << 20}"
+FLAGS = f"--dtype=float32 --skip-tokenizer-init --kv-cache-memory-bytes={128 << 20} {PROXIED}"
 
 
 @dataclass(frozen=True)
@@ -63,14 +62,6 @@ CASES = {
 
 def prompt_of(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(3, 512), k=length)
-
-
-def difference(a, b):
-    """The largest gap between two answers' log-probabilities; infinite if their tokens differ."""
-    a, b = a["choices"][0], b["choices"][0]
-    if a["token_ids"] != b["token_ids"]:
-        return np.inf
-    return np.abs(np.subtract(a["logprobs"]["token_logprobs"], b["logprobs"]["token_logprobs"])).max()
 
 
 def alone(server, prompt, **options):
@@ -119,6 +110,15 @@ def test_every_length_across_two_blocks_gives_the_aggregated_answer(case, backwa
     gaps = each(gap, prompts)
     assert {len(prompt): gap for prompt, gap in zip(prompts, gaps, strict=True) if not gap < TOLERANCE} == {}
     assert decode.external_hits() - hits == sum(len(prompt) - case.left for prompt in prompts)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_streamed_cache_gives_the_aggregated_answer(case, backwards):
+    proxy = Proxy(case.second, case.first) if backwards else Proxy(case.first, case.second)
+    prompts = [prompt_of(length, f"streamed {backwards}") for length in (2, 32, 33, 64, 65, 66, 129, 200, 333)]
+    for exchange in each(proxy.stream, prompts):
+        assert exchange.was_loaded
+        assert difference(exchange.answer, alone(case.first, exchange.prompt)) < TOLERANCE
 
 
 def test_loaded_blocks_make_a_sound_prefix_cache(case):
