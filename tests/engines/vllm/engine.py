@@ -43,6 +43,8 @@ def image(offset, length=2, identifier="cat", **fields):
 
 
 class VllmRequest(SimpleNamespace):
+    __hash__ = object.__hash__
+
     @property
     def all_token_ids(self):
         return self._all_token_ids
@@ -204,7 +206,8 @@ class StandInVllm:
         )
         self.scheduler.address = self.worker.transceiver.address
         self.cache = CacheManager(groups, block, self.pool)
-        self.scheduler.bind(self.cache)
+        self.reserving = set()  # the requests for which vLLM holds blocks back from other loads
+        self.scheduler.bind(self.cache, SimpleNamespace(_inflight_prefills=self.reserving))
         self.requests = {}
         self.sent, self.received, self.failed = [], [], []
 
@@ -264,6 +267,8 @@ class StandInVllm:
         request.num_computed_tokens = computed + external
         request.blocks = self.cache.allocate(request, computed + external, computed + external)
         self.scheduler.allocated(request, request.blocks, external)
+        if external:
+            self.reserving.add(request)
         return external
 
     def finish(self, request, status="FINISHED_ABORTED"):

@@ -63,6 +63,7 @@ OBJECTS = {
     "speculative_config": "vllm.config.speculative:SpeculativeConfig",
     "tp": "vllm.distributed.parallel_state:GroupCoordinator",
     "vllm_config": "vllm.config.vllm:VllmConfig",
+    "vllm_scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
 }
 # The first release that has each name which the oldest lacks.
 SINCE = {

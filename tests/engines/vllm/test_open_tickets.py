@@ -127,6 +127,7 @@ def test_a_preemption_frees_both_sides_and_the_hand_off_begins_again(start, is_l
     both.until_loaded()
     assert both.is_waiting()
     assert not both.decode.cache.references
+    assert not both.decode.reserving
     both.finish_prefill()
     assert both.admit() == len(PROMPT)
     both.until_loaded(times=2)
@@ -176,6 +177,17 @@ def test_an_abort_on_decode_releases_prefill(start, stage):
     both.finish_prefill()
     both.until_prefill_is_idle()
     both.until(lambda: not both.decode.worker.side)
+
+
+def test_an_abort_on_decode_that_crosses_a_preemption_releases_prefill(start):
+    both = HandOff(start(), start())
+    both.prefill.compute(both.computing, 10)
+    both.admit()
+    both.prefill.preempt(both.computing)
+    both.prefill.step()
+    both.decode.finish(both.loading)
+    both.finish_prefill()
+    both.until_prefill_is_idle()
 
 
 @pytest.mark.parametrize("is_told", [True, False])

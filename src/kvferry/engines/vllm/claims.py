@@ -72,6 +72,11 @@ class Claims:
             self._side.cancel(claim.notice)
             self._commands.declines += [(id, claim.given.source) for id in _ids_to_decline(claim)]
 
+    def abandon(self, claim: Claim) -> None:
+        """For a claim whose load is cancelled here. Prefill may have cancelled it first, and gone on to a new attempt."""
+        if claim.given.is_open:
+            self._commands.declines.append((notice_id(claim.given, claim.attempt + 1), claim.given.source))
+
     def await_next_attempt(self, claim: Claim) -> None:
         """For a claim whose stream prefill has cancelled."""
         claim.ticket, claim.loader, claim.spent = claim.given, None, False

@@ -97,8 +97,10 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._scheduler.side.num_workers = len(self._addresses)
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        from vllm.v1.core.sched.interface import SchedulerInterface
+
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.bind(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager, caller(SchedulerInterface))
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)

@@ -49,6 +49,7 @@ class _Load:
 
 class Loads:
     cache_manager: Any
+    vllm_scheduler: Any
 
     def __init__(
         self,
@@ -181,6 +182,8 @@ class Loads:
                 load.request.num_computed_tokens = 0
                 load.partial_blocks = set()
                 if load.is_cancelled and load.claim and load.claim.given.is_open:
+                    # vLLM would reserve blocks for it meanwhile, which the prompts that prefill does first may need.
+                    self.vllm_scheduler._inflight_prefills.discard(load.request)
                     self._claims.await_next_attempt(load.claim)
                     self._loads[request_id] = _Load(load.request, load.claim)
             elif load.partial_blocks:  # vLLM would cache them next, and other requests may be scheduled before this one
@@ -192,6 +195,8 @@ class Loads:
         if load := self._loads.get(request.request_id):
             if load.loading:
                 self._commands.cancels.append(request.request_id)
+                if load.claim:
+                    self._claims.abandon(load.claim)
             self._end(load)
 
     def _num_to_load(self, request: Any, num_computed: int) -> int | None:

@@ -41,12 +41,13 @@ class ConnectorScheduler:
         self._turns = turns
         self._warned_of_turns = False
 
-    def bind(self, cache_manager: Any) -> None:
-        """Take vLLM's KVCacheManager, which it makes after the connector."""
+    def bind(self, cache_manager: Any, vllm_scheduler: Any) -> None:
+        """Take vLLM's KVCacheManager, which its scheduler makes after the connector."""
         self.identity.bind(cache_manager)
         self.side.bind(cache_manager)
         self.turn_offers.bind(cache_manager)
         self._loads.cache_manager = cache_manager
+        self._loads.vllm_scheduler = vllm_scheduler
         self._streams.cache_manager = cache_manager
         self._offers.cache_manager = cache_manager
         self._offers.pins.cache_manager = cache_manager
