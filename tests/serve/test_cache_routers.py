@@ -106,8 +106,9 @@ def test_an_edited_history_and_dropped_reasoning_find_their_worker(kind):
     assert ask(router, [user("Where from?")]) != home
 
 
-def test_a_client_may_name_its_conversation():
-    router = router_of("conversation", max_sessions=2)
+@BOTH
+def test_a_client_may_name_its_conversation(kind):
+    router = router_of(kind, max_sessions=2)
     homes = [ask(router, f"first {name}", conversation=name) for name in (b"a", b"b", b"c")]
     assert [ask(router, f"unlike {name}", conversation=name) for name in (b"c", b"b")] == [homes[2], homes[1]]
     assert router.num_choices["conversation"] == 2
@@ -196,6 +197,23 @@ def test_a_ticket_goes_once_and_only_to_its_own_conversation(kind):
     assert take(router, [*third[:-1], user("Edited")]) == "third of A"
 
 
+@pytest.mark.parametrize("other", [[user("Hi there")], [user("Hi"), user("Anyone?")]])
+def test_a_chat_that_only_begins_with_anothers_words_is_not_its_next_turn(other):
+    router = router_of("kv_cache_aware", num_workers=1)
+    ask(router, [SYSTEM, user("Hi")], "Hello.", ticket="its own")
+    assert take(router, [SYSTEM, *other]) is None
+    ask(router, [SYSTEM, *other])
+    assert take(router, [SYSTEM, user("Hi"), assistant("Hello."), user("More")]) == "its own"
+
+
+def test_a_chat_of_countless_parts_takes_no_memory_and_matches_nothing():
+    router = router_of("kv_cache_aware", conditional=Conditional(50))
+    chat = [user([{}] * 20_000)]
+    ask(router, chat)
+    assert len(turn_of(chat).prompt) < 100
+    assert not stays(router, [*chat, assistant("Aye."), user("More")])
+
+
 def test_tickets_count_towards_a_tables_bytes(monkeypatch):
     monkeypatch.setattr(prefix_table, "MAX_BYTES", 200_000)
     router = router_of("round_robin", num_workers=1)
@@ -229,7 +247,8 @@ def test_reasoning_and_images_count_as_left_to_prefill():
     ask(router, [user("Reasoned")], assistant(answer, reasoning_content="Hm."))
     assert stays(router, [user([{"type": "text", "text": "Plain"}]), assistant(answer), user("More")])
     assert not stays(router, [user("Reasoned"), assistant(answer), user("More")])
-    assert not stays(router, [user("Plain"), assistant(answer), user([{"type": "image_url", "image_url": "a.png"}])])
+    for image in ({"image_url": "a.png"}, {"image_url": "a.png", "text": None}):
+        assert not stays(router, [user("Plain"), assistant(answer), user([image])])
 
 
 def test_what_a_workers_cache_has_pushed_out_is_not_counted_on():
@@ -248,7 +267,8 @@ def test_a_streamed_tool_call_is_the_one_that_the_client_sends_back():
     functions = [{"name": "sail"}, {"arguments": '{"to": '}, {"arguments": '"pier"}'}]
     for delta in [assistant(""), *({"tool_calls": [{"index": 0, "function": function}]} for function in functions)]:
         turn.add({"choices": [{"index": 0, "delta": delta}, {"index": 1, "delta": {"content": "another"}}]})
-    assert turn_of([user("Go"), assistant(None, tool_calls=[call])]).prompt == turn.prompt + turn.answer
+    assert turn_of([user("Go"), assistant(None, tool_calls=[call])]).prompt.startswith(turn.prompt + turn.answer)
+    assert turn.answer == b'sail{"to": "pier"}'
 
 
 def test_a_table_finds_the_longest_prefix_and_keeps_its_counts():

@@ -61,6 +61,11 @@ def test_a_bad_value_or_a_slip_is_refused(notices, key):
         notices({"type": "kv_cache_aware", key: -1})
 
 
+def test_a_threshold_in_percent_is_refused(notices):
+    with pytest.raises(UsageError, match=r"router\.match_threshold: must be at most 1"):
+        notices({"type": "conversation", "match_threshold": 75})
+
+
 @pytest.mark.parametrize(
     ("engine", "top", "cause"),
     [

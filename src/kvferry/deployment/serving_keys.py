@@ -23,7 +23,7 @@ class RouterConfig:
     type: Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"] = "round_robin"
     use_tokens: bool = False
     tokens_per_block: BlockSize | None = None
-    match_threshold: Annotated[float, Range(0)] = 0.75
+    match_threshold: Fraction = 0.75
     hash_skip_count: Count = 0
     max_sessions: Positive = 100_000
     load_weight: Annotated[float, Range(0)] = 0.25

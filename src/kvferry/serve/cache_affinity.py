@@ -53,7 +53,7 @@ class CacheAffinity:
 
     def commit(self, turn: Turn, placement: Placement, num_workers: int) -> None:
         """The request has gone there."""
-        if self._by_conversation and turn.conversation:
+        if turn.conversation:
             self._conversations.pin(turn.conversation, placement.worker)
         if placement.reason == "conversation":
             return

@@ -8,6 +8,7 @@ import hashlib
 import struct
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -29,6 +30,8 @@ _ROLE_BYTES = 5 * BYTES_PER_TOKEN
 """About what a chat template puts around a message."""
 _MEDIA_BYTES = 1024 * BYTES_PER_TOKEN
 """What an image, a video or a sound counts as."""
+_MAX_PIECES = 1 << 14
+"""Messages, parts and calls of one chat. Three bytes of a request can stand for `_MEDIA_BYTES`."""
 
 
 class _ConversationParams(msgspec.Struct):
@@ -61,18 +64,16 @@ class Turn:
             return scope + _token_bytes(self._prompt)
         if self._prompt is not None:
             return scope + _text_bytes(self._prompt)
-        pieces = [scope, _text_bytes(self._body.get("tools"))]
-        for message in _mappings(self._body.get("messages")):
-            pieces += [_role_bytes(message.get("role")), _reasoning(message), *_said(message)]
-        return b"".join(pieces)
+        pieces = list(islice(_chat_pieces(self._body), _MAX_PIECES))
+        if len(pieces) == _MAX_PIECES:
+            return _digest(self._body)  # which no other prompt continues
+        return b"".join([scope, *pieces])
 
     @property
     def answer(self) -> bytes:
         """Empty after reasoning, which most templates drop: the cache behind it is then of no use to the next turn."""
         if self._has_reasoned or not self.has_begun:
             return b""
-        if self.is_chat and not self._body.get("continue_final_message"):
-            return _role_bytes("assistant") + self._answer
         if self._body.get("echo") and isinstance(self._prompt, str):
             return bytes(self._answer).removeprefix(_text_bytes(self._prompt))
         return bytes(self._answer)
@@ -104,26 +105,37 @@ def tokens_in(num_bytes: int) -> int:
     return max(0, num_bytes - _DIGEST_BYTES) // BYTES_PER_TOKEN
 
 
+def mappings(value: object) -> Iterator[dict[str, Any]]:
+    """A request is not checked here: its worker refuses one of the wrong shape, in the engine's own words."""
+    for item in value if isinstance(value, list) else ():
+        yield item if isinstance(item, dict) else {"text": item}
+
+
+def _chat_pieces(body: Mapping[str, Any]) -> Iterator[bytes]:
+    """They end with the answer's role, as a template's do. So "Hi there" is no next turn of "Hi"."""
+    yield _text_bytes(body.get("tools"))
+    for message in mappings(body.get("messages")):
+        yield _role_bytes(message.get("role")) + _reasoning(message)
+        yield from _said(message)
+    if not body.get("continue_final_message"):
+        yield _role_bytes("assistant")
+
+
 def _said(message: Mapping[str, Any]) -> Iterator[bytes]:
     """The same for a whole message as for its chunks in a row, and for text whether or not it is in parts."""
     content = message.get("content")
     if not isinstance(content, list):
         yield _text_bytes(content)
-    for part in _mappings(content):
-        yield _text_bytes(part["text"]) if "text" in part else _digest(part).ljust(_MEDIA_BYTES)
-    for call in _mappings(message.get("tool_calls")):
+    for part in mappings(content):
+        text = part.get("text")
+        yield _digest(part).ljust(_MEDIA_BYTES) if text is None else _text_bytes(text)
+    for call in mappings(message.get("tool_calls")):
         if isinstance(function := call.get("function"), dict):
             yield _text_bytes(function.get("name")) + _text_bytes(function.get("arguments"))
 
 
 def _reasoning(message: Mapping[str, Any]) -> bytes:
     return _text_bytes(next(filter(None, map(message.get, _REASONING_FIELDS)), None))
-
-
-def _mappings(value: object) -> Iterator[dict[str, Any]]:
-    """A request is not checked here: its worker refuses one of the wrong shape, in the engine's own words."""
-    for item in value if isinstance(value, list) else ():
-        yield item if isinstance(item, dict) else {"text": item}
 
 
 def _role_bytes(role: object) -> bytes:
