@@ -169,6 +169,21 @@ def test_only_a_greedy_stream_with_known_fields_may_have_one(fields, is_harmless
     assert bool(EarlyToken.of(GREEDY | COMPLETION | fields, is_chat=False)) == is_harmless
 
 
+@pytest.mark.parametrize(
+    ("part", "is_harmless"),
+    [
+        ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}, True),
+        ({"type": "image_url", "image_url": {"url": "http://camera.invalid/now.png"}}, False),
+        ({"video_url": "http://camera.invalid/now.mp4"}, False),
+        ({"audio_url": {"url": 5}}, False),
+    ],
+    ids=str,
+)
+def test_media_that_each_side_fetches_may_differ(part, is_harmless):
+    body = GREEDY | {"messages": [{"role": "user", "content": ["What is this?", part]}]}
+    assert bool(EarlyToken.of(body, is_chat=True)) == is_harmless
+
+
 def test_a_request_without_a_temperature_has_the_servers_and_may_sample():
     assert not EarlyToken.of({"stream": True} | COMPLETION, is_chat=False)
 

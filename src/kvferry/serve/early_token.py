@@ -11,6 +11,7 @@ import msgspec
 
 from kvferry.engines.ticket import FIRST_TOKEN_FIELD
 from kvferry.serve.http import ApiError
+from kvferry.serve.turn import mappings
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import WorkerError, WorkerEvent, WorkerLeft
 
@@ -58,7 +59,7 @@ class EarlyToken:
     @classmethod
     def of(cls, body: dict[str, Any], is_chat: bool) -> Self | None:
         """None unless the request is streamed and greedy, and all its fields are known to be harmless."""
-        if not body.get("stream") or body.get("temperature") != 0:
+        if not body.get("stream") or body.get("temperature") != 0 or not all(map(_is_inline, _media_urls(body))):
             return None
         if any(body[name] != _HARMLESS_VALUES.get(name) for name in body.keys() - _HARMLESS_FIELDS):
             return None
@@ -134,6 +135,19 @@ class EarlyToken:
             counts = {"prompt_tokens": num_prompt_tokens, "completion_tokens": num_tokens}
             choice = {"index": 0, **content, "logprobs": None, "finish_reason": None}
             yield header | {"choices": [choice], "usage": counts | {"total_tokens": sum(counts.values())}}
+
+
+def _media_urls(body: dict[str, Any]) -> Iterator[object]:
+    for message in mappings(body.get("messages")):
+        for part in mappings(message.get("content")):
+            for name in ("image_url", "video_url", "audio_url"):
+                if media := part.get(name):
+                    yield media.get("url") if isinstance(media, dict) else media
+
+
+def _is_inline(url: object) -> bool:
+    """Each side fetches any other URL for itself, and may get another picture."""
+    return isinstance(url, str) and url.startswith("data:")
 
 
 def _margin(choice: dict[str, Any]) -> float:
