@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from kvferry.engines import rooms
 from kvferry.engines.ticket import TicketIssuer
@@ -30,8 +31,7 @@ class OpenTickets:
         self._issuer = issuer
         self._loads: Counter[str] = Counter()
         """Tickets in use, by source."""
-        self._turns: Counter[str] = Counter()
-        """Tickets issued, by the address of their prefill."""
+        self._num_issued: WeakKeyDictionary[WorkerClient, int] = WeakKeyDictionary()
         self._warned_at: dict[str, float] = {}
 
     def can_stream(
@@ -49,8 +49,9 @@ class OpenTickets:
     def issue(self, worker: WorkerClient) -> Iterator[OpenTicket]:
         """For the engine with the fewest tickets in use, where this one counts until the block ends."""
         sources = worker.report.sources
-        first = self._turns[worker.address] % len(sources)
-        self._turns[worker.address] += 1
+        num_issued = self._num_issued.get(worker, 0)
+        self._num_issued[worker] = num_issued + 1
+        first = num_issued % len(sources)
         source = min(sources[first:] + sources[:first], key=self._loads.__getitem__)
         params = self._issuer().issue_open(rooms.transfer_id(rooms.new_room()), source)
         self._loads[source] += 1
