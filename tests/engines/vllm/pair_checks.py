@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tests.engines.vllm.deployments import difference, random_prompt
 from tests.engines.vllm.gates import gate, mark_cache, tokens_written
 from tests.engines.vllm.gpu.gpu_servers import post
-from tests.engines.vllm.proxy import Exchange, Proxy, begin, finish
+from tests.engines.vllm.proxy import Exchange, Proxy, begin, finish, offer_of
 from tests.engines.vllm.servers import each, wait_for
 
 STOP_TOKEN = 7
@@ -177,7 +177,7 @@ def check_a_decode_killed_between_turns(pair):
     first, prompt = pair.first_turn(pair.stream, salt)
     pair.decode.kill()
     prefilled = finish(pair.begin_prefill(prompt, first.answer["kv_transfer_params"], **salt))
-    answer = finish(begin(pair.prefill, prompt, prefilled["kv_transfer_params"], **new_salt()))
+    answer = finish(begin(pair.prefill, prompt, offer_of(prefilled), **new_salt()))
     second = Exchange(prompt, prefilled, answer)
     assert second.num_reused <= len(first.prompt)
     pair.assert_right(second)

@@ -19,6 +19,11 @@ def num_cached(answer):
     return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def offer_of(prefilled):
+    """Without the count by which decode would report prefill's cached tokens as its own."""
+    return {key: value for key, value in prefilled["kv_transfer_params"].items() if "cached_tokens" not in key}
+
+
 def turn_of(answer):
     return (answer.get("kv_transfer_params") or {}).get(TURN_FIELD)
 
@@ -94,7 +99,7 @@ class Proxy:
     def in_order(self, prompt, turn=None, **options):
         """Decode hears of the request once prefill has answered."""
         prefilled = finish(self.begin_prefill(prompt, {"do_remote_decode": True} | _carried(turn), **options))
-        answer = finish(begin(self.decode, prompt, prefilled["kv_transfer_params"], **options))
+        answer = finish(begin(self.decode, prompt, offer_of(prefilled), **options))
         return Exchange(prompt, prefilled, answer)
 
     def _find_source(self):

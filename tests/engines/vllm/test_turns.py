@@ -15,7 +15,7 @@ from dataclasses import replace
 import pytest
 
 from tests.engines.vllm import pair_checks
-from tests.engines.vllm.deployments import GATED, MARKS, TOLERANCE, TinyModel
+from tests.engines.vllm.deployments import GATED, MARKS, TOLERANCE, TinyModel, difference
 from tests.engines.vllm.pair_checks import Pair, new_salt, reset_prefix_cache
 from tests.engines.vllm.proxy import begin, finish, turn_of
 from tests.engines.vllm.servers import each, ferry, running, wait_for
@@ -136,7 +136,9 @@ def test_n_samples_share_a_turn(pair):
     hits = pair.prefill.external_hits()
     second = pair.stream(prompt, first.turn, n=3, temperature=1, top_k=1)
     assert 0 < pair.prefill.external_hits() - hits < len(first.tokens) + BLOCK_SIZE
-    pair.assert_right(second)
+    expected = pair.expected(prompt)
+    for choice in second.answer["choices"]:
+        assert difference({"choices": [choice]}, expected) < TOLERANCE
 
 
 def test_decode_keeps_at_most_half_its_blocks_and_drops_the_oldest_turn(pair):
