@@ -45,7 +45,8 @@ void Transfers::end(const TransferPtr& transfer) {
     Stats& stats = transfer->stats;
     stats.total_s = now - transfer->began;
     stats.phases = transfer->stopwatch.read(now);
-    transfer->slow = stats.total_s - transfer->stopwatch.seconds(kAdvance, now) > settings_.slow_s;
+    const double expected_s = transfer->stopwatch.seconds(kAdvance, now) + (transfer->kept ? stats.phases.peer : 0);
+    transfer->slow = stats.total_s - expected_s > settings_.slow_s;
     unpublished_.push_back(transfer);
 }
 

@@ -101,6 +101,7 @@ void SendStateMachine::post(const TransferPtr& transfer, std::unique_ptr<Readine
     began_.splice(began_.end(), began);
     num_blocks_ += readiness->num_blocks();
     transfer->stopwatch.enter(phase, transfer->began);
+    transfer->kept = readiness->terms().keep_s > 0;
     request.transfer = transfer;
     request.readiness = std::move(readiness);
     if (refusal_) return end(request, refusal_);
@@ -280,6 +281,14 @@ void SendStateMachine::lose(ReceiverConnection& receiver, const Fault& why, bool
 
 void SendStateMachine::tick() {
     const double now = environment_.now();
+    while (const std::optional<std::string> id = outcomes_.lapsed(now)) {
+        const Outcome* outcome = outcomes_.find(*id);
+        if (now < outcome->kept_until) {
+            outcomes_.put(*id, now, *outcome);
+        } else {
+            outcomes_.remove(*id);
+        }
+    }
     if (outcomes_.expire(now, kMaxOutcomes) && !std::exchange(overflowed_, true)) {
         environment_.emit(event::Log{event::Log::kWarning, text("over ", kMaxOutcomes, kForgottenEarly)});
     }
@@ -439,8 +448,11 @@ void SendStateMachine::end(Request& request, MaybeFault failure) {
     const auto remembered = failure ? std::make_shared<const Fault>(*failure) : nullptr;
     const bool names_peer = !request.transfer && !request.peers.empty();
     const auto peer = names_peer ? std::make_shared<const std::string>(request.peers.back().label) : nullptr;
-    outcomes_.put(request.id, environment_.now(),
-                  {remembered, hash_of(request.winner), request.transfer != nullptr, peer});
+    Outcome outcome{remembered, hash_of(request.winner), request.transfer != nullptr, peer};
+    if (request.transfer && request.transfer->kept) {
+        outcome.kept_until = request.transfer->began + request.readiness->terms().keep_s + settings_.timeout_s;
+    }
+    outcomes_.put(request.id, environment_.now(), std::move(outcome));
     if (const TransferPtr& transfer = request.transfer) {
         for (const auto& [rank, report] : request.reports) add_report(transfer->stats, rank, report);
         if (!failure) erase_where(request.peers, [](const Peer& each) { return !each.committed; });

@@ -126,6 +126,7 @@ private:
         size_t winner = 0;  // a hash, since there are many of these; 0 for none
         bool posted = false;
         std::shared_ptr<const std::string> peer;  // the label of a receiver that gave up before `send`
+        double kept_until = 0;                    // of a send with `keep_s`, whose receiver may come that late
     };
 
     Request& entry(const std::string& id);

@@ -52,6 +52,7 @@ struct Transfer {
     bool cancelled = false;  // by its own caller
     bool ended = false;      // `status` follows, once the last messages have left
     bool awaited = false;
+    bool kept = false;  // a send with `keep_s`
 
     MaybeFault fault;
     Stats stats;

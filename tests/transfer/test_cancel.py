@@ -136,6 +136,21 @@ def test_keep_s_keeps_an_offer_that_nobody_has_asked_for(pair):
     done(receiver.receive("kept", sender), kept)
 
 
+def test_a_kept_offer_that_was_cancelled_fails_a_late_receive_at_once(pair):
+    sender, receiver = pair(timeout_s=0.1)
+    sender.send("kept", keep_s=60).cancel()
+    time.sleep(0.4)
+    failed(receiver.receive("kept", sender), kf.PeerCancelledError)
+
+
+def test_a_kept_offer_is_not_slow_for_its_wait(pair):
+    sender, receiver = pair(slow_s=0.3)
+    kept, other = sender.send("kept", keep_s=60), sender.send("other")
+    time.sleep(0.4)
+    done(receiver.receive("kept", sender), kept, receiver.receive("other", sender), other)
+    assert 'kvferry_slow_transfers_total{rank="0",kind="send"} 1' in sender.ferry.metrics()
+
+
 @pytest.mark.parametrize("keep_s", [-1, float("inf"), float("nan"), "60", None])
 def test_keep_s_must_be_a_finite_time(rank, keep_s):
     with pytest.raises(kf.UsageError, match="keep_s must be"):
