@@ -23,6 +23,7 @@ CONFIG |= {"schedule_style": "generation_first", "generation_servers": {}}
 CONFIG["context_servers"] = {"enable_chunked_prefill": True, "max_num_tokens": 64}
 CONFIG["cache_transceiver_config"] = {"kv_transfer_timeout_ms": 600_000}  # so that an offer left open shows
 FLAGS = f"--gpu-memory-utilization=0.05 --kv-cache-memory-bytes={256 << 20} --block-size=32"
+FLAGS += " --enable-prompt-tokens-details"
 COUNTING = ", ".join(map(str, range(1, 40))) + ", 4"
 """Three chunks long, and the next token is clear."""
 COMPLETION = {"prompt": COUNTING}

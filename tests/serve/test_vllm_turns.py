@@ -80,21 +80,19 @@ def test_no_turn_is_computed_twice(service):
     num_new, on_prefill, _ = chat.say("Tell me a long story about a ferry that crosses a wide river.")
     assert on_prefill == num_new
 
-    num_new, on_prefill, _ = chat.say("Now describe the captain of that ferry in as much detail as you can.", stream=True)
-    print(num_new, on_prefill, _)
+    num_new, on_prefill, _ = chat.say(
+        "Now describe the captain of that ferry in as much detail as you can.", stream=True
+    )
     assert num_new <= on_prefill <= num_new + BLOCK
 
     num_new, on_prefill, on_decode = chat.say("Go on.", stream=True)
-    print(num_new, on_prefill, on_decode)
     assert on_prefill == 0
     assert num_new <= on_decode <= num_new + BLOCK
 
     num_new, on_prefill, _ = chat.say("Write a long description of the weather on the day of the last crossing.")
-    print(num_new, on_prefill, _)
     assert num_new <= on_prefill <= num_new + BLOCK
 
     page = service.get("/metrics")
     assert metric(page, "kvferry_serve_local_prefills_total") == 1
     assert metric(page, 'kvferry_serve_turn_tickets_total{event="passed"}') == 2
     eventually(lambda: not service.worker_metric("vllm:kv_cache_usage_perc", "context"))
-    for w in service.workers(): print([l for l in fetch(f"http://{w['url']}/metrics")[1].splitlines() if "cache_config_info{" in l or "kvferry_turns_t" in l or "usage_perc" in l])

@@ -82,6 +82,8 @@ class RelayedRequest(WorkerRequest):
             choices = body.get("choices") or []
             if self.needs_prefills_answer and self._prefilled and choices and not (held or has_begun):
                 _prepend_prompt_logprobs(choices[0], self._prefilled[1]["choices"][0])
+            if self._prefilled and not self.for_sglang:
+                _take_cached_tokens(body, self._prefilled[1])
             if not self.body.get("stream"):
                 self._time_whole(body, timer)
                 yield body
@@ -243,6 +245,13 @@ def _read_event(data: bytes) -> WorkerEvent:
 def _has_content(choice: dict[str, Any]) -> bool:
     delta = choice.get("delta") or {}
     return bool(choice.get("text") or choice.get("finish_reason") or any(delta[key] for key in delta.keys() - {"role"}))
+
+
+def _take_cached_tokens(body: dict[str, Any], prefills_body: dict[str, Any]) -> None:
+    """A vLLM decode that has streamed counts all that it has loaded as cached."""
+    own, prefills = ((each.get("usage") or {}).get("prompt_tokens_details") for each in (body, prefills_body))
+    if own and prefills:
+        own["cached_tokens"] = prefills.get("cached_tokens")
 
 
 def _prepend_prompt_logprobs(choice: dict[str, Any], prefills_choice: dict[str, Any]) -> None:
