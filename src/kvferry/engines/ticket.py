@@ -8,7 +8,7 @@ import heapq
 import hmac
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -46,8 +46,8 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
 
     id: str
     source: str
-    num_tokens: int
-    digest: str
+    num_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    digest: Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{2})*\Z")]
     expires: float
     dp_rank: int | None = None
     media: Media | None = None
@@ -123,7 +123,10 @@ class TicketIssuer:
         version, _, payload = body.partition(".")
         if version != _FORMAT:
             raise TicketError(f"the ticket has format {version}, and this kvferry reads {_FORMAT}")
-        return msgspec.json.decode(base64.urlsafe_b64decode(payload), type=Ticket)
+        try:
+            return msgspec.json.decode(base64.urlsafe_b64decode(payload + "=="), type=Ticket)  # padding is optional
+        except ValueError as error:
+            raise TicketError(f"the ticket is signed, but malformed: {error}") from None
 
     def check_fresh(self, ticket: Ticket) -> None:
         """Raise TicketError if the offer has surely timed out."""

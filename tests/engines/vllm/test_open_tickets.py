@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from kvferry.engines.names import Place
 from kvferry.engines.ticket import FIELD, FIRST_TOKEN_FIELD, TicketIssuer
 from kvferry.engines.vllm import chunks, side_worker
+from kvferry.engines.vllm.description import layers_in_order
 from kvferry.keys import Keys
 from tests.engines.vllm.engine import CHUNK, NO_OFFER, WINDOW, step_until
 
@@ -266,6 +268,21 @@ def test_the_manuals_proxy_signs_a_ticket_that_streams(start):
     prefill.compute(prefill.add("r", PROMPT, for_prefill), 10)
     step_until(lambda: decode.scheduler.num_external_tokens(loading, 0) == len(PROMPT), prefill, decode)
     assert decode.admit(loading) == len(PROMPT)
+
+
+@pytest.mark.parametrize("fields", [["id"], ["id", "s", 0, None, 0], ["id", "s", -1, "", 0], ["id", "s", 1, "z", 0]])
+def test_a_ticket_that_a_proxy_has_got_wrong_fails_only_its_request(start, fields):
+    ticket = {FIELD: TICKETS._signed(fields)}
+    prefill, decode = start(), start()
+    prefill.add("r", PROMPT, ticket | {"do_remote_decode": True})
+    decode.admit(decode.add("r", PROMPT, ticket | {"do_remote_prefill": True}))
+    assert decode.run_until("r") == "refused"
+
+
+def test_a_model_whose_encoder_has_a_cache_streams_no_single_layer():
+    places = {f"language_model.model.layers.{n}.attn": Place(n, "", False) for n in range(2)}
+    assert list(layers_in_order(places).values()) == [0, 1]
+    assert not layers_in_order(places | {"whisper_encoder.layers.0.attn": Place(0, "", False)})
 
 
 def test_a_second_prefill_with_one_open_ticket_leaves_the_first_alone(start):

@@ -73,7 +73,7 @@ class Claims:
             self._commands.declines += [(id, claim.given.source) for id in _ids_to_decline(claim)]
 
     def abandon(self, claim: Claim) -> None:
-        """For a claim whose load is cancelled here. Prefill may have cancelled it first, and gone on to a new attempt."""
+        """For a claim whose load is cancelled here. Prefill may have cancelled first, and begun a new attempt."""
         if claim.given.is_open:
             self._commands.declines.append((notice_id(claim.given, claim.attempt + 1), claim.given.source))
 

@@ -62,6 +62,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
         self._replayed_group_ids = replayed_group_ids(self._groups)
         self._on_cpu = vllm_config.device_config.device_type == "cpu"
         self._turns = settings.turn_settings(vllm_config)
+        self._sends = self._kv_transfer_config.is_kv_producer or self._turns.bidirectional_kv_xfer
         self._owes_snapshot = False
         self._waker: Waker | None = None
         if role is base.KVConnectorRole.SCHEDULER:
@@ -81,7 +82,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
 
         if core := caller(EngineCore):
             setattr(core, ADDRESSES_CALL, lambda: self._addresses)
-            if self._turns.bidirectional_kv_xfer and hasattr(core, "input_queue"):  # else its caller steps it
+            if self._sends and hasattr(core, "input_queue"):  # else its caller steps it
                 self._waker = Waker(core, lambda: self._scheduler.side.needs_step)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], KVFerryHandshakeMetadata]) -> None:
@@ -141,8 +142,7 @@ class KVFerryConnector(versions.VersionHooks, base.KVConnectorBase_V1, base.Supp
     # A worker.
 
     def get_mem_pool_context(self) -> SharedMemoryAllocator | None:
-        sends = self._kv_transfer_config.is_kv_producer or self._turns.bidirectional_kv_xfer
-        shared = self._on_cpu and sends and self._config.backend in ("auto", "shm")
+        shared = self._on_cpu and self._sends and self._config.backend in ("auto", "shm")
         return SharedMemoryAllocator() if shared else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:

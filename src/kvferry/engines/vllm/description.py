@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvferry import PageTable, Topology
+from kvferry.engines.names import Place
 from kvferry.engines.vllm.commands import logger
 from kvferry.engines.vllm.groups import KVCacheGroup
 from kvferry.engines.vllm.last_token import has_window
 from kvferry.engines.vllm.layout import LayerDescriber
+from kvferry.engines.vllm.layout.numbering import Name
 from kvferry.engines.vllm.opaque import OpaqueDescriber, PageFormat, format_facts, notice
 from kvferry.engines.vllm.page_table import build_table
 
@@ -21,7 +23,7 @@ class Description:
     facts: dict[str, Any]
     """What a peer must share for the table's bytes to mean the same. Equal on all ranks."""
     layers: dict[str, int]
-    """The number of each of this rank's layers that move, by name, but for a drafter's."""
+    """The number of each of this rank's layers that may be streamed singly, by name."""
 
 
 def place_rank(parallel_config: Any, pp_rank: int, pcp_rank: int, tp_rank: int, dcp_rank: int) -> tuple[Topology, int]:
@@ -91,8 +93,14 @@ def describe(
     if rank == 0:
         warn_of_whole_windows(vllm_config, groups)
     places = {name: describer.place(name) for group in groups for name in group.specs}
-    layers = {name: place.layer for name, place in places.items() if not place.is_draft}
-    return Description(table, topology, rank, facts, layers)
+    return Description(table, topology, rank, facts, layers_in_order(places))
+
+
+def layers_in_order(places: Mapping[str, Place]) -> dict[str, int]:
+    """An encoder's layers share their numbers with the language model's, so that none is done when the next begins."""
+    if any(Name.parse(name).is_in_encoder for name in places):
+        return {}
+    return {name: place.layer for name, place in places.items() if not place.is_draft}
 
 
 def warn_of_whole_windows(vllm_config: Any, groups: list[KVCacheGroup]) -> None:

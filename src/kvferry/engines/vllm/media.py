@@ -55,6 +55,8 @@ def has_placeholders(request: Any) -> bool:
 def add_salt(request: Any, media: Media) -> None:
     """From now on the request shares blocks of the prefix cache only with those that stand for this media too."""
     salt = hmac.digest(_SALT_SECRET, media.digest.encode(), "sha256").hex()
+    if (request.cache_salt or "").startswith(salt):  # at an earlier attempt of its stream
+        return
     request.cache_salt = f"{salt}:{request.cache_salt or ''}"
     request.block_hashes.clear()
     request.update_block_hashes()
