@@ -54,3 +54,18 @@ def test_requests_of_several_peers_arrive_whole_while_others_are_cancelled(link)
                 assert torch.equal(target[written], source[read])
             for transfer, *_ in started[:8]:
                 assert transfer.wait(30) is not kf.Status.PENDING
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize("chunk_mb", [5, 70])
+def test_a_launch_larger_than_the_bounce_buffer_arrives_whole(backend, chunk_mb):
+    """Small chunks are joined, and a large one is cut. The rows' odd size puts each cut inside one."""
+    shape, config = (2048, BLOCK_TOKENS, 4099), {"backend": backend, "chunk_mb": chunk_mb, "staging_mb": 280}
+    source, target = (torch.randint(256, shape, dtype=torch.uint8, device="cuda") for _ in range(2))
+    read, written = (random.Random(seed).sample(range(2048), 1900) for seed in range(2))
+    expected = target.clone()
+    expected[written] = source[read]
+    with open_rank(source, **config) as sender, open_rank(target, **config) as receiver:
+        sender.send("r", **request_of(read))
+        assert receiver.receive("r", source=sender.address, **request_of(written)).wait(30) is kf.Status.DONE
+    assert torch.equal(target, expected)

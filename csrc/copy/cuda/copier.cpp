@@ -6,9 +6,18 @@ namespace {
 constexpr i64 kSmallCopyBytes = 64 * MiB;
 constexpr i64 kRunningBytes = 4096 * MiB;  // a launch cannot be taken back, so this bounds what a cancel waits for
 constexpr i64 kBytesPerBlock = 16 * KiB;   // a small copy takes no more SMs than it can keep busy
+constexpr i64 kBounceBytes = 16 * MiB;     // a chunk: each piece waits for a gap between the engine's kernels
 constexpr i64 kCounterBytes = 128;
 constexpr unsigned kThreadsPerBlock = 512;
 constexpr unsigned kNonBlocking = 1;
+constexpr int kMemoryTypeAttribute = 2;
+constexpr unsigned kHostMemory = 1;
+
+// Call it within a Scope.
+bool is_pinned(i64 address) {
+    unsigned type = 0;
+    return address && !driver().pointer_attribute(&type, kMemoryTypeAttribute, address) && type == kHostMemory;
+}
 
 // The bits that are set in any address of one side. The kernel takes its widest access from them.
 i64 address_bits(const Part& part, const Words& bases, const Words& offsets, i64 Loop::*stride) {
@@ -55,6 +64,7 @@ void Copier::allocate() {
     const Scope scope(kernel_.ordinal);
     call(driver().alloc_host, &host_, kPinnedBytes + kAllTablesBytes);
     call(driver().alloc, &gpu_, kAllTablesBytes + 3 * kCounterBytes);  // the first are for `warm_up`'s upload
+    call(driver().alloc, &bounce_, kBounceBytes);
     int lowest = 0;
     int highest = 0;
     call(driver().priority_range, &lowest, &highest);
@@ -75,7 +85,8 @@ void Copier::allocate() {
 
 void Copier::start(const JobPtr& job) {
     if (closed_) return completions_.report(job, link_closed());
-    queues_[job->copy.nbytes() > kSmallCopyBytes].waiting.push_back(job);
+    const bool is_staged = job->copy.src || job->copy.dst;
+    queues_[!is_staged && job->copy.nbytes() > kSmallCopyBytes].waiting.push_back(job);
 }
 
 void Copier::flush() {
@@ -122,6 +133,7 @@ void Copier::close() {
         queue.waiting.clear();
     }
     if (gpu_) driver().free(gpu_);
+    if (bounce_) driver().free(bounce_);
     if (host_) driver().free_host(host_);
 }
 
@@ -150,7 +162,12 @@ void Copier::launch(Queue& queue, const JobGroup& jobs) {
     const Scope scope(kernel_.ordinal);
     try {
         Table& table = uploaded(queue, copy.plan);
-        launch_kernel(queue, table.gpu, {nullptr, copy.begin, copy.end, copy.src, copy.dst});
+        const Copy range{nullptr, copy.begin, copy.end, copy.src, copy.dst};
+        if (is_pinned(copy.src ? copy.src : copy.dst)) {
+            launch_through_bounce(queue, table.gpu, range);
+        } else {
+            launch_kernel(queue, table.gpu, range);
+        }
         queue.running.push_back({jobs, &table, Event(kernel_.ordinal, queue.stream)});
         table.num_launches++;
     } catch (...) {
@@ -159,6 +176,16 @@ void Copier::launch(Queue& queue, const JobGroup& jobs) {
     }
     queue.running_bytes += copy.nbytes();
     for (const JobPtr& job : jobs) job->num_workers = 1;
+}
+
+void Copier::launch_through_bounce(const Queue& queue, i64 table, const Copy& copy) const {
+    for (i64 offset = 0; offset < copy.nbytes(); offset += kBounceBytes) {
+        Copy piece = copy.slice(offset, std::min(kBounceBytes, copy.nbytes() - offset));
+        const i64 pinned = std::exchange(copy.src ? piece.src : piece.dst, bounce_);
+        if (copy.src) call(driver().copy, bounce_, pinned, piece.nbytes(), queue.stream);
+        launch_kernel(queue, table, piece);
+        if (!copy.src) call(driver().copy, pinned, bounce_, piece.nbytes(), queue.stream);
+    }
 }
 
 void Copier::launch_kernel(const Queue& queue, i64 table, Copy copy) const {

@@ -1,5 +1,8 @@
 // The copier for GPU memory: one launch for a copy or for a few neighbouring chunks, polled by the progress thread.
 // Used under the core's lock.
+//
+// A kernel that reached into a pinned ring would keep its SMs from the engine for as long as PCIe takes. So it uses a
+// bounce buffer on the GPU in the ring's place, and a copy engine moves the bytes between the two.
 #pragma once
 
 #include <array>
@@ -71,6 +74,7 @@ private:
     void launch(Queue& queue, const JobGroup& jobs);
     void report(const JobGroup& jobs, const MaybeFault& failure);
     void retire(Queue& queue);
+    void launch_through_bounce(const Queue& queue, i64 table, const Copy& copy) const;
     void launch_kernel(const Queue& queue, i64 table, Copy copy) const;
     static Table& uploaded(Queue& queue, const PlanPtr& plan);
 
@@ -78,7 +82,8 @@ private:
     const Kernel kernel_;
     void* host_ = nullptr;
     i64 gpu_ = 0;
-    std::array<Queue, 2> queues_;  // small copies have a stream of their own, and so never wait for a large one
+    i64 bounce_ = 0;  // for the first queue alone, whose stream orders its uses
+    std::array<Queue, 2> queues_;  // small copies and chunks have the first, and so never wait for a large copy
     bool closed_ = false;
 };
 

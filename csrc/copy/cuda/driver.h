@@ -34,6 +34,8 @@ struct Driver : Library {
     Function<void*> free_host{*this, "cuMemFreeHost"};
     Function<i64, unsigned char, size_t, Handle> fill{*this, "cuMemsetD8Async"};
     Function<i64, const void*, size_t, Handle> upload{*this, "cuMemcpyHtoDAsync_v2"};
+    Function<i64, i64, size_t, Handle> copy{*this, "cuMemcpyAsync"};
+    Function<void*, int, i64> pointer_attribute{*this, "cuPointerGetAttribute"};
     Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**>
         launch{*this, "cuLaunchKernel"};
 };
