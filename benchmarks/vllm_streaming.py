@@ -5,6 +5,7 @@
 An aggregated server, a kvferry pair without and with streaming, and a NixlConnector pair take turns on new prompts.
 kvferry's link is a relay, set for each length so that an unstreamed transfer takes half as long as prefill.
 NixlConnector does not stream, and its link is not shaped: UCX finds its peer by itself, so no relay fits between them.
+On a GPU, which all servers share, prefill also streams to a decode that keeps off it meanwhile: see `vllm_host_pool`.
 """
 
 import itertools
@@ -40,6 +41,7 @@ STREAM = PLAIN | {
     "stream": True,
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
 }
+TO_HOST = "streamed to host memory"
 LABELS = {"prefill_s": "prefill", "after_prefill_s": "wait after it", "second_token_s": "second token"}
 
 _seeds = itertools.count()
@@ -90,6 +92,7 @@ class Mode:
             "after_prefill_s": times[0] - prefill_ended,
             "first_token_s": times[0] - began,
             "second_token_s": times[1] - began,
+            "rest_s": times[1] - prefill_ended,
         }
 
 
@@ -209,10 +212,14 @@ def report(result):
     print(f"  Decode's step for the last token: {quartiles(result['floors_s'])}, {floor:.1%} of the unstreamed wait")
     others = [f"{name} {excess(name, 'aggregated', 'second_token_s')}" for name in samples if name != "aggregated"]
     print(f"  Second token, over the aggregated server's: {', '.join(others)}")
-    waits = ratios("streamed", "unstreamed", "after_prefill_s")
-    print(f"  Streamed wait after prefill, of the unstreamed: {quartiles(waits, 100)}%")
-    in_engine, answer = (excess("streamed", "unstreamed", field) for field in ("prefill_s", "prefill_answer_s"))
-    print(f"  Streamed prefill, over the unstreamed: {in_engine} in the engine, {answer} until its answer")
+    for name in filter(samples.get, ("streamed", TO_HOST)):
+        waits = quartiles(ratios(name, "unstreamed", "after_prefill_s"), 100)
+        in_engine, answer = (excess(name, "unstreamed", field) for field in ("prefill_s", "prefill_answer_s"))
+        added_s = median(name, "rest_s") - median("aggregated", "rest_s")
+        print(f"  {name.capitalize()}:")
+        print(f"    Wait after prefill, of the unstreamed: {waits}%")
+        print(f"    Prefill, over the unstreamed: {in_engine} in the engine, {answer} until its answer")
+        print(f"    Added after prefill: {added_s / median('aggregated', 'second_token_s'):.1%} of the aggregated time")
 
 
 def main():
@@ -229,6 +236,9 @@ def main():
             "prefill": ferry("kv_producer", backend="tcp", timeout_s=TIMEOUT_S, port=port, advertise_port=link.port),
             "decode": ferry("kv_consumer", backend="tcp", timeout_s=TIMEOUT_S),
         }
+        if args.gpu:  # with the chunks that a GPU's pool would ask for
+            on_host = ferry("kv_consumer", backend="tcp", timeout_s=TIMEOUT_S, chunk_mb=16)
+            connectors["host-decode"] = on_host | {"kv_connector_module_path": "vllm_host_pool"}
         if not args.no_nixl:
             connectors["nixl-prefill"] = {"kv_connector": PEER, "kv_role": "kv_producer"}
             connectors["nixl-decode"] = {"kv_connector": PEER, "kv_role": "kv_consumer"}
@@ -238,6 +248,8 @@ def main():
             if not args.no_nixl:
                 modes.append(Unstreamed(PEER, servers["nixl-prefill"], servers["nixl-decode"]))
             modes.append(Streamed("streamed", *pair))
+            if args.gpu:
+                modes.append(Streamed(TO_HOST, servers["prefill"], servers["host-decode"]))
             block = block_size(alone)
             lengths = [(length - 2) // block * block + 1 for length in lengths]
             for mode in modes:  # connects each pair, and compiles what a GPU needs for a prompt of several chunks
