@@ -27,7 +27,7 @@ class StandIn:
 
     def __init__(self, owned_by="vllm"):
         self.bodies, self.declined, self.active = [], [], 0
-        self.stall_after = self.fail_after = self.refusal = None
+        self.stall_after = self.fail_after = self.refusal = self.prompt_details = None
         self.go, self.alive = asyncio.Event(), asyncio.Event()
         self.alive.set()
         card = {"id": "its own name", "owned_by": owned_by, "max_model_len": 100}
@@ -95,6 +95,8 @@ class StandIn:
     def answer(self, body, choices, num_tokens):
         counts = {"prompt_tokens": len(prompt_of(body)), "completion_tokens": num_tokens}
         usage = counts | {"total_tokens": sum(counts.values())}
+        if self.prompt_details:
+            usage["prompt_tokens_details"] = self.prompt_details
         return {"id": f"id {id(body)}", "model": body["model"], "choices": choices, "usage": usage, "its_own": 1}
 
 

@@ -13,7 +13,7 @@ from kvferry.serve import kv_watch
 from kvferry.serve.worker_client import WorkerClient
 from kvferry.serve.worker_events import WorkerLeft
 from tests.serve.stand_ins import until
-from tests.serve.streaming import Decode, Prefill, streamer, ticket_of
+from tests.serve.streaming import Decode, Prefill, events_of, streamer, ticket_of
 
 NOTICE = "a cache moves only after its prefill"
 
@@ -47,6 +47,20 @@ def test_both_sides_have_the_request_before_either_answers(stream, caplog, reads
 
     stream(scenario)
     assert NOTICE not in caplog.text
+
+
+def test_the_usage_says_what_prefill_found_cached_and_what_it_computed(stream):
+    async def scenario(post, prefill, decode):
+        prefill.prompt_details = {"cached_tokens": 1, "created_cache_tokens": 2}
+        decode.prompt_details = {"cached_tokens": 3, "created_cache_tokens": 0}
+        prefill.done.set()
+        events = events_of(post, prompt=[5, 6, 7], max_tokens=2, stream_options={"include_usage": True})
+        await anext(events)  # prefill's token
+        decode.loaded.set()
+        *_, last = [event async for event in events]
+        assert last["usage"]["prompt_tokens_details"] == prefill.prompt_details
+
+    stream(scenario)
 
 
 def test_a_request_is_pinned_to_the_engine_that_its_ticket_names_and_that_has_the_least_work(stream):

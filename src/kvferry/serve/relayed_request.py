@@ -83,7 +83,7 @@ class RelayedRequest(WorkerRequest):
             if self.needs_prefills_answer and self._prefilled and choices and not (held or has_begun):
                 _prepend_prompt_logprobs(choices[0], self._prefilled[1]["choices"][0])
             if self._prefilled and not self.for_sglang:
-                _take_cached_tokens(body, self._prefilled[1])
+                _take_prompt_details(body, self._prefilled[1])
             if not self.body.get("stream"):
                 self._time_whole(body, timer)
                 yield body
@@ -247,11 +247,11 @@ def _has_content(choice: dict[str, Any]) -> bool:
     return bool(choice.get("text") or choice.get("finish_reason") or any(delta[key] for key in delta.keys() - {"role"}))
 
 
-def _take_cached_tokens(body: dict[str, Any], prefills_body: dict[str, Any]) -> None:
-    """A vLLM decode that has streamed counts all that it has loaded as cached."""
+def _take_prompt_details(body: dict[str, Any], prefills_body: dict[str, Any]) -> None:
+    """A vLLM decode counts none of the prompt's cache as created, and after a stream all of it as cached."""
     own, prefills = ((each.get("usage") or {}).get("prompt_tokens_details") for each in (body, prefills_body))
     if own and prefills:
-        own["cached_tokens"] = prefills.get("cached_tokens")
+        own.update(prefills)
 
 
 def _prepend_prompt_logprobs(choice: dict[str, Any], prefills_choice: dict[str, Any]) -> None:
