@@ -82,7 +82,7 @@ private:
     const Kernel kernel_;
     void* host_ = nullptr;
     i64 gpu_ = 0;
-    i64 bounce_ = 0;  // for the first queue alone, whose stream orders its uses
+    i64 bounce_ = 0;               // for the first queue alone, whose stream orders its uses
     std::array<Queue, 2> queues_;  // small copies and chunks have the first, and so never wait for a large copy
     bool closed_ = false;
 };
