@@ -70,7 +70,7 @@ class SideWorker:
         if transfer.status is Status.DONE:
             self._end(start, SideEnd(number, "done", aux=transfer.aux if transfer.kind == "receive" else None))
         else:
-            self._end(start, SideEnd(number, _outcome(transfer), str(transfer.error)))
+            self._end(start, SideEnd(number, outcome_of_failure(transfer), str(transfer.error)))
 
     def take_ends(self) -> list[SideEnd]:
         ends = self._ends
@@ -102,7 +102,8 @@ class SideWorker:
             self._record("send" if start.purpose == "stream" else "turn_send", end.outcome)
 
 
-def _outcome(transfer: Transfer) -> str:
+def outcome_of_failure(transfer: Transfer) -> str:
+    """Of any transfer that has ended, but not as DONE."""
     if transfer.status is Status.CANCELLED:
         return "cancelled"
     if transfer.kind == "send":

@@ -10,9 +10,9 @@ from kvferry.engines.identity import Mismatch
 from kvferry.engines.vllm.chunks import ChunkMarker
 from kvferry.engines.vllm.commands import StepCommands, logger
 from kvferry.engines.vllm.identity import Origin
-from kvferry.engines.vllm.misses import Miss, MissedOffers, is_miss
+from kvferry.engines.vllm.misses import Miss, MissedOffers
 from kvferry.engines.vllm.page_table import layer_tables
-from kvferry.engines.vllm.side_worker import SideWorker
+from kvferry.engines.vllm.side_worker import SideWorker, outcome_of_failure
 from kvferry.engines.vllm.step_events import StepEvents
 from kvferry.engines.vllm.worker_identity import WorkerIdentity
 from kvferry.errors import KVFerryError, PeerCancelledError
@@ -121,14 +121,10 @@ class ConnectorWorker:
                 figures = {"transport": stats.transport, "nbytes": stats.nbytes, "seconds": stats.total_s}
                 figures["wait_seconds"] = stats.queue_s
                 self._end(request_id, transfer.kind, "done", **figures)
-            elif transfer.status is Status.CANCELLED:
-                self._end(request_id, transfer.kind, "cancelled")
-            elif transfer.kind == "send" and isinstance(transfer.error, PeerCancelledError):
-                self._end(request_id, "send", "declined")
-            elif transfer.kind == "receive" and is_miss(transfer.error):
+            elif (outcome := outcome_of_failure(transfer)) == "missed":
                 self._miss(request_id, Miss(str(transfer.error), isinstance(transfer.error, PeerCancelledError)))
             else:
-                self._end(request_id, transfer.kind, "failed")  # the Transceiver has logged why
+                self._end(request_id, transfer.kind, outcome)  # the Transceiver has logged why one failed
 
     def _reject(self, request_id: str, mismatch: Mismatch) -> None:
         if mismatch.is_stale:
